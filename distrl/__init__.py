@@ -1,0 +1,45 @@
+"""Distributed actor-learner reinforcement learning. Only what this module exports is public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from distrl.errors import DistrlError, InputError, RunError
+
+if TYPE_CHECKING:
+    from distrl.policy import EvalResult, Policy, evaluate, load_policy
+    from distrl.runs.run import Run, load_run
+    from distrl.training import train
+
+__all__ = [
+    "DistrlError",
+    "EvalResult",
+    "InputError",
+    "Policy",
+    "Run",
+    "RunError",
+    "evaluate",
+    "load_policy",
+    "load_run",
+    "train",
+]
+
+# Each is imported at first use: torch takes seconds, and `--help` and the shards do without it.
+_HOMES = {
+    "EvalResult": "policy",
+    "Policy": "policy",
+    "evaluate": "policy",
+    "load_policy": "policy",
+    "Run": "runs.run",
+    "load_run": "runs.run",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'distrl' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"distrl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,21 @@
+"""The algorithms. Nothing outside this package names one."""
+
+from distrl.agents.contract import Agent, Blueprint
+from distrl.agents.dqn import Dqn
+from distrl.errors import InputError
+
+AGENTS: dict[str, type[Agent]] = {"dqn": Dqn}
+SETTINGS = {name: kind.Settings for name, kind in AGENTS.items()}
+
+
+def build(blueprint: Blueprint, env_name: str = "the env", action_space: str = "") -> Agent:
+    """The agent that the settings name, if it fits the env's actions."""
+    name, actions = blueprint.settings.name, blueprint.codec.actions.kind
+    if actions not in AGENTS[name].actions:
+        needs = "a Box" if actions == "discrete" else "a discrete"
+        fitting = [other for other, kind in AGENTS.items() if actions in kind.actions]
+        remedy = f"Try {' or '.join(fitting)}." if fitting else "Discretise it with a wrapper."
+        raise InputError(
+            f"{name} needs {needs} action space, and {env_name} has {action_space}. {remedy}"
+        )
+    return AGENTS[name](blueprint)

@@ -1,0 +1,130 @@
+"""What an algorithm gives to the roles.
+
+An `Agent` is made once, in the driver, and sent to every process. There it makes a `Model`:
+
+- the learner wraps its model in a `Trainer`, and after each lesson calls `Model.publish`;
+- an actor passes what was published to `Model.receive`, and acts through an `Explorer`;
+- the evaluator and a saved policy call `Model.greedy`.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distrl.replay.diet import Diet
+from distrl.arrays import Array, Observation, State
+from distrl.config.settings import AgentSettings, LearnerSettings, NetworkSettings
+from distrl.envs.codec import Codec
+from distrl.envs.records import Position
+from distrl.networks.encoders import Tensors
+
+CPU = torch.device("cpu")
+
+TAKEN, BEST = "q_taken", "q_best"
+"""Columns from which an actor works out first priorities: Q of the action taken, and max Q."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that decides a model's shape."""
+
+    settings: AgentSettings
+    network: NetworkSettings
+    codec: Codec
+
+
+class Decision(NamedTuple):
+    action: Array
+    columns: dict[str, Array]
+    """Recorded with each step."""
+
+
+class Batch(NamedTuple):
+    """Transitions on the learner's device, [B, ...]."""
+
+    observation: Tensors
+    next_observation: Tensors
+    action: Tensor
+    reward: Tensor
+    discount: Tensor
+    weight: Tensor
+
+
+class Footprint(NamedTuple):
+    description: str
+    nbytes: int
+    """Of one copy, at its largest."""
+    multiplications: int
+    """In the forward pass of one observation."""
+
+
+class Model(Protocol):
+    """Observations have a leading batch axis. Values are in the scale of learning."""
+
+    def greedy(self, observation: Observation) -> Array: ...
+
+    def values(self, observation: Observation) -> Array:
+        """[B]: max Q."""
+
+    def q_values(self, observation: Observation) -> Array:
+        """[B, actions], with −inf where the mask forbids."""
+
+    def observe(self, observation: Tensors) -> None:
+        """Updates the running normalisation. The learner calls it before it updates."""
+
+    def publish(self) -> dict[str, Array]:
+        """Copies of the arrays that changed since the last call; at first, of all."""
+
+    def receive(self, arrays: dict[str, Array]) -> None:
+        """Takes arrays that were published. They are read-only."""
+
+    def use_precision(self, precision: str, batch_size: int) -> None: ...
+
+    def footprint(self) -> Footprint: ...
+
+    def state_dict(self) -> dict[str, Array]: ...
+
+    def load_state_dict(self, state: dict[str, Array]) -> None: ...
+
+
+class Explorer(Protocol):
+    """The acting rule of one actor's envs."""
+
+    def follow(self, position: Position) -> None:
+        """Called before each turn, for schedules."""
+
+    def act(self, observation: Observation, first: Array) -> Decision:
+        """`first` marks the envs that have just begun an episode."""
+
+
+class Trainer(Protocol):
+    def update(self, batch: Batch, env_steps: int) -> Tensor:
+        """One update from the replay. Returns each item's error, without waiting for the device."""
+
+    def metrics(self) -> dict[str, float]:
+        """Of the latest update."""
+
+    def state_dict(self) -> State:
+        """All but the model."""
+
+    def load_state_dict(self, state: State) -> None: ...
+
+
+class Agent(Protocol):
+    Settings: ClassVar[type[Any]]
+    actions: ClassVar[tuple[str, ...]]
+    """The kinds of action that it can take: "discrete", "continuous"."""
+    blueprint: Blueprint
+    diet: Diet
+
+    def __init__(self, blueprint: Blueprint) -> None: ...
+
+    def model(self, device: torch.device = CPU) -> Model: ...
+
+    def explorer(self, model: Any, envs: int, rng: np.random.Generator) -> Explorer:
+        """`model` is one that this agent made."""
+
+    def trainer(self, model: Any, settings: LearnerSettings) -> Trainer: ...

@@ -1,0 +1,79 @@
+"""What all models that are one neural network have in common."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from distrl.agents.contract import Footprint
+from distrl.arrays import Array, Observation
+from distrl.networks import devices
+from distrl.networks.encoders import Tensors
+from distrl.networks.flat import Flat
+from distrl.networks.torso import Torso
+
+WEIGHTS = "weights"
+
+
+class Network(nn.Module):
+    """A torso and an agent's heads."""
+
+    torso: Torso
+
+
+N = TypeVar("N", bound=Network)
+
+
+class NeuralModel(Generic[N]):
+    """Publishes one flat buffer, and saves tensors by name."""
+
+    def __init__(self, build: Callable[[], N], device: torch.device) -> None:
+        self._build, self.device = build, device
+        with device:
+            self.network = build()
+        self.flat = Flat(self.network)
+
+    def twin(self) -> "NeuralModel[N]":
+        """A copy of the network, for a target."""
+        twin = NeuralModel(self._build, self.device)
+        twin.network.torso.bf16 = self.network.torso.bf16
+        twin.flat.values.copy_(self.flat.values)
+        return twin
+
+    def tensors(self, observation: Observation) -> Tensors:
+        return {key: devices.as_tensor(array).to(self.device) for key, array in observation.items()}
+
+    def observe(self, observation: Tensors) -> None:
+        self.network.torso.encoder.observe(observation)
+
+    def publish(self) -> dict[str, Array]:
+        return {WEIGHTS: _array(self.flat.values)}
+
+    def receive(self, arrays: dict[str, Array]) -> None:
+        if WEIGHTS in arrays:
+            self.flat.values.copy_(devices.as_tensor(arrays[WEIGHTS]))
+
+    def use_precision(self, precision: str, batch_size: int) -> None:
+        work = batch_size * self.footprint().multiplications
+        self.network.torso.bf16 = devices.wants_bf16(precision, self.device, work)
+
+    def footprint(self) -> Footprint:
+        torso = self.network.torso
+        layers = [torso.encoder.description, *(str(layer.out_features) for layer in torso.layers)]
+        count = sum(one.numel() for one in self.flat.parameters)
+        return Footprint(
+            f"{', '.join(filter(None, layers)) or 'linear'}; {count:,} parameters",
+            self.flat.values.nbytes,
+            count + torso.encoder.multiplications,
+        )
+
+    def state_dict(self) -> dict[str, Array]:
+        return {name: _array(tensor) for name, tensor in self.network.state_dict().items()}
+
+    def load_state_dict(self, state: dict[str, Array]) -> None:
+        self.network.load_state_dict({name: torch.tensor(array) for name, array in state.items()})
+
+
+def _array(tensor: Tensor) -> Array:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()

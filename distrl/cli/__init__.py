@@ -1,0 +1,34 @@
+"""The command line. Each command imports what it needs when it runs, so `--help` is quick."""
+
+import os
+import sys
+
+import typer
+
+from distrl.cli import check, evaluate, presets, status, train
+from distrl.errors import DistrlError
+
+app = typer.Typer(
+    help="Distributed actor-learner reinforcement learning. Start with: train cartpole",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("train")(train.command)
+app.command("check")(check.command)
+app.command("presets")(presets.command)
+app.command("eval")(evaluate.command)
+app.command("status")(status.command)
+
+
+def main() -> None:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        app(prog_name=os.environ.get("DISTRL_COMMAND", "distrl"))
+    except DistrlError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,21 @@
+from typing import Annotated
+
+import typer
+
+from distrl.cli import shared
+from distrl.cli.shared import JsonOption
+
+
+def command(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")],
+    json: JsonOption = False,
+) -> None:
+    """Show how a live or ended run stands."""
+    from distrl.runs import directory, wording
+
+    summary = directory.read_summary(run)
+    if json:
+        shared.print_json(summary)
+        return
+    error = {"error": summary["error"]} if "error" in summary else {}
+    shared.print_facts({"status": wording.state(summary), **wording.facts(summary), **error})

@@ -1,0 +1,134 @@
+"""Turning configs, the configs that they extend, and overrides into one list of entries."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distrl.config import presets, yamltext
+from distrl.config.settings import Config
+from distrl.config.values import Section
+from distrl.config.yamltext import Key
+from distrl.errors import InputError, did_you_mean
+
+Source = str | os.PathLike[str]
+Overrides = Mapping[str, Any] | Sequence[str]
+
+SECTIONS: dict[str, type[Section]] = {
+    name: field.annotation
+    for name, field in Config.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+}
+_TEXT = {("run_dir",), ("env", "id"), ("network", "encoder"), ("eval", "metric")}
+"""Settings whose value on a command line is never YAML: `run_dir=1e3` names a folder."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One value given for one key."""
+
+    key: Key
+    value: Any
+    where: str
+    """For errors: "maze.yaml, line 7"."""
+    folder: Path
+    """What paths in the value are relative to."""
+
+
+Layer = list[Entry]
+
+
+def find(source: Source, folder: Path = Path(), but: Path | None = None) -> Path:
+    """The file of a config given by path or as a preset's name."""
+    file = folder / Path(source).expanduser()
+    known = presets.files()
+    preset = known.get(str(source).lower())
+    try:
+        if file.exists() and not file.is_dir() and not (preset and file == but):
+            return file
+        if preset:
+            return preset
+        neighbours = [str(Path(source).with_name(near.name)) for near in file.parent.glob("*.y*ml")]
+    except (OSError, ValueError):
+        neighbours = []
+    hint = did_you_mean(str(source), [*known, *neighbours]) or " `distrl presets` lists them."
+    raise InputError(f"{source} is neither a config file nor a preset.{hint}")
+
+
+def file_layers(file: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
+    """The entries of `file`, after those of the configs that it extends."""
+    if file.resolve() in children or len(children) > yamltext.MAX_DEPTH:
+        chain = " extends ".join(child.name for child in (*children, file))
+        raise InputError(f"{chain}: this never ends. Remove one `extends`.")
+    document = yamltext.read_file(file)
+    if not isinstance(document.value, dict):
+        raise InputError(f"{file} should hold settings, one `key: value` a line.")
+    layer = [
+        Entry(key, value, f"{file}, line {document.lines.get(written, 1)}", file.parent)
+        for key, written, value in _flatten(document.value)
+    ]
+    _refuse_repeats(layer)
+    parent = next((entry for entry in layer if entry.key == ("extends",)), None)
+    if parent is None:
+        return [layer]
+    layer.remove(parent)
+    try:
+        parent_file = find(str(parent.value), file.parent, but=file)
+    except InputError as error:
+        raise InputError(f"extends ({parent.where}): {error}") from None
+    return [*file_layers(parent_file, (*children, file.resolve())), layer]
+
+
+def override_layer(overrides: Overrides) -> Layer:
+    """Entries from KEY=VALUE words, of which the last wins, or from a dict of dotted keys."""
+    if isinstance(overrides, Mapping):
+        where, given = "overrides", [_plain(overrides)]
+    else:
+        words = [overrides] if isinstance(overrides, str) else overrides
+        where, given = "command line", [_read_word(word) for word in words]
+    return [Entry(key, value, where, Path()) for one in given for key, _, value in _flatten(one)]
+
+
+def _read_word(word: str) -> dict[str, Any]:
+    name, equals, text = (part.strip() for part in word.partition("="))
+    if not equals or not name:
+        raise InputError(f"{word} is not KEY=VALUE. Write it without spaces: stop.steps=50000.")
+    if not text:
+        raise InputError(f"{name} has no value. To turn it off, write {name}=null.")
+    if tuple(name.split(".")) in _TEXT and text != "null":
+        return {name: text}
+    if text[0] not in "[{'\"" and any(sign in text for sign in "#:&*!|>%@`?"):
+        return {name: text}
+    return {name: yamltext.parse(text, f"the value of {name}").value}
+
+
+def _plain(value: Any) -> Any:
+    """Python values as YAML would give them: no paths, tuples or NumPy types."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _flatten(given: Mapping[Any, Any]) -> Iterator[tuple[Key, Key, Any]]:
+    """(key, key as written, value). Sections are opened; a setting's own mapping stays whole."""
+    for name, value in given.items():
+        if name in SECTIONS and isinstance(value, dict | None):
+            for inner, item in (value or {}).items():
+                yield (name, *str(inner).split(".")), (name, str(inner)), item
+        else:
+            yield tuple(str(name).split(".")), (str(name),), value
+
+
+def _refuse_repeats(layer: Layer) -> None:
+    """YAML sees no repeat when a key is written once dotted and once nested."""
+    seen: dict[Key, Entry] = {}
+    for entry in layer:
+        if (first := seen.setdefault(entry.key, entry)) is not entry:
+            raise InputError(
+                f"{'.'.join(entry.key)} is given twice ({first.where}; {entry.where}). Keep one."
+            )

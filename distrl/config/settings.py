@@ -1,0 +1,247 @@
+"""Every setting that does not belong to one agent."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, SerializeAsAny, field_validator, model_validator
+
+from distrl.config.values import (
+    Auto,
+    Conflict,
+    Count,
+    Fraction,
+    FractionSchedule,
+    Linear,
+    Number,
+    Positive,
+    Schedule,
+    Section,
+    Whole,
+)
+
+Arguments = dict[str, JsonValue]
+
+
+class EnvSettings(Section):
+    id: str | None = None
+    """A Gymnasium id, `module:Id-v0`, `file.py:callable` or `package.module:callable`."""
+    kwargs: Arguments = Field(default_factory=dict)
+    """Keyword arguments for the env."""
+    wrappers: list[str | dict[str, Arguments]] = Field(default_factory=list)
+    """Applied in order. Each is a name, or `{name: {its arguments}}`. A bare name is one of
+    `gymnasium.wrappers`; others are written as `env.id` is."""
+    max_episode_steps: Count | None = None
+    """Truncates episodes at this length, in place of the env's own limit."""
+    cutoff_steps: Count = 10_000
+    """For an env that declares no limit: where an episode is truncated when it has to end, as in
+    evaluation."""
+    frame_stack: Annotated[Count, Field(le=255)] | Auto = "auto"
+    """How many of the latest observations the network sees. `auto` is 4 for Atari, else 1."""
+    resize: tuple[Count, Count] | Auto | None = "auto"
+    """`[height, width]` for images. `auto` is 84×84 for Atari, else unchanged."""
+    grayscale: bool | Auto = "auto"
+    """Turns RGB images grey. `auto` does so for Atari only."""
+    image_layout: Literal["auto", "channels_first", "channels_last", "flat"] = "auto"
+    """How to read arrays of two or three axes. `flat` makes them vectors."""
+    use_action_mask: bool = True
+    """Obeys the env's action mask, if it has one."""
+    exclusive: bool = False
+    """Only one instance of the env ever exists, and it never waits within an episode."""
+    step_timeout_seconds: Positive | None = 300.0
+    """The longest that a step or reset may take on Ray. `inline` waits, for a debugger's sake."""
+
+
+class AgentSettings(Section):
+    """What every agent has. Each agent's module adds its own."""
+
+    name: str
+    """The algorithm."""
+    gamma: Fraction = 0.99
+    """The discount per step."""
+    reward_scale: Positive = 1.0
+    """Multiplies rewards, after clipping. Like clipping, it changes learning and not scores."""
+    reward_clip: Positive | None = None
+    """Clips rewards to plus or minus this."""
+    terminal_on_life_loss: bool = False
+    """Learns as if a lost Atari life ended the episode. The game goes on."""
+
+
+class NetworkSettings(Section):
+    encoder: str = "auto"
+    """For images: `nature` (the Nature CNN), `grid` (for small grids) or `flat`; `auto` picks by
+    size. Or your own module, for the whole observation: `file.py:Class`."""
+    encoder_kwargs: Arguments = Field(default_factory=dict)
+    """Keyword arguments for your own encoder."""
+    convolutions: list[tuple[Count, Count, Count]] | None = None
+    """`[channels, kernel, stride]` for each layer, in place of a named encoder."""
+    hidden: list[Count] = Field(default_factory=lambda: [128, 128])
+    """Widths of the layers after the encoder."""
+    layer_norm: bool = True
+    """Puts a LayerNorm before each hidden layer's ReLU."""
+    normalize: bool = True
+    """Standardises vector observations by their running mean and deviation."""
+
+    @field_validator("encoder")
+    @classmethod
+    def _known_encoder(cls, name: str) -> str:
+        if name.lower() in ("auto", "nature", "grid", "flat"):
+            return name.lower()
+        if ":" not in name:
+            raise ValueError("should be auto, nature, grid, flat or file.py:Class")
+        return name
+
+    @property
+    def has_own_encoder(self) -> bool:
+        return ":" in self.encoder
+
+    @model_validator(mode="after")
+    def _one_encoder(self) -> Self:
+        if self.convolutions is not None and self.encoder != "auto":
+            raise Conflict(
+                "network.convolutions and network.encoder both choose the encoder. "
+                "Set network.convolutions=null, or network.encoder=auto.",
+                "convolutions",
+                "encoder",
+            )
+        if self.encoder_kwargs and not self.has_own_encoder:
+            raise Conflict(
+                "network.encoder_kwargs is for your own encoder. "
+                "Set network.encoder=file.py:Class, or remove it.",
+                "encoder_kwargs",
+            )
+        return self
+
+
+class ActorSettings(Section):
+    count: Count | Auto = "auto"
+    """Actor processes. `auto` fits the cores."""
+    envs_each: Count | Auto = "auto"
+    """Envs in each actor. `auto` shares out `actors.envs_total`."""
+    envs_total: Count = 16
+    """Envs in the whole run while `actors.envs_each` is `auto`, so that it learns alike on any
+    machine."""
+    sync_every_steps: Count | Auto = "auto"
+    """Steps, over all its envs, after which an actor sends a chunk and fetches weights. `auto` is
+    16 for each env (64 with stacked frames), and at least 128."""
+
+
+class ReplaySettings(Section):
+    capacity: Count = 200_000
+    """Transitions in all shards together."""
+    shards: Count | Auto = "auto"
+    """Replay processes. `auto` is one for every 64 actors."""
+    warmup: Whole = 2_000
+    """Transitions to collect before the first update."""
+    samples_per_insert: Positive | None = 16.0
+    """How often a transition is sampled, on average. `null` lets both sides run free."""
+    alpha: Fraction = 0.6
+    """The priority exponent; 0 is uniform."""
+    beta: FractionSchedule = Linear(start=0.4, end=1.0, steps=500_000)
+    """The importance weights' exponent."""
+    priority_epsilon: Positive = 1e-3
+    """Added to each absolute TD error, so that every transition can be drawn."""
+    storage: Literal["memory", "disk"] = "memory"
+    """`disk` keeps observations in files in the run directory."""
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.warmup > self.capacity:
+            raise Conflict(
+                f"replay.warmup ({self.warmup:,}) is above replay.capacity ({self.capacity:,}). "
+                "Lower replay.warmup, or raise replay.capacity.",
+                "warmup",
+                "capacity",
+            )
+        if self.shards != "auto" and self.shards > self.capacity:
+            raise Conflict(
+                "replay.shards is above replay.capacity. Use fewer shards.", "shards", "capacity"
+            )
+        return self
+
+
+class LearnerSettings(Section):
+    device: str = "auto"
+    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
+    gpu_fraction: Annotated[Positive, Field(le=1)] = 1.0
+    """The share of a GPU that Ray reserves for the learner."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` takes bf16 where the hardware has it and the network is large enough to gain."""
+    threads: Count | Auto = "auto"
+    """The learner's CPU threads. `auto` is one, or the spare cores for a large network."""
+    batch_size: Count = 256
+    """Transitions in an update."""
+    batches_per_call: Count | Auto = "auto"
+    """The most batches fetched at once, and so the most updates between broadcasts. `auto` is 32,
+    or fewer if they are large."""
+    optimizer: Literal["adam", "rmsprop"] = "adam"
+    """The optimiser."""
+    lr: Schedule = 1e-3
+    """The learning rate."""
+    square_decay: Annotated[Fraction, Field(lt=1)] | Auto = "auto"
+    """The decay of the mean squared gradient. `auto` is 0.999 for Adam and 0.99 for RMSprop."""
+    epsilon: Positive = 1e-8
+    """Added to the root of the mean squared gradient."""
+    max_grad_norm: Positive | None = 10.0
+    """Clips the gradient's norm."""
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, name: str) -> str:
+        kind, _, index = name.lower().partition(":")
+        if name.lower() in ("auto", "cpu", "cuda") or (kind == "cuda" and index.isdecimal()):
+            return name.lower()
+        raise ValueError("should be auto, cpu, cuda or cuda:N")
+
+
+class EvalSettings(Section):
+    every_steps: Count | None = 10_000
+    """Steps between evaluations; `null` turns them off."""
+    episodes: Count = 10
+    """Episodes in an evaluation."""
+    epsilon: Fraction = 0.0
+    """The chance of a random action in evaluation."""
+    metric: str = "score"
+    """What picks the best policy and stops the run: `score`, or a key of `info`."""
+
+
+class StopSettings(Section):
+    steps: Count | None = 500_000
+    """Env steps."""
+    episodes: Count | None = None
+    """Training episodes."""
+    seconds: Positive | None = None
+    """Seconds of training, start-up left out."""
+    score: Number | None = None
+    """The mean of `eval.metric` in an evaluation; with evaluation off, in the latest 100 training
+    episodes."""
+
+
+class Config(Section):
+    seed: Whole = 0
+    """The root of all randomness."""
+    run_dir: str | None = None
+    """Where the run is written. By default, a new folder under `runs/`."""
+    runtime: Literal["ray", "inline"] = "ray"
+    """`inline` runs every role in one process: repeatable, and open to a debugger."""
+    env: EnvSettings = EnvSettings()
+    agent: SerializeAsAny[AgentSettings]
+    network: NetworkSettings = NetworkSettings()
+    actors: ActorSettings = ActorSettings()
+    replay: ReplaySettings = ReplaySettings()
+    learner: LearnerSettings = LearnerSettings()
+    eval: EvalSettings = EvalSettings()
+    stop: StopSettings = StopSettings()
+
+    @model_validator(mode="after")
+    def _one_exclusive_env(self) -> Self:
+        if self.env.exclusive and {self.actors.count, self.actors.envs_each} - {"auto", 1}:
+            raise Conflict(
+                "env.exclusive allows one env. Set actors.count=1 and actors.envs_each=1.",
+                "env.exclusive",
+                "actors.count",
+                "actors.envs_each",
+            )
+        return self
+
+    def saved(self) -> dict[str, Any]:
+        """The settings as plain values, without those that say where one run took place."""
+        return self.model_dump(mode="json", exclude={"run_dir"})

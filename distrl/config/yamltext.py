@@ -1,0 +1,139 @@
+"""YAML in and out, with line numbers and with limits that keep any input quick to read."""
+
+import codecs
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events, nodes
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from distrl.errors import InputError
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+
+Key = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Document:
+    value: Any
+    lines: dict[Key, int]
+    """The line of each key."""
+
+
+class _Constructor(SafeConstructor):
+    """YAML 1.2 has no dates: `2024-01-31` is text."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def read_file(file: Path) -> Document:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{file} is over 1 MB, too large for a config. Is it the right file?")
+    return parse(_decode(data, file), str(file))
+
+
+def parse(text: str, origin: str) -> Document:
+    """Reads one YAML 1.2 or JSON document. `origin` names it in errors."""
+    if text.lstrip().startswith("{"):
+        # JSON may be indented with tabs, and cannot hold a raw one in a string.
+        text = text.replace("\t", " ")
+    try:
+        _check_size(text, origin)
+        root = _reader().compose(text)
+        lines: dict[Key, int] = {}
+        _note_lines(root, (), lines, origin)
+        return Document(_reader().load(text), lines)
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        problem = f"{error.problem}. Check its quotes, brackets and indentation"
+        if "\t" in "".join(text.splitlines()[mark.line : mark.line + 1]):
+            problem = "YAML allows no tab here. Use spaces"
+        raise InputError(f"{origin}, line {mark.line + 1}: {problem}.") from None
+    except (YAMLError, ValueError, TypeError, AssertionError) as error:
+        raise InputError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+def dump(value: Any) -> str:
+    writer = YAML(typ="safe", pure=True)
+    writer.default_flow_style = False
+    writer.representer.sort_base_mapping_type_on_output = False
+    text = io.StringIO()
+    writer.dump(value, text)
+    return text.getvalue()
+
+
+def _reader() -> YAML:
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _Constructor
+    return reader
+
+
+def _decode(data: bytes, file: Path) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif 0 in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise InputError(f"{file}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+
+
+def _check_size(text: str, origin: str) -> None:
+    """Counts values as they would be with aliases expanded, before anything is built."""
+    total = 0
+    sizes: dict[str, int] = {}
+    open_collections: list[tuple[str, int]] = []
+    for event in _reader().parse(text):
+        if isinstance(event, events.AliasEvent):
+            inside_itself = any(anchor == event.anchor for anchor, _ in open_collections)
+            total += MAX_VALUES if inside_itself else sizes.get(event.anchor, 1)
+        elif isinstance(event, events.CollectionStartEvent):
+            open_collections.append((event.anchor, total))
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, before = open_collections.pop()
+            sizes[anchor] = total - before
+        total += 1
+        where = f"{origin}, line {event.start_mark.line + 1}"
+        if len(open_collections) > MAX_DEPTH:
+            raise InputError(f"{where}: nested more than {MAX_DEPTH} levels deep. Flatten it.")
+        if total > MAX_VALUES:
+            raise InputError(
+                f"{where}: more than {MAX_VALUES:,} values, with aliases expanded. "
+                "Keep large data in a file that the env reads."
+            )
+
+
+def _note_lines(node: Any, path: Key, lines: dict[Key, int], origin: str) -> None:
+    if len(path) > MAX_DEPTH:
+        raise InputError(f"{origin}: its aliases nest more than {MAX_DEPTH} levels. Flatten it.")
+    if isinstance(node, nodes.SequenceNode):
+        for index, item in enumerate(node.value):
+            _note_lines(item, (*path, str(index)), lines, origin)
+    elif isinstance(node, nodes.MappingNode):
+        for name, value in node.value:
+            key, line = (*path, str(name.value)), name.start_mark.line + 1
+            if key in lines:
+                raise InputError(
+                    f"{'.'.join(key)} is given twice ({origin}, lines {lines[key]} and {line}). "
+                    "Keep one."
+                )
+            lines[key] = line
+            _note_lines(value, key, lines, origin)

@@ -1,0 +1,1 @@
+"""Making envs, and converting between their spaces and flat arrays."""

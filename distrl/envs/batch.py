@@ -1,0 +1,141 @@
+"""Several envs as one, in the terms of the rest of distrl."""
+
+import contextlib
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from distrl.arrays import MASK, Array, Observation
+from distrl.envs.codec import Codec
+from distrl.envs.records import Episode, Outcome
+from distrl.envs.source import EnvSource
+from distrl.envs.steppers import Loop, Native, Raw, Stepper, Stopwatch
+from distrl.errors import RunError
+
+
+@dataclass(frozen=True)
+class EnvRecipe:
+    """All that a process needs to make its own envs."""
+
+    source: EnvSource
+    codec: Codec
+
+    def open(
+        self,
+        count: int,
+        rng: np.random.Generator,
+        *,
+        actor_index: int = 0,
+        must_end: bool = False,
+        stopwatch: Stopwatch | None = None,
+    ) -> "EnvBatch":
+        stopwatch = stopwatch or Stopwatch()
+        vector = None if self.codec.mask_source else self.source.make_vector(count, must_end)
+        if vector is not None:
+            return EnvBatch(Native(vector, self.codec, stopwatch), self.codec, count, rng)
+        with contextlib.ExitStack() as unless_all_are_made:
+            envs = []
+            for index in range(count):
+                stopwatch.since = time.monotonic()
+                envs.append(self.source.make(actor_index, index, must_end=must_end))
+                unless_all_are_made.callback(envs[-1].close)
+            stopwatch.since = None
+            unless_all_are_made.pop_all()
+        return EnvBatch(Loop(envs, self.codec, stopwatch), self.codec, count, rng)
+
+
+class EnvBatch:
+    """Call `reset`, then `step` with an action for each row of `observation`.
+
+    Where `ended` is set, the row is an episode's last observation. Its action is ignored, and the
+    env starts a new episode instead.
+    """
+
+    def __init__(
+        self, stepper: Stepper, codec: Codec, count: int, rng: np.random.Generator
+    ) -> None:
+        self.count, self.codec = count, codec
+        self.frames: Observation = {}
+        """The newest frame of each env."""
+        self.observation: Observation = {}
+        """The stack of frames of each env, padded with an episode's first."""
+        self.ended = np.ones(count, bool)
+        self.first = np.ones(count, bool)
+        self._stepper = stepper
+        self._seeds: np.random.Generator | None = rng
+        self._everyone = np.ones(count, bool)
+        self._scores = np.zeros(count)
+        self._lengths = np.zeros(count, int)
+        self._lives = np.zeros(count, int)
+
+    @property
+    def is_native(self) -> bool:
+        return isinstance(self._stepper, Native)
+
+    def reset(self) -> None:
+        """Starts a new episode in every env. Only the first call seeds them."""
+        raw = self._stepper.reset(self._seeds)
+        self._seeds = None
+        self._scores[:], self._lengths[:] = 0, 0
+        self.first, self.ended = self._everyone, ~self._everyone
+        self._show(raw)
+
+    def step(self, actions: Array, playing: Array | None = None) -> Outcome:
+        """An env that is left out of `playing` is of no more use until the next `reset`."""
+        playing = self._everyone if playing is None else playing
+        raw = self._stepper.step(self.codec.actions.decode(actions), self.ended, playing)
+        stepped = playing & ~self.ended
+        reward = np.where(stepped, raw.reward, 0.0)
+        if not math.isfinite(reward.sum()):
+            raise _not_finite("reward", reward)
+        terminated = raw.terminated & stepped
+        truncated = raw.truncated & stepped & ~terminated
+        life_lost = (raw.lives < self._lives) & stepped
+        self._scores += reward
+        self._lengths += stepped
+        self.first, self.ended = self.ended, terminated | truncated
+        episodes = [self._finish(index, raw) for index in self.ended.nonzero()[0].tolist()]
+        self._show(raw)
+        return Outcome(stepped, reward, terminated, truncated, life_lost, episodes)
+
+    def close(self) -> None:
+        self._stepper.close()
+
+    def _finish(self, index: int, raw: Raw) -> Episode:
+        score, length = float(self._scores[index]), int(self._lengths[index])
+        self._scores[index], self._lengths[index] = 0, 0
+        return Episode(index, score, length, _numbers(raw.info(index)))
+
+    def _show(self, raw: Raw) -> None:
+        observation = {}
+        for key, frames in raw.frames.items():
+            if frames.dtype.kind == "f" and not np.isfinite(frames).all():
+                raise _not_finite(key if key == "observation" else f"observation `{key}`", frames)
+            observation[key] = frames if key == MASK else self._stacked(key, frames[:, None])
+        self.frames, self.observation, self._lives = raw.frames, observation, raw.lives
+
+    def _stacked(self, key: str, newest: Array) -> Array:
+        if self.codec.stack == 1:
+            return newest
+        if key not in self.observation:
+            return newest.repeat(self.codec.stack, axis=1)
+        stack = np.concatenate([self.observation[key][:, 1:], newest], axis=1)
+        stack[self.first] = newest[self.first]
+        return stack
+
+
+def _numbers(info: dict[str, Any]) -> dict[str, float]:
+    numbers = (int, float, np.integer, np.floating, np.bool_)
+    return {
+        str(key): float(value)
+        for key, value in info.items()
+        if isinstance(value, numbers) and math.isfinite(value)
+    }
+
+
+def _not_finite(what: str, values: Array) -> RunError:
+    worst = values.flat[np.argmax(np.nan_to_num(np.abs(values), nan=np.inf, posinf=np.inf))]
+    return RunError(f"the env gave {worst} in its {what}. Make it return finite numbers only.")

@@ -1,0 +1,111 @@
+"""Finding what `env.id` names."""
+
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from distrl import usercode
+from distrl.errors import InputError, did_you_mean
+
+Factory = Callable[..., Any]
+
+_FAMILIES = (
+    # What an id contains, the module that registers such ids, and the package that has it.
+    (("ale/", "noframeskip"), "ale_py", "ale-py"),
+    (("minatar/",), "minatar.gym", "minatar"),
+    (("minigrid-", "babyai-"), "minigrid", "minigrid"),
+    (("highway-", "merge-v", "roundabout-v", "intersection-v"), "highway_env", "highway-env"),
+)
+_EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
+"""Gymnasium's own families that need more than it installs, by their folder."""
+
+
+def find(name: str) -> EnvSpec | Factory:
+    """The registered env or the callable that `name` gives. Imports what it names."""
+    if ":" not in name and not name.endswith(".py"):
+        return _registered(name)
+    place, attribute = usercode.split_name(name)
+    if ":" in name:
+        module = usercode.import_place(place, "env.id")
+        names_id = attribute in gym.registry or not attribute.replace(".", "_").isidentifier()
+        if names_id and not hasattr(module, attribute):
+            return _registered(attribute)
+    return usercode.load_callable(name, "env.id")
+
+
+def name_of(factory: Factory) -> str | None:
+    """An `env.id` by which another process could import `factory`, if there is one."""
+    module = sys.modules.get(getattr(factory, "__module__", ""))
+    attribute = getattr(factory, "__qualname__", "")
+    file = getattr(module, "__file__", None)
+    # Importing a script would run it.
+    if module is None or file is None or module.__name__ == "__main__":
+        return None
+    if getattr(module, attribute, None) is not factory:
+        return None
+    installed = "site-packages" in Path(file).parts or not file.endswith(".py")
+    return f"{module.__name__ if installed else file}:{attribute}"
+
+
+def parameters(maker: EnvSpec | Factory) -> set[str]:
+    """The names of the arguments that an env's class or factory declares."""
+    entry: Any = maker.entry_point if isinstance(maker, EnvSpec) else maker
+    try:
+        return set(inspect.signature(_load(entry)).parameters)
+    except (TypeError, ValueError):
+        return set()
+
+
+def _load(entry: Any) -> Any:
+    return load_env_creator(entry) if isinstance(entry, str) else entry
+
+
+def _registered(name: str) -> EnvSpec:
+    if name not in gym.registry:
+        _register_family(name)
+    versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]
+    spec = gym.registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
+    if spec is None:
+        hint = did_you_mean(name, gym.registry) or (
+            " For your own env, give file.py:Class; for one that a package registers, "
+            "package:Id-v0."
+        )
+        raise InputError(f"env.id: {name} is not a Gymnasium id.{hint}")
+    with usercode.running(f"importing {spec.id}"):
+        try:
+            entry = _load(spec.entry_point)
+        except gym.error.DependencyNotInstalled as error:
+            extra = next(
+                (x for folder, x in _EXTRAS.items() if folder in str(spec.entry_point)), ""
+            )
+            remedy = f"Install it: pip install 'gymnasium[{extra}]'" if extra else str(error)
+            raise InputError(f"{spec.id} needs a package that is missing. {remedy}") from None
+    # `__main__` is another module in every other process, so the class itself has to travel.
+    if str(spec.entry_point).startswith("__main__:"):
+        return dataclasses.replace(spec, entry_point=entry)
+    return spec
+
+
+def _register_family(name: str) -> None:
+    for signs, module_name, package in _FAMILIES:
+        if any(sign in name.lower() for sign in signs):
+            try:
+                module = importlib.import_module(module_name)
+            except ImportError:
+                raise InputError(
+                    f"{name} needs a package that is missing. Install it: pip install {package}"
+                ) from None
+            if package == "minatar" and "MinAtar/Breakout-v1" not in gym.registry:
+                module.register_envs()
+            return
+    # Ids such as Pong-v4 bear no sign of their family.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("ale_py")

@@ -1,0 +1,236 @@
+"""The one conversion between an env's spaces and the flat arrays that everything else sees.
+
+A codec is plain data, so that it is saved with a policy and works without the env.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from distrl.arrays import MASK, Array, Observation
+from distrl.errors import InputError
+
+Shape = tuple[int, ...]
+Channels = Literal["first", "last", "none"]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One leaf of the observation space."""
+
+    path: tuple[str | int, ...]
+    """Keys and indices that lead to it from the whole observation."""
+    kind: Literal["vector", "category", "image"]
+    env_shape: Shape
+    dtype: str
+    """As stored. The network converts to float32."""
+    starts: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
+    """For a category: the first value, and the number of values, of each element."""
+    channels: Channels = "none"
+    """For an image: where the env puts that axis."""
+    scale: float = 1.0
+    """For an image: what brings its values to at most 1."""
+
+    @cached_property
+    def key(self) -> str:
+        return ".".join(map(str, self.path)) or "observation"
+
+    @cached_property
+    def shape(self) -> Shape:
+        """As stored: (channels, height, width) for an image, and otherwise flat."""
+        if self.kind != "image":
+            return (math.prod(self.env_shape),)
+        if self.channels == "none":
+            return (1, *self.env_shape)
+        return (
+            self.env_shape if self.channels == "first" else (self.env_shape[2], *self.env_shape[:2])
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def pick(self, observation: Any) -> Array:
+        """A copy of this part of an observation, which the env may go on to overwrite."""
+        try:
+            for step in self.path:
+                observation = observation[step]
+        except (KeyError, IndexError, TypeError):
+            raise InputError(
+                f"the observation has no part `{self.key}`, which observation_space declares. "
+                "Make them agree."
+            ) from None
+        try:
+            array = np.array(observation)
+        except ValueError:
+            array = np.array(None)
+        if array.dtype.kind not in "biuf":
+            raise InputError(
+                f"{self._name} is not an array of numbers. Return what observation_space declares."
+            )
+        return array
+
+    def shaped(self, array: Array, leading: Shape = ()) -> Array:
+        """`array`, if its shape is [*leading, *env_shape]. A lone number may have any."""
+        expected = leading + self.env_shape
+        if array.shape == expected:
+            return array
+        if self.shape == (1,) and array.size == math.prod(leading):
+            return array.reshape(expected)
+        raise InputError(
+            f"{self._name} has shape {array.shape}, and should have {expected} by its space. "
+            "Make them agree."
+        )
+
+    def encode(self, array: Array) -> Array:
+        """A new array [B, *shape] from the env's values [B, *env_shape]."""
+        if self.kind == "category":
+            given = array.reshape(len(array), -1)
+            array = given - np.array(self.starts)
+            outside = (array < 0) | (array >= self.sizes)
+            if outside.any():
+                raise InputError(
+                    f"{self._name} holds {given[outside][0]}, which is outside its space. "
+                    "Correct observation_space: its size, or its `start`."
+                )
+        elif self.channels == "last":
+            array = np.moveaxis(array, -1, 1)
+        return array.astype(self.dtype, order="C").reshape(len(array), *self.shape)
+
+    @property
+    def _name(self) -> str:
+        return f"the observation's `{self.key}`" if self.path else "the observation"
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Discrete actions. Every combination of the env's elements gets an index from 0."""
+
+    shape: Shape
+    dtype: str
+    starts: tuple[int, ...]
+    sizes: tuple[int, ...]
+    kind: Literal["discrete"] = "discrete"
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.sizes)
+
+    @cached_property
+    def _indices(self) -> Array:
+        """[size, elements]: each element's index, for each action."""
+        return np.stack(np.unravel_index(np.arange(self.size), self.sizes), axis=1)
+
+    @cached_property
+    def _table(self) -> Array:
+        return (self._indices + self.starts).astype(self.dtype).reshape(self.size, *self.shape)
+
+    def decode(self, actions: Array) -> Array:
+        """A new array of the env's own actions, from indices [B]."""
+        return self._table[actions]
+
+    def encode_mask(self, mask: Any) -> Array:
+        """[size] bools, from one flag per action, or one per value of each element."""
+        nested = isinstance(mask, tuple | list) and len(mask) > 0 and np.ndim(mask[0]) > 0
+        flags = (np.concatenate(mask) if nested else np.ravel(mask)).astype(bool)
+        if len(self.sizes) > 1 and len(flags) == sum(self.sizes):
+            offsets = np.cumsum((0, *self.sizes[:-1]))
+            allowed: Array = flags[self._indices + offsets].all(axis=1)
+            return allowed
+        if len(flags) != self.size:
+            raise InputError(
+                f"the action mask has {len(flags)} entries, and there are {self.size} actions. "
+                "Give one flag for each."
+            )
+        return flags
+
+    def random(self, rng: np.random.Generator, count: int, mask: Array | None = None) -> Array:
+        """`count` uniform actions, each among those that its row of `mask` allows."""
+        if mask is None:
+            return rng.integers(self.size, size=count)
+        chosen: Array = np.where(mask, rng.random(mask.shape), -1.0).argmax(axis=1)
+        return chosen
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Continuous actions. Inside distrl each dimension runs from −1 to 1."""
+
+    shape: Shape
+    dtype: str
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    kind: Literal["continuous"] = "continuous"
+
+    @property
+    def size(self) -> int:
+        return len(self.low)
+
+    @cached_property
+    def _limits(self) -> tuple[Array, Array]:
+        return np.array(self.low), np.array(self.high)
+
+    def decode(self, actions: Array) -> Array:
+        """A new array of the env's own actions, within its bounds, from vectors [B, size]."""
+        low, high = self._limits
+        scaled: Array = (low + (actions + 1.0) * (high - low) / 2).clip(low, high)
+        if np.dtype(self.dtype).kind != "f":
+            scaled = scaled.round()
+        return scaled.astype(self.dtype).reshape(len(actions), *self.shape)
+
+    def random(self, rng: np.random.Generator, count: int, mask: Array | None = None) -> Array:
+        return rng.uniform(-1, 1, (count, self.size)).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Codec:
+    """An encoded *frame* is one observation of the env: {key: [..., *part.shape]}, and its mask.
+
+    The network sees `stack` of them, oldest first: {key: [B, stack, *part.shape]}, and the mask
+    of the newest, [B, actions].
+    """
+
+    parts: tuple[Part, ...]
+    actions: Choices | Bounds
+    stack: int = 1
+    mask_source: Literal["observation", "info", "method"] | None = None
+
+    def encode_stacked(self, observation: Any, mask: Any = None) -> Observation:
+        """A batch of one, from an observation of the env that `Policy.make_env` gives."""
+        encoded = {}
+        for part in self.parts:
+            frames = part.shaped(part.pick(observation), (self.stack,) if self.stack > 1 else ())
+            encoded[part.key] = part.encode(frames.reshape(self.stack, *part.env_shape))[None]
+        if mask is None and self.mask_source == "observation":
+            mask = observation[MASK][-1] if self.stack > 1 else observation[MASK]
+        if mask is not None:
+            encoded[MASK] = self.encode_mask(mask)[None]
+        return encoded
+
+    def encode_mask(self, mask: Any, episode_over: bool = False) -> Array:
+        if not isinstance(self.actions, Choices):
+            raise InputError("an action mask needs discrete actions. Leave it out.")
+        flags = self.actions.encode_mask(mask)
+        if flags.any():
+            return flags
+        if episode_over:
+            return ~flags
+        raise InputError(
+            "the action mask allows no action. End the episode there, or allow at least one."
+        )
+
+    @property
+    def frame_bytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    def to_json(self) -> Any:
+        return TypeAdapter(Codec).dump_python(self, mode="json")
+
+    @staticmethod
+    def from_json(saved: Any) -> "Codec":
+        return TypeAdapter(Codec).validate_python(saved)

@@ -1,0 +1,36 @@
+"""What stepping envs gives."""
+
+from typing import NamedTuple
+
+from distrl.arrays import Array
+
+
+class Episode(NamedTuple):
+    env_index: int
+    score: float
+    length: int
+    info: dict[str, float]
+    """The numbers in the last step's `info`."""
+
+
+class Outcome(NamedTuple):
+    """One call of `EnvBatch.step`, with arrays of one entry per env."""
+
+    stepped: Array
+    """False where the call was no step, but a reset or a wait. The other entries are then zero."""
+    reward: Array
+    terminated: Array
+    truncated: Array
+    """Never set together with `terminated`."""
+    life_lost: Array
+    episodes: list[Episode]
+
+
+class Position(NamedTuple):
+    """Where an actor's envs stand in the run."""
+
+    env_steps: int
+    episodes: int
+    first_env: int
+    """The number, among all envs of the run, of this actor's first."""
+    total_envs: int

@@ -1,0 +1,160 @@
+"""Making the run's env, the same way in every process."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from distrl import usercode
+from distrl.config.settings import EnvSettings
+from distrl.envs import atari, catalog
+from distrl.envs.catalog import Factory
+from distrl.envs.images import PrepareImages
+from distrl.errors import InputError, did_you_mean
+
+Env = gym.Env[Any, Any]
+PORTING = (
+    "Subclass gymnasium.Env, with reset(self, *, seed=None, options=None) returning "
+    "(observation, info), and step returning (observation, reward, terminated, truncated, info)."
+)
+
+
+class EnvSource:
+    """The env's settings, with `auto` decided, and what makes it. It travels to every process."""
+
+    def __init__(self, settings: EnvSettings, factory: Factory | None = None) -> None:
+        if factory is not None and not callable(factory):
+            raise InputError(
+                "env= takes a class or a function that makes an env, since each actor makes its "
+                "own. For arguments, use a lambda or env.kwargs."
+            )
+        if factory is None and settings.id is None:
+            raise InputError("no env is set. Add env.id=CartPole-v1, or env.id=file.py:Class.")
+        self.settings = settings
+        self._maker = factory or catalog.find(str(settings.id))
+        self.name = getattr(factory, "__name__", "the env") if factory else str(settings.id)
+        self._game: atari.Game | None = None
+        if isinstance(self._maker, EnvSpec) and atari.is_atari(self._maker):
+            self._game = atari.Game.of(
+                self._maker, settings.kwargs, settings.grayscale is not False
+            )
+        screen = self._game is not None and self._game.has_screen
+        self.stack = settings.frame_stack if settings.frame_stack != "auto" else 1
+        self._size = settings.resize if settings.resize != "auto" else None
+        if screen and settings.frame_stack == "auto":
+            self.stack = atari.STACK
+        if screen and settings.resize == "auto":
+            self._size = atari.SIZE
+
+    @property
+    def is_atari(self) -> bool:
+        return self._game is not None
+
+    def make(
+        self,
+        actor_index: int = 0,
+        env_index: int = 0,
+        *,
+        must_end: bool = False,
+        render_mode: str | None = None,
+    ) -> Env:
+        """One env that gives single frames. With `must_end`, its episodes have some limit."""
+        settings = self.settings
+        with usercode.running(f"making {self.name}"):
+            env = self._bare({"actor_index": actor_index, "env_index": env_index}, render_mode)
+            for wrapper in settings.wrappers:
+                named = {wrapper: {}} if isinstance(wrapper, str) else wrapper
+                for name, arguments in named.items():
+                    env = _wrapper(name)(env, **copy.deepcopy(arguments))
+        grayscale = settings.grayscale is True and self._game is None
+        if self._size or grayscale:
+            env = PrepareImages(env, self._size, grayscale, settings.image_layout)
+        if settings.max_episode_steps:
+            return gym.wrappers.TimeLimit(env, settings.max_episode_steps)
+        if must_end and not self.has_limit(env):
+            return gym.wrappers.TimeLimit(env, settings.cutoff_steps)
+        return env
+
+    def make_stacked(self, render_mode: str | None = None) -> Env:
+        """One env whose observations are those that the network sees."""
+        env = self.make(render_mode=render_mode)
+        if self.stack == 1:
+            return env
+        # The stack keeps what it is given, and an env may overwrite that.
+        copied = gym.wrappers.TransformObservation(env, copy.deepcopy, env.observation_space)
+        return gym.wrappers.FrameStackObservation(copied, self.stack)
+
+    def make_vector(self, count: int, must_end: bool) -> VectorEnv[Any, Any, Any] | None:
+        """The env's own vector form, where it has one that behaves as `make` does."""
+        settings, spec = self.settings, self._maker
+        if settings.wrappers or not isinstance(spec, EnvSpec) or spec.additional_wrappers:
+            return None
+        if self._game is not None:
+            native = self._game.is_native and not settings.max_episode_steps
+            return self._game.vector(count, self._size) if native else None
+        limit = settings.max_episode_steps or spec.max_episode_steps
+        prepared = self._size or settings.grayscale is True
+        if spec.vector_entry_point is None or prepared or (must_end and not limit):
+            return None
+        try:
+            limited = dataclasses.replace(spec, max_episode_steps=limit)
+            vector = gym.make_vec(limited, count, "vector_entry_point", **settings.kwargs)  # type: ignore[arg-type]
+        except TypeError:
+            return None  # The vector form takes fewer arguments than the single one.
+        if vector.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
+            return vector
+        vector.close()
+        return None
+
+    def has_limit(self, env: Env) -> bool:
+        while isinstance(env, gym.Wrapper) and not isinstance(env, gym.wrappers.TimeLimit):
+            env = env.env
+        return self.is_atari or isinstance(env, gym.wrappers.TimeLimit)
+
+    def _bare(self, indices: dict[str, int], render_mode: str | None) -> Env:
+        if self._game is not None:
+            return self._game.single(render_mode)
+        asked = catalog.parameters(self._maker)
+        arguments: dict[str, Any] = {key: index for key, index in indices.items() if key in asked}
+        arguments |= copy.deepcopy(self.settings.kwargs)
+        if render_mode is not None:
+            arguments["render_mode"] = render_mode
+        if isinstance(self._maker, EnvSpec):
+            own_limit = -1 if self.settings.max_episode_steps else None
+            arguments = {"max_episode_steps": own_limit, **arguments}
+            env = gym.make(self._maker, disable_env_checker=True, **arguments)
+        else:
+            env = self._maker(**arguments)
+        if not isinstance(env, gym.Env):
+            raise InputError(f"{self.name} made a {type(env).__name__}, not an env. {PORTING}")
+        for space in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, space, None), gym.Space):
+                raise InputError(
+                    f"{self.name} has no {space} from gymnasium.spaces. Set it in __init__."
+                )
+        return env
+
+
+def names_code(settings: EnvSettings) -> list[str]:
+    """What these settings would import, beyond Gymnasium and the families that distrl knows."""
+    wrappers = [
+        name for one in settings.wrappers for name in ([one] if isinstance(one, str) else one)
+    ]
+    named = [name for name in wrappers if not name.isidentifier()]
+    if settings.id and (":" in settings.id or settings.id.endswith(".py")):
+        named.insert(0, settings.id)
+    return named
+
+
+def _wrapper(name: str) -> Factory:
+    if not name.isidentifier():
+        return usercode.load_callable(name, "env.wrappers")
+    known = [known for known in gym.wrappers.__all__ if known[0].isupper()]
+    if name not in known:
+        hint = did_you_mean(name, known) or " For your own, give file.py:Class."
+        raise InputError(f"env.wrappers: {name} is not in gymnasium.wrappers.{hint}")
+    found: Factory = getattr(gym.wrappers, name)
+    return found

@@ -1,0 +1,202 @@
+"""Two ways to step several envs: in a loop, or through the env's own vector form.
+
+Both reset an env on the call after its episode ended, so its last observation is seen like any
+other, and both copy what the env returns before anything can overwrite it.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from distrl import seeds, usercode
+from distrl.arrays import MASK, Array, Observation
+from distrl.envs.codec import Codec
+from distrl.envs.source import PORTING, Env
+from distrl.errors import DistrlError, InputError
+
+
+class Stopwatch:
+    """When the call into an env that is now running began, for a watchdog to read."""
+
+    since: float | None = None
+
+
+class Raw(NamedTuple):
+    """What one call gave, with arrays of one entry per env."""
+
+    frames: Observation
+    reward: Array
+    terminated: Array
+    truncated: Array
+    lives: Array
+    info: Callable[[int], dict[str, Any]]
+
+
+class Stepper(Protocol):
+    def reset(self, rng: np.random.Generator | None) -> Raw:
+        """Starts an episode in every env, seeded from `rng` if that is given."""
+
+    def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
+        """Resets the `ended` envs and steps the rest. Those not `playing` may be left alone."""
+
+    def close(self) -> None: ...
+
+
+class Loop:
+    """Separate envs, one after another."""
+
+    def __init__(self, envs: list[Env], codec: Codec, stopwatch: Stopwatch) -> None:
+        self._envs, self._codec, self._stopwatch = envs, codec, stopwatch
+        self._parts: list[list[Array]] = [[] for _ in envs]
+        self._masks: list[Any] = [None for _ in envs]
+        self._infos: list[dict[str, Any]] = [{} for _ in envs]
+
+    def reset(self, rng: np.random.Generator | None) -> Raw:
+        for index in range(len(self._envs)):
+            self._call(index, None, seeds.draw_seed(rng) if rng else None)
+        return self._raw([(0.0, False, False)] * len(self._envs))
+
+    def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
+        given = actions.tolist() if actions.ndim == 1 and actions.dtype.kind == "i" else actions
+        return self._raw(
+            [
+                self._call(index, None if over else given[index]) if on else (0.0, False, False)
+                for index, (over, on) in enumerate(
+                    zip(ended.tolist(), playing.tolist(), strict=True)
+                )
+            ]
+        )
+
+    def close(self) -> None:
+        with usercode.running("closing the env"), contextlib.ExitStack() as all_of_them:
+            for env in self._envs:
+                all_of_them.callback(env.close)
+
+    def _call(self, index: int, action: Any, seed: int | None = None) -> tuple[float, bool, bool]:
+        """Steps one env, or with no action resets it."""
+        env = self._envs[index]
+        self._stopwatch.since = time.monotonic()
+        try:
+            if action is None:
+                observation, info = reset(env, seed)
+                outcome = (0.0, False, False)
+            else:
+                observation, reward, terminated, truncated, info = env.step(action)
+                outcome = (_reward(reward), bool(terminated), bool(truncated))
+            self._infos[index] = info if isinstance(info, dict) else {}
+            self._parts[index] = [part.shaped(part.pick(observation)) for part in self._codec.parts]
+            if self._codec.mask_source:
+                self._masks[index] = self._mask(index, observation, outcome[1] or outcome[2])
+        except Exception as error:
+            raise explain(error, "reset" if action is None else "step") from None
+        finally:
+            self._stopwatch.since = None
+        return outcome
+
+    def _mask(self, index: int, observation: Any, over: bool) -> Array:
+        source = self._codec.mask_source
+        if source == "method":
+            mask = self._envs[index].get_wrapper_attr("action_masks")()
+        else:
+            mask = (observation if source == "observation" else self._infos[index]).get(MASK)
+        if mask is None and over:
+            mask = np.ones(self._codec.actions.size)
+        elif mask is None:
+            raise InputError(
+                f"{source}['{MASK}'] came from reset but not from step. Give it in both."
+            )
+        return self._codec.encode_mask(mask, episode_over=over)
+
+    def _raw(self, outcomes: list[tuple[float, bool, bool]]) -> Raw:
+        columns = zip(self._codec.parts, zip(*self._parts, strict=True), strict=True)
+        frames = {part.key: part.encode(np.array(values)) for part, values in columns}
+        if self._codec.mask_source:
+            frames[MASK] = np.array(self._masks)
+        reward, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
+        lives = np.array([_lives(info) for info in self._infos])
+        return Raw(frames, reward, terminated, truncated, lives, self._infos.__getitem__)
+
+
+class Native:
+    """A vector env that resets on the next step."""
+
+    def __init__(
+        self, vector: VectorEnv[Any, Any, Any], codec: Codec, stopwatch: Stopwatch
+    ) -> None:
+        self._vector, self._codec, self._stopwatch = vector, codec, stopwatch
+        self._no_lives = np.zeros(vector.num_envs, int)
+
+    def reset(self, rng: np.random.Generator | None) -> Raw:
+        # Its envs take the seeds s, s + 1, ..., which must all stay within 31 bits.
+        seed = seeds.draw_seed(rng) // 2 if rng else None
+        observation, info = self._call("reset", seed=seed)
+        zeros = np.zeros(self._vector.num_envs)
+        return self._raw(observation, zeros, zeros, zeros, info)
+
+    def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
+        return self._raw(*self._call("step", actions))
+
+    def close(self) -> None:
+        self._call("close")
+
+    def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        self._stopwatch.since = time.monotonic()
+        try:
+            return getattr(self._vector, method)(*arguments, **keywords)
+        except Exception as error:
+            raise explain(error, method) from None
+        finally:
+            self._stopwatch.since = None
+
+    def _raw(
+        self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any
+    ) -> Raw:
+        count = self._vector.num_envs
+        return Raw(
+            {
+                part.key: part.encode(part.pick(observation).reshape(count, *part.env_shape))
+                for part in self._codec.parts
+            },
+            np.array(reward, float),
+            np.array(terminated, bool),
+            np.array(truncated, bool),
+            np.array(info.get("lives", self._no_lives)),
+            lambda index: {
+                key: values[index]
+                for key, values in info.items()
+                if f"_{key}" in info and info[f"_{key}"][index] and not isinstance(values, dict)
+            },
+        )
+
+
+def reset(env: Env, seed: int | None) -> tuple[Any, dict[str, Any]]:
+    result: Any = env.reset(seed=seed)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise InputError(f"the env's reset did not return (observation, info). {PORTING}")
+    return result
+
+
+def explain(error: Exception, method: str) -> DistrlError:
+    """The user's traceback; or, if the call itself failed, what the env has to look like."""
+    explained = usercode.user_error(error, f"the env's {method}")
+    if isinstance(explained, InputError) and explained is not error:
+        return InputError(f"{explained}. Is it written for the old gym? {PORTING}")
+    return explained
+
+
+def _reward(value: Any) -> float:
+    if type(value) is float:
+        return value
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise InputError(f"the env's reward is {value!r:.60}. Return one number.")
+    return float(array.item())
+
+
+def _lives(info: dict[str, Any]) -> int:
+    lives = info.get("lives", 0)
+    return int(lives) if isinstance(lives, int | np.integer) else 0

@@ -1,0 +1,32 @@
+"""The errors that distrl raises. Each message says what, where and what to do."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DistrlError(Exception):
+    """An error whose message is all that the user needs to see."""
+
+    exit_status = 1
+
+
+class InputError(DistrlError, ValueError):
+    """A setting, file or env that distrl cannot use."""
+
+    exit_status = 2
+
+
+class RunError(DistrlError, RuntimeError):
+    """A run that could not go on."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known names, led by a space; empty if none is near."""
+    by_lowercase = {candidate.lower(): candidate for candidate in known}
+    scores = {
+        candidate: difflib.SequenceMatcher(None, name.lower(), candidate).ratio()
+        for candidate in difflib.get_close_matches(name.lower(), by_lowercase, n=3)
+    }
+    best = max(scores.values(), default=0.0)
+    nearest = [by_lowercase[near] for near, score in scores.items() if score > best - 0.05]
+    return f" Did you mean {' or '.join(nearest)}?" if nearest else ""

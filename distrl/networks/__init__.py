@@ -1,0 +1,1 @@
+"""Encoders, flat parameter buffers and the optimisers that work on them."""

@@ -1,0 +1,140 @@
+"""From an observation to one vector of features."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distrl import usercode
+from distrl.config.settings import NetworkSettings
+from distrl.envs.codec import Codec, Shape
+from distrl.errors import InputError
+from distrl.networks.inputs import Image, Input, input_for
+
+Tensors = dict[str, Tensor]
+Convolutions = list[tuple[int, int, int]]
+
+NATURE: Convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+SMALLEST_FOR_NATURE = 36
+
+
+class Encoder(nn.Module):
+    """Prepares each part, passes images through convolutions, and joins the results."""
+
+    def __init__(self, codec: Codec, settings: NetworkSettings) -> None:
+        super().__init__()
+        self._inputs = [input_for(part, codec.stack, settings.normalize) for part in codec.parts]
+        self.inputs = nn.ModuleList(self._inputs)
+        has_image = any(isinstance(one, Image) for one in self._inputs)
+        if not has_image and (settings.convolutions or settings.encoder in ("nature", "grid")):
+            raise InputError(
+                "network.encoder and network.convolutions ask for convolutions, and the "
+                "observation has no image. Remove them, or set env.image_layout."
+            )
+        self.body = (Own if settings.has_own_encoder else Towers)(self._inputs, settings)
+        self.width: int = self.body.width
+        self.description: str = self.body.description
+        self.multiplications: int = self.body.multiplications
+        """In the convolutions, for one observation."""
+
+    def forward(self, observation: Tensors) -> Tensor:
+        return self.body.forward([one.forward(observation[one.key]) for one in self._inputs])
+
+    @torch.no_grad()
+    def observe(self, observation: Tensors) -> None:
+        """Updates the running normalisation."""
+        for one in self._inputs:
+            one.observe(observation[one.key])
+
+
+class Towers(nn.Module):
+    def __init__(self, inputs: list[Input], settings: NetworkSettings) -> None:
+        super().__init__()
+        self._towers: dict[int, nn.Module] = {}
+        self.width, self.multiplications, described = 0, 0, []
+        for index, one in enumerate(inputs):
+            shape = one.shape
+            if isinstance(one, Image):
+                layers = _choose(shape, settings)
+                self._towers[index], shape, multiplications = _tower(shape, layers)
+                self.multiplications += multiplications
+                described += [f"conv {c} k{kernel} s{stride}" for c, kernel, stride in layers]
+            self.width += math.prod(shape)
+        self.towers = nn.ModuleList(self._towers.values())
+        self.description = ", ".join(described)
+
+    def forward(self, parts: list[Tensor]) -> Tensor:
+        for index, tower in self._towers.items():
+            # Channels are last in memory, so flattening in that order copies nothing.
+            parts[index] = tower(parts[index]).permute(0, 2, 3, 1).flatten(1)
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+class Own(nn.Module):
+    """The user's module. It is built from a space that describes the tensors it will be given."""
+
+    def __init__(self, inputs: list[Input], settings: NetworkSettings) -> None:
+        super().__init__()
+        self.description, self.multiplications = settings.encoder, 0
+        self._keys = [one.key for one in inputs]
+        kind = usercode.load_callable(settings.encoder, "network.encoder")
+        with usercode.running(f"making {settings.encoder} from its observation space"):
+            self.module = kind(self._space(inputs), **settings.encoder_kwargs)
+        if not isinstance(self.module, nn.Module):
+            raise InputError(f"network.encoder: {settings.encoder} must be a torch.nn.Module.")
+        with torch.no_grad():
+            features = self.forward([torch.zeros(2, *one.shape) for one in inputs])
+        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
+            got = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise InputError(
+                f"network.encoder: for a batch of 2, {settings.encoder} returned {got}. "
+                "Return one tensor of shape [batch, features]."
+            )
+        self.width = features.shape[1]
+
+    def forward(self, parts: list[Tensor]) -> Tensor:
+        # Dropout and batch statistics belong to the pass that is trained, and to no other.
+        if self.module.training != torch.is_grad_enabled():
+            self.module.train(torch.is_grad_enabled())
+        with usercode.running("the encoder's forward"):
+            features: Tensor = self.module(self._as_given([part.contiguous() for part in parts]))
+        return features
+
+    def _as_given(self, parts: list[Any]) -> Any:
+        is_whole = self._keys == ["observation"]
+        return parts[0] if is_whole else dict(zip(self._keys, parts, strict=True))
+
+    def _space(self, inputs: list[Input]) -> Any:
+        from gymnasium import spaces
+
+        boxes = self._as_given([spaces.Box(-np.inf, np.inf, one.shape) for one in inputs])
+        return spaces.Dict(boxes) if isinstance(boxes, dict) else boxes
+
+
+def _choose(shape: Shape, settings: NetworkSettings) -> Convolutions:
+    side = min(shape[1:])
+    if settings.convolutions is not None:
+        return settings.convolutions
+    if settings.encoder == "nature" or (settings.encoder == "auto" and side >= SMALLEST_FOR_NATURE):
+        return NATURE
+    if settings.encoder == "flat" or side < 3:
+        return []
+    return [(16, 3, 1)] if side < 16 else [(16, 3, 1), (32, 3, 2), (32, 3, 2)]
+
+
+def _tower(shape: Shape, layers: Convolutions) -> tuple[nn.Module, Shape, int]:
+    """The layers, the shape that they give, and the multiplications that they take."""
+    tower, multiplications = nn.Sequential(), 0
+    for channels, kernel, stride in layers:
+        if min(shape[1:]) < kernel:
+            raise InputError(
+                f"the image has shrunk to {shape[1]}×{shape[2]} before a convolution of {kernel}×"
+                f"{kernel}. Set network.encoder=auto, fewer network.convolutions, or env.resize."
+            )
+        tower.extend([nn.Conv2d(shape[0], channels, kernel, stride), nn.ReLU(inplace=True)])
+        patch = shape[0] * kernel**2
+        shape = (channels, *((side - kernel) // stride + 1 for side in shape[1:]))
+        multiplications += patch * math.prod(shape)
+    return tower, shape, multiplications

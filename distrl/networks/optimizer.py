@@ -1,0 +1,76 @@
+"""Adam and RMSprop with gradient clipping, on a flat buffer.
+
+`torch.optim` would take seconds to import and more time per step than a small network does.
+Nothing here reads a value back from the device.
+"""
+
+import torch
+from torch import Tensor
+
+from distrl.arrays import State
+from distrl.config.settings import LearnerSettings
+from distrl.networks.flat import Flat, views
+
+
+class Optimizer:
+    def __init__(self, flat: Flat, settings: LearnerSettings) -> None:
+        self._flat, self._settings = flat, settings
+        self._adam = settings.optimizer == "adam"
+        usual_decay = 0.999 if self._adam else 0.99
+        self._decay = usual_decay if settings.square_decay == "auto" else settings.square_decay
+        self.gradient = torch.zeros_like(flat.trained)
+        self._gradients = views(self.gradient, flat.parameters)
+        self._state = {
+            "steps": flat.values.new_zeros(()),
+            "mean": torch.zeros_like(flat.trained if self._adam else flat.trained[:0]),
+            "mean_square": torch.zeros_like(flat.trained),
+        }
+        self.gradient_norm = flat.values.new_zeros(())
+        """Of the latest step, before clipping."""
+
+    def step(self, output: Tensor, slope: Tensor | None, lr: float) -> None:
+        """Descends a loss whose derivative by `output` is `slope`; None if `output` is the loss."""
+        gradients = torch.autograd.grad(
+            output, self._flat.parameters, slope, materialize_grads=True
+        )
+        torch._foreach_copy_(self._gradients, gradients)
+        self.gradient_norm = self.gradient.dot(self.gradient).sqrt_()
+        limit = self._settings.max_grad_norm
+        excess = (self.gradient_norm / limit).clamp_(min=1.0) if limit else None
+        self._state["steps"] += 1
+        if self._adam:
+            self._adam_step(lr, excess)
+        else:
+            self._rmsprop_step(lr, excess)
+
+    def state_dict(self) -> State:
+        return {name: tensor.cpu().numpy().copy() for name, tensor in self._state.items()}
+
+    def load_state_dict(self, state: State) -> None:
+        for name, tensor in self._state.items():
+            tensor.copy_(torch.tensor(state[name]))
+
+    def _adam_step(self, lr: float, excess: Tensor | None) -> None:
+        torch._fused_adam_(
+            [self._flat.trained],
+            [self.gradient],
+            [self._state["mean"]],
+            [self._state["mean_square"]],
+            [],
+            [self._state["steps"]],
+            lr=lr,
+            beta1=0.9,
+            beta2=self._decay,
+            weight_decay=0.0,
+            eps=self._settings.epsilon,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=excess,
+        )
+
+    def _rmsprop_step(self, lr: float, excess: Tensor | None) -> None:
+        gradient = self.gradient if excess is None else self.gradient.div_(excess)
+        mean_square = self._state["mean_square"]
+        mean_square.mul_(self._decay).addcmul_(gradient, gradient, value=1 - self._decay)
+        root = mean_square.sqrt().add_(self._settings.epsilon)
+        self._flat.trained.addcdiv_(gradient, root, value=-lr)

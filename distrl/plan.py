@@ -1,0 +1,237 @@
+"""From settings to a plan: every `auto` decided, every check made, and each role's own spec."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from distrl import agents, machine
+from distrl.agents.contract import Agent, Blueprint, Footprint
+from distrl.config.entries import Overrides, Source
+from distrl.config.reader import read_config
+from distrl.config.settings import Config
+from distrl.envs import catalog
+from distrl.envs.codec import Codec
+from distrl.envs.probe import Probe, probe
+from distrl.envs.source import EnvSource
+from distrl.errors import InputError
+from distrl.networks import devices
+from distrl.replay.frames import Blocks
+from distrl.replay.shard import BYTES_PER_SLOT, ShardSpec
+from distrl.replay.writer import ChunkLayout
+from distrl.roles.actor import ActorSpec
+from distrl.roles.coordinator import CoordinatorSpec
+from distrl.roles.evaluator import EvaluatorSpec
+from distrl.roles.learner import LearnerSpec
+
+ACTORS_PER_SHARD = 64
+CALL_BYTES = 2**24
+"""The most that the observations of one sample call should take, unpacked."""
+SMALLEST_PACKED_IMAGE = 1024
+"""Bytes. Smaller images cost more to unpack than they cost to keep."""
+BYTES_PER_ROW = 24
+"""A row's action, reward and flags."""
+BYTES_PER_PACKED_ROW = 13
+BYTES_PER_PROCESS = 200 * 2**20
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    env: Probe
+    agent: Agent
+    footprint: Footprint
+    coordinator: CoordinatorSpec
+    actor: ActorSpec
+    learner: LearnerSpec
+    evaluator: EvaluatorSpec | None
+    replay_memory: int
+    replay_disk: int
+    """Estimates for a full replay, in bytes."""
+
+    @property
+    def has_evaluator_process(self) -> bool:
+        return self.evaluator is not None and not self.coordinator.actor_evaluates
+
+    @property
+    def processes(self) -> int:
+        """On Ray: the actors, the shards, the evaluator, the learner and the coordinator."""
+        return self.coordinator.actors + self.coordinator.shards + self.has_evaluator_process + 2
+
+    @property
+    def call_bytes(self) -> int:
+        batches = self.coordinator.batches_per_call
+        return batches * _batch_bytes(self.env.recipe.codec, self.config.learner.batch_size)
+
+    def shard(self, index: int, run_dir: Path) -> ShardSpec:
+        replay, count = self.config.replay, self.coordinator.shards
+        return ShardSpec(
+            index,
+            capacity=replay.capacity // count + (index < replay.capacity % count),
+            alpha=replay.alpha,
+            rule=self.agent.diet.rule,
+            stack=self.env.recipe.codec.stack,
+            seed=self.config.seed,
+            folder=run_dir.absolute() / "replay" if replay.storage == "disk" else None,
+        )
+
+
+def make_plan(
+    source: Source, overrides: Overrides = (), env: catalog.Factory | None = None
+) -> Plan:
+    """Raises `InputError` for whatever would stop the run and can be known without starting it."""
+    config = read_config(source, overrides, agents.SETTINGS)
+    if env is not None:
+        named = config.env.model_copy(update={"id": catalog.name_of(env)})
+        config = config.model_copy(update={"env": named})
+    device = devices.choose_device(config.learner.device)
+    found = probe(EnvSource(config.env, env), config.seed)
+    recipe, codec = found.recipe, found.recipe.codec
+    blueprint = Blueprint(config.agent, config.network, codec)
+    agent = agents.build(blueprint, recipe.source.name, found.action_space)
+    with torch.random.fork_rng(devices=[]):
+        footprint = agent.model().footprint()
+
+    pace = _pace(config, codec)
+    layout = ChunkLayout(agent.diet.rule.n_step, codec.stack, _packed_keys(config, codec))
+    evaluator = EvaluatorSpec(
+        agent,
+        recipe,
+        min(config.eval.episodes, pace.envs_each),
+        pace.actors,
+        config.eval,
+        config.seed,
+    )
+    plan = Plan(
+        config,
+        found,
+        agent,
+        footprint,
+        pace,
+        ActorSpec(
+            agent,
+            recipe,
+            pace.envs_each,
+            layout,
+            config.replay.priority_epsilon,
+            # An actor has a CPU, whatever the learner has.
+            "fp32" if config.learner.precision == "fp32" else "auto",
+            config.seed,
+        ),
+        LearnerSpec(
+            agent,
+            config.learner,
+            config.replay,
+            device,
+            _threads(config, pace, footprint),
+            config.seed,
+        ),
+        evaluator if config.eval.every_steps else None,
+        *_replay_bytes(config, found, layout, pace),
+    )
+    _check_room(plan)
+    return plan
+
+
+def _pace(config: Config, codec: Codec) -> CoordinatorSpec:
+    actors, envs_each = _actors(config)
+    turn_steps, shards = config.actors.sync_every_steps, config.replay.shards
+    if turn_steps == "auto":
+        # A stack's overlap is stored with every chunk, so longer runs of steps pay.
+        turn_steps = max(128, envs_each * (16 if codec.stack == 1 else 64))
+        turn_steps = 1 if config.env.exclusive else turn_steps
+    batches = config.learner.batches_per_call
+    if batches == "auto":
+        batches = max(1, min(32, CALL_BYTES // _batch_bytes(codec, config.learner.batch_size)))
+    return CoordinatorSpec(
+        actors,
+        envs_each,
+        turn_steps,
+        math.ceil(actors / ACTORS_PER_SHARD) if shards == "auto" else shards,
+        config.learner.batch_size,
+        batches,
+        config.replay,
+        config.eval,
+        config.stop,
+        actor_evaluates=config.env.exclusive,
+    )
+
+
+def _actors(config: Config) -> tuple[int, int]:
+    """How many actors, and how many envs in each."""
+    count, each, total = config.actors.count, config.actors.envs_each, config.actors.envs_total
+    if config.env.exclusive:
+        return 1, 1
+    if count == "auto":
+        # One core is the learner's, and one serves everything else. In one process more actors
+        # gain nothing, and a seed should give the same run on any machine.
+        room = max(1, machine.cores() - 2) if config.runtime == "ray" else 1
+        if each == "auto":
+            count = max(n for n in range(1, min(room, total) + 1) if total % n == 0)
+        else:
+            count = min(room, math.ceil(total / each))
+    return count, math.ceil(total / count) if each == "auto" else each
+
+
+def _threads(config: Config, pace: CoordinatorSpec, footprint: Footprint) -> int:
+    if config.learner.threads != "auto":
+        return config.learner.threads
+    if footprint.multiplications * config.learner.batch_size < 5 * devices.LARGE_UPDATE:
+        return 1
+    return max(1, min(8, machine.cores() - (pace.actors if config.runtime == "ray" else 0)))
+
+
+def _batch_bytes(codec: Codec, batch_size: int) -> int:
+    return 2 * batch_size * codec.stack * codec.frame_bytes
+
+
+def _packed_keys(config: Config, codec: Codec) -> frozenset[str]:
+    return frozenset(
+        part.key
+        for part in codec.parts
+        if config.replay.storage == "disk"
+        or (part.kind == "image" and part.nbytes >= SMALLEST_PACKED_IMAGE)
+    )
+
+
+def _replay_bytes(
+    config: Config, env: Probe, layout: ChunkLayout, pace: CoordinatorSpec
+) -> tuple[int, int]:
+    """Memory and disk. Compression is measured on the frames that the probe saw."""
+    plain, packed = float(BYTES_PER_ROW), 0.0
+    for key, frames in env.frames.items():
+        if key in layout.packed:
+            plain += BYTES_PER_PACKED_ROW
+            packed += Blocks.pack(frames).data.nbytes / len(frames)
+        else:
+            plain += frames[0].nbytes
+    overlap = (layout.n_step or 1) + layout.stack - 1
+    capacity = config.replay.capacity
+    rows = capacity * (1 + overlap / math.ceil(pace.turn_steps / pace.envs_each + overlap / 8))
+    on_disk = int(rows * packed) if config.replay.storage == "disk" else 0
+    return int(capacity * BYTES_PER_SLOT + rows * (plain + packed)) - on_disk, on_disk
+
+
+def _check_room(plan: Plan) -> None:
+    size, free = machine.describe_bytes, machine.free_memory()
+    if plan.config.runtime == "ray":
+        needed = plan.processes * BYTES_PER_PROCESS
+        if needed > free:
+            raise InputError(
+                f"{plan.processes} processes need about {size(needed)} and {size(free)} is free. "
+                "Lower actors.count, or set runtime=inline."
+            )
+        free -= needed
+    if plan.replay_memory > free:
+        other = ", or set replay.storage=disk" if plan.config.replay.storage == "memory" else ""
+        raise InputError(
+            f"replay needs about {size(plan.replay_memory)} and {size(free)} is free. "
+            f"Lower replay.capacity{other}."
+        )
+    free_disk = machine.free_disk(Path(plan.config.run_dir or "runs").expanduser())
+    if plan.replay_disk > free_disk:
+        raise InputError(
+            f"replay needs about {size(plan.replay_disk)} of disk and {size(free_disk)} is free. "
+            "Lower replay.capacity, or put run_dir on a larger disk."
+        )

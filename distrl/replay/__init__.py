@@ -1,0 +1,1 @@
+"""Chunks of steps, and the sharded prioritized replay that holds them."""

@@ -1,0 +1,109 @@
+"""The chunk: raw steps as columns, and the transitions that are derived from them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from distrl.arrays import Array
+from distrl.replay.frames import Blocks
+
+FLAGS = ("stepped", "terminated", "truncated", "life_lost", "owned")
+STEP_COLUMNS = ("action", "reward", *FLAGS)
+
+
+class ChunkId(NamedTuple):
+    actor: int
+    restart: int
+    sequence: int
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Runs of consecutive rows from one actor's envs, one run after another. It never changes.
+
+    A row is an observation and what was done in it. The row after a `stepped` one holds the
+    observation that followed. A row that is not `stepped` ends an episode or a run, and holds
+    only an observation.
+
+    Each step is `owned` by exactly one chunk. The other rows are overlap: earlier frames for a
+    stack, later steps for an n-step window. So a chunk is complete in itself.
+    """
+
+    id: ChunkId
+    frames: dict[str, Array | Blocks]
+    action: Array
+    reward: Array
+    stepped: Array
+    terminated: Array
+    truncated: Array
+    life_lost: Array
+    owned: Array
+    columns: dict[str, Array]
+    """The agent's own."""
+
+    def ages(self) -> Array:
+        """For each row, how many rows of the same episode lie right before it."""
+        rows = np.arange(len(self.stepped))
+        starts = np.where(np.append(True, ~self.stepped[:-1]), rows, 0)
+        ages: Array = rows - np.maximum.accumulate(starts)
+        return ages
+
+    def plain_frames(self) -> dict[str, Array]:
+        return {
+            key: frames.unpack() if isinstance(frames, Blocks) else frames
+            for key, frames in self.frames.items()
+        }
+
+
+class Windows(NamedTuple):
+    """One n-step transition for each owned row: from `row` to `row + length`."""
+
+    row: Array
+    length: Array
+    reward: Array
+    """The discounted sum over the window."""
+    discount: Array
+    """What the value at the window's end is worth: γ to the length, or 0 after termination."""
+
+
+@dataclass(frozen=True)
+class ReturnRule:
+    """How raw steps become what is learned from."""
+
+    gamma: float
+    n_step: int = 1
+    reward_scale: float = 1.0
+    reward_clip: float | None = None
+    terminal_on_life_loss: bool = False
+
+    def rewards(self, chunk: Chunk) -> Array:
+        clip = self.reward_clip
+        return self.reward_scale * (chunk.reward.clip(-clip, clip) if clip else chunk.reward)
+
+    def terminals(self, chunk: Chunk) -> Array:
+        """The rows after which nothing more counts."""
+        return (
+            chunk.terminated | chunk.life_lost if self.terminal_on_life_loss else chunk.terminated
+        )
+
+    def windows(self, chunk: Chunk) -> Windows:
+        rewards, terminals = self.rewards(chunk), self.terminals(chunk)
+        row = chunk.owned.nonzero()[0]
+        end, total, discount = row.copy(), np.zeros(len(row)), np.ones(len(row))
+        going = np.ones(len(row), bool)
+        for _ in range(self.n_step):
+            total += going * discount * rewards[end]
+            stops = going & terminals[end]
+            discount *= np.where(going, self.gamma, 1.0) * ~stops
+            end += going
+            going &= ~stops & chunk.stepped[end]
+            if not going.any():
+                break
+        return Windows(row, end - row, total, discount)
+
+
+def stack_rows(rows: Array, ages: Array, stack: int) -> Array:
+    """[*rows.shape, stack]: the rows of each one's frames, padded with its episode's first."""
+    stacked: Array = rows[..., None] - np.minimum(np.arange(stack)[::-1], ages[..., None])
+    return stacked

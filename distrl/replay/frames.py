@@ -1,0 +1,73 @@
+"""Frames compressed without loss, in blocks of neighbours, which LZ4 finds much alike."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import lz4.block
+import numpy as np
+
+from distrl.arrays import Array
+
+BLOCK_FRAMES = 8
+LZ4_WINDOW = 65_535
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Compressed blocks, end to end."""
+
+    data: Array
+    bounds: Array
+    """[blocks + 1]: where each starts in `data`."""
+    frame_shape: tuple[int, ...]
+    dtype: str
+
+    @staticmethod
+    def join(blocks: list[bytes], frame_shape: tuple[int, ...], dtype: str) -> "Blocks":
+        bounds = np.cumsum([0, *map(len, blocks)])
+        return Blocks(np.frombuffer(b"".join(blocks), np.uint8), bounds, frame_shape, dtype)
+
+    @staticmethod
+    def pack(frames: Array) -> "Blocks":
+        shape, dtype = frames.shape[1:], str(frames.dtype)
+        size = frames_per_block(shape, dtype)
+        blocks = [
+            lz4.block.compress(np.ascontiguousarray(frames[first : first + size]).view(np.uint8))
+            for first in range(0, len(frames), size)
+        ]
+        return Blocks.join(blocks, shape, dtype)
+
+    def open(self, block: int) -> Array:
+        """The frames of one block."""
+        raw = lz4.block.decompress(self.data[self.bounds[block] : self.bounds[block + 1]])
+        return np.frombuffer(raw, self.dtype).reshape(-1, *self.frame_shape)
+
+    def unpack(self) -> Array:
+        return np.concatenate([self.open(block) for block in range(len(self.bounds) - 1)])
+
+
+@dataclass(frozen=True)
+class PackedSelection:
+    """Frames picked from blocks. It travels like this, and is unpacked beside the learner."""
+
+    blocks: Blocks
+    block: Array
+    position: Array
+    """The block and the place in it of each frame picked; both have the selection's shape."""
+
+    def unpack(self) -> Array:
+        """[*block.shape, *frame_shape]. Each block is opened once."""
+        blocks = self.blocks
+        frames = np.empty((self.block.size, *blocks.frame_shape), blocks.dtype)
+        order = self.block.argsort(axis=None)
+        edges = self.block.ravel()[order].searchsorted(np.arange(len(blocks.bounds)))
+        positions = self.position.ravel()[order]
+        for block, (start, end) in enumerate(pairwise(edges.tolist())):
+            frames[order[start:end]] = blocks.open(block)[positions[start:end]]
+        return frames.reshape(*self.block.shape, *blocks.frame_shape)
+
+
+def frames_per_block(shape: tuple[int, ...], dtype: str) -> int:
+    """One, if a frame is so large that LZ4 cannot see back to the one before."""
+    return BLOCK_FRAMES if math.prod(shape) * np.dtype(dtype).itemsize <= LZ4_WINDOW else 1

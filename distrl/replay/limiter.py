@@ -1,0 +1,57 @@
+"""The one rate limiter of a run."""
+
+from distrl.arrays import State
+
+
+class RateLimiter:
+    """Holds the replay ratio by making whichever side is ahead wait.
+
+    After `start`, the balance is ratio × steps − samples. The learner may take what the balance
+    holds. An actor may begin a turn if the balance would stay within the slack once all turns
+    under way are in. The slack has room for a sample call and two turns of every actor, so one
+    side can always move, and actors work while the learner does.
+    """
+
+    def __init__(
+        self, ratio: float | None, samples_per_call: int, turn_steps: int, actors: int
+    ) -> None:
+        self._ratio = ratio
+        self.slack = samples_per_call + 2 * (ratio or 0) * turn_steps * actors
+        self.started = False
+        self._steps = 0
+        self._samples = 0
+
+    @property
+    def balance(self) -> float:
+        return (self._ratio or 0) * self._steps - self._samples
+
+    def start(self) -> None:
+        """Ends the warm-up, in which steps are free. The balance starts from zero."""
+        self.started, self._steps, self._samples = True, 0, 0
+
+    def may_step(self, steps_under_way: int) -> bool:
+        """Whether there is room for these steps: those of all open turns, and of a new one."""
+        if self._ratio is None or not self.started:
+            return True
+        return self.balance + self._ratio * steps_under_way <= self.slack
+
+    def samples_allowed(self, wanted: int) -> int:
+        if not self.started:
+            return 0
+        return wanted if self._ratio is None else min(wanted, int(self.balance))
+
+    def stepped(self, steps: int) -> None:
+        self._steps += steps
+
+    def sampled(self, samples: int) -> None:
+        self._samples += samples
+
+    def state_dict(self) -> State:
+        return {"started": self.started, "steps": self._steps, "samples": self._samples}
+
+    def load_state_dict(self, state: State) -> None:
+        self.started, self._steps, self._samples = (
+            state["started"],
+            state["steps"],
+            state["samples"],
+        )

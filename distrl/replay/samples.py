@@ -1,0 +1,122 @@
+"""What passes between the shards and the learner, and how several shards act as one replay."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from distrl.arrays import MASK, Array, Observation
+from distrl.replay.chunk import ChunkId
+from distrl.replay.frames import PackedSelection
+
+
+class Keys(NamedTuple):
+    """Names transitions for as long as they exist, and never others."""
+
+    shard: int
+    restart: int
+    serial: Array
+    """How many transitions the shard had taken before each."""
+
+
+class PriorityUpdate(NamedTuple):
+    keys: Keys
+    priorities: Array
+
+
+class ShardStatus(NamedTuple):
+    shard: int
+    size: int
+    nbytes: int
+    mass: float
+    """The sum of its priorities, each to the power α."""
+    inserted: int
+    dropped_updates: int
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One shard's answer: independent draws."""
+
+    status: ShardStatus
+    keys: Keys
+    probability: Array
+    """Within the shard."""
+    frames: dict[str, Array | PackedSelection]
+    """[2, items, stack, ...]: the observation, and the one at the window's end."""
+    fields: dict[str, Array]
+    """[items, ...]: `action`, `reward` and `discount`."""
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Several batches. Every array is [batches, batch size, ...]."""
+
+    observation: Observation
+    next_observation: Observation
+    fields: dict[str, Array]
+    """Those of a `Sample`, and the importance `weight`."""
+    keys: list[Keys]
+    order: Array | None
+    """Where each item stood among the samples, laid end to end; None if it has not moved."""
+
+    def updates(self, priorities: Array) -> list[PriorityUpdate]:
+        """Each shard's share of new priorities, for as many of the batches as were used."""
+        by_sample = np.full(self.fields["weight"].size, np.nan)
+        places = slice(priorities.size) if self.order is None else self.order[: priorities.size]
+        by_sample[places] = priorities.ravel()
+        shares = np.split(by_sample, np.cumsum([len(keys.serial) for keys in self.keys[:-1]]))
+        return [
+            PriorityUpdate(keys._replace(serial=keys.serial[used]), share[used])
+            for keys, share in zip(self.keys, shares, strict=True)
+            if (used := ~np.isnan(share)).any()
+        ]
+
+
+def shard_for(chunk: ChunkId, shards: int) -> int:
+    """Each actor deals its chunks out in turn, so shards fill alike and a retry finds the same."""
+    return (chunk.actor + chunk.sequence) % shards
+
+
+class Mixer:
+    """Draws from all shards in proportion to their mass.
+
+    The masses are those last reported, so a little old. The importance weights use the chance
+    with which each item was really drawn, which makes up for that.
+    """
+
+    def __init__(self, batch_size: int, rng: np.random.Generator) -> None:
+        self._batch_size, self._rng = batch_size, rng
+
+    def split(self, batches: int, masses: Sequence[float]) -> tuple[Array, Array]:
+        """How many items to ask of each shard, and each shard's chance to be asked."""
+        shares = np.array(masses) / sum(masses)
+        return self._rng.multinomial(batches * self._batch_size, shares), shares
+
+    def mix(self, samples: list[Sample], shares: Array, beta: float) -> Batches:
+        samples = [sample for sample in samples if len(sample.probability)]
+        count = sum(len(sample.probability) for sample in samples)
+        order = self._rng.permutation(count) if len(samples) > 1 else None
+
+        def join(pieces: list[Array]) -> Array:
+            items = pieces[0] if order is None else np.concatenate(pieces)[order]
+            return items.reshape(-1, self._batch_size, *items.shape[1:])
+
+        chance = join([sample.probability * shares[sample.keys.shard] for sample in samples])
+        fields = {name: join([one.fields[name] for one in samples]) for name in samples[0].fields}
+        # (N·P)^−β over the batch's largest: N cancels.
+        fields["weight"] = ((chance.min(axis=1, keepdims=True) / chance) ** beta).astype(np.float32)
+        observation, next_observation = {}, {}
+        for key in samples[0].frames:
+            pairs = [_unpacked(sample.frames[key]) for sample in samples]
+            if key == MASK:
+                pairs = [pair[:, :, -1] for pair in pairs]
+            observation[key], next_observation[key] = (
+                join([pair[side] for pair in pairs]) for side in (0, 1)
+            )
+        return Batches(observation, next_observation, fields, [one.keys for one in samples], order)
+
+
+def _unpacked(frames: Array | PackedSelection) -> Array:
+    return frames.unpack() if isinstance(frames, PackedSelection) else frames

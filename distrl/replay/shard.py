@@ -1,0 +1,140 @@
+"""One shard of the prioritized replay."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from distrl import seeds
+from distrl.arrays import Array, State
+from distrl.replay.chunk import Chunk, ReturnRule, stack_rows
+from distrl.replay.samples import Keys, PriorityUpdate, Sample, ShardStatus
+from distrl.replay.storage import Storage
+from distrl.replay.tree import SumTree
+
+_SLOT = np.dtype([("row", "i8"), ("reward", "f4"), ("discount", "f4"), ("length", "u2")])
+BYTES_PER_SLOT = _SLOT.itemsize + 10
+"""With its share of the tree."""
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    index: int
+    capacity: int
+    alpha: float
+    rule: ReturnRule
+    stack: int = 1
+    seed: int = 0
+    restart: int = 0
+    folder: Path | None = None
+    """Where compressed frames go, if not into memory."""
+
+
+class Shard:
+    """Holds the latest `capacity` transitions. Transition number s lives in slot s mod capacity."""
+
+    def __init__(self, spec: ShardSpec) -> None:
+        self.spec = spec
+        self._rng = seeds.stream(spec.seed, seeds.Role.SHARD, spec.index, spec.restart)
+        self._storage = Storage(spec.capacity * 3 // 2 + 1024, spec.folder)
+        self._tree = SumTree(spec.capacity)
+        self._slots = np.empty(spec.capacity, _SLOT)
+        self._inserted = 0
+        self._dropped_updates = 0
+        self._last_sequence: dict[tuple[int, int], int] = {}
+
+    @property
+    def size(self) -> int:
+        return min(self._inserted, self.spec.capacity)
+
+    def status(self) -> ShardStatus:
+        nbytes = self._storage.nbytes + self.size * BYTES_PER_SLOT
+        return ShardStatus(
+            self.spec.index,
+            self.size,
+            nbytes,
+            self._tree.total,
+            self._inserted,
+            self._dropped_updates,
+        )
+
+    def insert(self, chunk: Chunk, priorities: Array) -> ShardStatus:
+        """Adds the chunk's owned steps, with a priority each. A chunk sent twice counts once."""
+        if chunk.id.sequence > self._last_sequence.get(chunk.id[:2], -1):
+            self._last_sequence[chunk.id[:2]] = chunk.id.sequence
+            self._add(chunk, self._weights(priorities))
+        return self.status()
+
+    def update(self, update: PriorityUpdate) -> None:
+        """Sets new priorities. Those of transitions that are gone are dropped, and counted."""
+        keys, priorities = update
+        alive = (keys.serial >= self._inserted - self.size) & (keys.restart == self.spec.restart)
+        self._dropped_updates += len(alive) - int(np.count_nonzero(alive))
+        self._tree.set(keys.serial[alive] % self.spec.capacity, self._weights(priorities[alive]))
+
+    def sample(self, count: int, updates: Iterable[PriorityUpdate] = ()) -> Sample:
+        """Applies `updates`, then draws `count` transitions, each with chance pᵅ / Σpᵅ."""
+        for update in updates:
+            self.update(update)
+        spec, storage, total = self.spec, self._storage, self._tree.total
+        slots = self._tree.find(self._rng.random(count if self.size else 0) * total)
+        lap, newest = divmod(self._inserted, spec.capacity)
+        keys = Keys(spec.index, spec.restart, slots + (lap - (slots >= newest)) * spec.capacity)
+        if not len(slots):
+            return Sample(self.status(), keys, np.zeros(0), {}, {})
+        drawn = self._slots.take(slots)
+        ends = np.array([drawn["row"], drawn["row"] + drawn["length"]])
+        rows = ends[..., None]
+        if spec.stack > 1:
+            rows = stack_rows(ends, storage.take("steps", "age", ends), spec.stack)
+        fields = {
+            "action": storage.take("steps", "action", ends[0]),
+            "reward": drawn["reward"].copy(),
+            "discount": drawn["discount"].copy(),
+        }
+        frames = {key: storage.frames(key, rows) for key in storage.names("frames")}
+        return Sample(self.status(), keys, self._tree.leaves[slots] / total, frames, fields)
+
+    def chunks(self) -> list[Chunk]:
+        """The chunks that hold its transitions, oldest first. The oldest may be partly evicted."""
+        return self._storage.chunks()
+
+    def state_dict(self) -> State:
+        """All but the chunks, which never change and so can be saved apart."""
+        return {
+            "inserted": self._inserted,
+            "dropped_updates": self._dropped_updates,
+            "weights": self._tree.leaves[self._live_slots()],
+            "rng": self._rng.bit_generator.state,
+        }
+
+    def load_state_dict(self, state: State, chunks: list[Chunk]) -> None:
+        """Restores a new shard."""
+        self._inserted = state["inserted"] - sum(int(chunk.owned.sum()) for chunk in chunks)
+        first = self._inserted
+        for chunk in chunks:
+            self._last_sequence[chunk.id[:2]] = chunk.id.sequence
+            self._add(chunk, np.ones(int(chunk.owned.sum())), oldest=first)
+        self._tree.set(self._live_slots(), state["weights"])
+        self._dropped_updates = state["dropped_updates"]
+        self._rng.bit_generator.state = state["rng"]
+
+    def _live_slots(self) -> Array:
+        return np.arange(self._inserted - self.size, self._inserted) % self.spec.capacity
+
+    def _weights(self, priorities: Array) -> Array:
+        return np.asarray(priorities, np.float64) ** self.spec.alpha
+
+    def _add(self, chunk: Chunk, weights: Array, oldest: int = 0) -> None:
+        capacity, windows = self.spec.capacity, self.spec.rule.windows(chunk)
+        entries = np.empty(len(windows.row), _SLOT)
+        for name, values in windows._asdict().items():
+            entries[name] = values
+        entries["row"] += self._storage.append(chunk)
+        slots = np.arange(self._inserted, self._inserted + len(entries))[-capacity:] % capacity
+        self._slots[slots] = entries[-capacity:]
+        self._tree.set(slots, weights[-capacity:])
+        self._inserted += len(entries)
+        oldest = max(oldest, self._inserted - capacity)
+        self._storage.release(int(self._slots["row"][oldest % capacity]))

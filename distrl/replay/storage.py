@@ -1,0 +1,149 @@
+"""The rows of a shard's chunks, laid end to end so that a batch is one gather per column."""
+
+from collections import deque
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from distrl.arrays import Array
+from distrl.replay.chunk import STEP_COLUMNS, Chunk, ChunkId
+from distrl.replay.frames import Blocks, PackedSelection, frames_per_block
+from distrl.replay.logs import DiskLog, Log, MemoryLog
+
+Name = tuple[str, str]
+"""A column's group and name."""
+
+
+class Ring:
+    """Columns whose rows are numbered from the first ever added. It grows when it must."""
+
+    def __init__(self, size: int) -> None:
+        self.start = self.end = 0
+        self.columns: dict[Name, Array] = {}
+        self._size = size
+
+    @property
+    def nbytes(self) -> int:
+        """Rows that were never written take no memory."""
+        used = min(self.end, self._size)
+        return sum(used * column[0].nbytes for column in self.columns.values())
+
+    def append(self, columns: dict[Name, Array], rows: int) -> None:
+        if self.end + rows - self.start > self._size:
+            self._resize((self.end + rows - self.start) * 5 // 4)
+        places = np.arange(self.end, self.end + rows) % self._size
+        for name, values in columns.items():
+            if name not in self.columns:
+                self.columns[name] = np.empty((self._size, *values.shape[1:]), values.dtype)
+            self.columns[name][places] = values
+        self.end += rows
+
+    def take(self, name: Name, rows: Array) -> Array:
+        return self.columns[name].take(rows % self._size, axis=0)
+
+    def _resize(self, size: int) -> None:
+        rows = np.arange(self.start, self.end)
+        for name, column in self.columns.items():
+            grown = np.empty((size, *column.shape[1:]), column.dtype)
+            for piece in np.array_split(rows, 1 + len(rows) // 2**16):
+                grown[piece % size] = self.take(name, piece)
+            self.columns[name] = grown
+        self._size = size
+
+
+class _Packed(NamedTuple):
+    log: Log
+    frame_shape: tuple[int, ...]
+    dtype: str
+
+
+class Storage:
+    """Holds chunks, oldest first. With a `folder`, compressed frames go to files in it."""
+
+    def __init__(self, expected_rows: int, folder: Path | None = None) -> None:
+        self._ring = Ring(expected_rows)
+        self._folder = folder
+        self._packed: dict[str, _Packed] = {}
+        self._chunks: deque[tuple[ChunkId, int, int]] = deque()
+        """Each chunk's id, first row and end row."""
+
+    @property
+    def nbytes(self) -> int:
+        return self._ring.nbytes + sum(packed.log.nbytes for packed in self._packed.values())
+
+    def names(self, group: str) -> list[str]:
+        """The keys of the `frames`, or the agent's `columns`."""
+        plain = [name for owner, name in self._ring.columns if owner == group]
+        return [*plain, *self._packed] if group == "frames" else plain
+
+    def append(self, chunk: Chunk) -> int:
+        """Copies the chunk in, and returns the number of its first row."""
+        first, rows = self._ring.end, len(chunk.owned)
+        columns = {("steps", name): getattr(chunk, name) for name in STEP_COLUMNS}
+        columns["steps", "age"] = chunk.ages().clip(max=255).astype(np.uint8)
+        columns |= {("columns", name): values for name, values in chunk.columns.items()}
+        for key, frames in chunk.frames.items():
+            if isinstance(frames, Blocks):
+                columns |= self._append_blocks(key, frames, rows)
+            else:
+                columns["frames", key] = frames
+        self._ring.append(columns, rows)
+        self._chunks.append((chunk.id, first, first + rows))
+        return first
+
+    def release(self, row: int) -> None:
+        """Drops the chunks that end before `row`."""
+        while self._chunks[0][2] <= row:
+            self._chunks.popleft()
+        self._ring.start = self._chunks[0][1]
+        for key, packed in self._packed.items():
+            packed.log.release(int(self._ring.take(("offset", key), np.array(self._ring.start))))
+
+    def take(self, group: str, name: str, rows: Array) -> Array:
+        return self._ring.take((group, name), rows)
+
+    def frames(self, key: str, rows: Array) -> Array | PackedSelection:
+        if key not in self._packed:
+            return self.take("frames", key, rows)
+        blocks, block = self._read_blocks(key, rows.ravel())
+        return PackedSelection(blocks, block.reshape(rows.shape), self.take("position", key, rows))
+
+    def chunks(self) -> list[Chunk]:
+        """The chunks as they came."""
+        return [self._rebuild(chunk_id, np.arange(*rows)) for chunk_id, *rows in self._chunks]
+
+    def _rebuild(self, chunk_id: ChunkId, rows: Array) -> Chunk:
+        frames: dict[str, Array | Blocks] = {
+            key: self._read_blocks(key, rows)[0]
+            if key in self._packed
+            else self.take("frames", key, rows)
+            for key in self.names("frames")
+        }
+        columns = {name: self.take("columns", name, rows) for name in self.names("columns")}
+        steps = {name: self.take("steps", name, rows) for name in STEP_COLUMNS}
+        return Chunk(chunk_id, frames, columns=columns, **steps)
+
+    def _append_blocks(self, key: str, blocks: Blocks, rows: int) -> dict[Name, Array]:
+        if key not in self._packed:
+            log: Log = DiskLog(self._folder) if self._folder else MemoryLog()
+            self._packed[key] = _Packed(log, blocks.frame_shape, blocks.dtype)
+        start = self._packed[key].log.append(blocks.data.tobytes())
+        block, position = divmod(
+            np.arange(rows), frames_per_block(blocks.frame_shape, blocks.dtype)
+        )
+        return {
+            ("offset", key): start + blocks.bounds[block],
+            ("size", key): np.diff(blocks.bounds)[block].astype(np.uint32),
+            ("position", key): position.astype(np.uint8),
+        }
+
+    def _read_blocks(self, key: str, rows: Array) -> tuple[Blocks, Array]:
+        """The blocks that hold `rows`, each once, and which of them holds each row."""
+        log, frame_shape, dtype = self._packed[key]
+        offsets, first, block = np.unique(
+            self.take("offset", key, rows), return_index=True, return_inverse=True
+        )
+        sizes = self.take("size", key, rows[first])
+        data = list(map(log.read, offsets.tolist(), sizes.tolist()))
+        return Blocks.join(data, frame_shape, dtype), block.astype(np.int32)

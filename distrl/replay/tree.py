@@ -1,0 +1,78 @@
+"""A sum tree with eight children to a node, so that a node's children fill one cache line.
+
+All levels lie in one float64 array, root first. Parents are recomputed from their children and
+never adjusted by a difference, so no error builds up. Batches go level by level, which lets the
+cache misses of different items overlap.
+"""
+
+import numba
+import numpy as np
+
+from distrl.arrays import Array
+
+WIDTH = 8
+
+
+class SumTree:
+    def __init__(self, capacity: int) -> None:
+        sizes = [-(-capacity // WIDTH) * WIDTH]
+        while sizes[0] > WIDTH:
+            sizes.insert(0, -(-sizes[0] // WIDTH**2) * WIDTH)
+        self._starts = np.cumsum([0, WIDTH, *sizes[:-1]], dtype=np.int64)
+        padded = np.zeros(WIDTH + sum(sizes) + WIDTH)
+        misalignment = padded.ctypes.data % 64 // 8
+        self._nodes = padded[-misalignment % WIDTH :]
+        self.leaves = self._nodes[self._starts[-1] :][:capacity]
+        """The weight of each slot, for reading."""
+
+    @property
+    def total(self) -> float:
+        return float(self._nodes[0])
+
+    def set(self, slots: Array, weights: Array) -> None:
+        """Gives slots new weights. Of two for one slot, the later holds."""
+        _set(self._nodes, self._starts, np.array(slots, np.int64), np.array(weights, np.float64))
+
+    def find(self, targets: Array) -> Array:
+        """The slot in which each cumulative weight falls; never one of weight zero."""
+        slots: Array = _find(self._nodes, self._starts, np.array(targets, np.float64))
+        return slots
+
+
+@numba.njit(cache=True, nogil=True)
+def _set(nodes: Array, starts: Array, slots: Array, weights: Array) -> None:
+    for item in range(len(slots)):
+        nodes[starts[-1] + slots[item]] = weights[item]
+    for level in range(len(starts) - 1, 0, -1):
+        children, parents = starts[level], starts[level - 1]
+        for item in range(len(slots)):
+            parent = slots[item] // WIDTH
+            first = np.uint64(children + parent * WIDTH)
+            total = 0.0
+            for child in range(WIDTH):
+                total += nodes[first + np.uint64(child)]
+            nodes[np.uint64(parents + parent)] = total
+            slots[item] = parent
+
+
+@numba.njit(cache=True, nogil=True)
+def _find(nodes: Array, starts: Array, targets: Array) -> Array:
+    slots = np.zeros(len(targets), np.int64)
+    for level in range(1, len(starts)):
+        children = starts[level]
+        for item in range(len(targets)):
+            # Unsigned indices spare numba its check for negative ones.
+            first = np.uint64(children + slots[item] * WIDTH)
+            target = targets[item]
+            chosen, before, running = 0, 0.0, 0.0
+            # The last child with weight that starts at or before the target. A target that
+            # rounding has pushed past the end so stays on a filled slot.
+            for child in range(WIDTH):
+                weight = nodes[first + np.uint64(child)]
+                take = (weight > 0.0) & (running <= target)
+                chosen = child if take else chosen
+                before = running if take else before
+                running += weight
+            targets[item] = target - before
+            slots[item] = slots[item] * WIDTH + chosen
+    return slots

@@ -1,0 +1,117 @@
+"""Cutting an actor's stream of steps into chunks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from distrl.arrays import Array, Observation
+from distrl.envs.records import Outcome
+from distrl.replay.chunk import Chunk, ChunkId
+from distrl.replay.frames import Blocks
+
+
+@dataclass(frozen=True)
+class ChunkLayout:
+    n_step: int | None
+    """The rows that must follow a step before it is written; None waits for the episode's end."""
+    stack: int = 1
+    packed: frozenset[str] = frozenset()
+    """The observation's keys that are compressed."""
+
+
+class ChunkWriter:
+    """`append` takes one row from every env. `flush` gives the steps whose window is complete."""
+
+    def __init__(self, layout: ChunkLayout, envs: int, actor: int, restart: int = 0) -> None:
+        self._layout = layout
+        self._next_id = ChunkId(actor, restart, 0)
+        self._tables: dict[tuple[str, str], Array] = {}
+        """[time, env, ...], by (group, name)."""
+        self._rows = 0
+        self._written = np.zeros(envs, int)
+        """For each env, the time before which all steps are in a chunk."""
+
+    def append(
+        self, frames: Observation, action: Array, columns: dict[str, Array], outcome: Outcome
+    ) -> None:
+        """`frames` is what the envs showed when `action` was chosen, and `outcome` what followed."""
+        steps = {
+            "action": action,
+            "reward": outcome.reward,
+            "stepped": outcome.stepped,
+            "terminated": outcome.terminated,
+            "truncated": outcome.truncated,
+            "life_lost": outcome.life_lost,
+        }
+        for group, named in (("frames", frames), ("columns", columns), ("steps", steps)):
+            for name, values in named.items():
+                table = self._tables.get((group, name))
+                if table is None or len(table) == self._rows:
+                    table = self._tables[group, name] = self._grown(table, values)
+                table[self._rows] = values
+        self._rows += 1
+
+    def flush(self) -> Chunk | None:
+        if not self._rows:
+            return None
+        n_step, stack = self._layout.n_step, self._layout.stack
+        stepped = self._tables["steps", "stepped"][: self._rows].T
+        time = np.arange(self._rows)
+        last_break = np.where(stepped, 0, time).max(axis=1)
+        ready = last_break if n_step is None else np.maximum(last_break, self._rows - n_step)
+        ready = np.maximum(ready, self._written)
+        owned = stepped & (time >= self._written[:, None]) & (time < ready[:, None])
+        # Keep an owned row, the frames of its stack, and the rows of its window.
+        keep, reach = owned.copy(), owned
+        for _ in range(stack - 1):
+            reach = _shift(reach, -1) & stepped
+            keep |= reach
+        reach = owned
+        for _ in range(n_step or 1):
+            reach = _shift(reach & stepped, 1)
+            keep |= reach
+        chunk = self._chunk(keep, owned) if owned.any() else None
+        self._written = ready
+        self._forget(int(ready.min()) - (stack - 1))
+        return chunk
+
+    def _chunk(self, keep: Array, owned: Array) -> Chunk:
+        env, time = keep.nonzero()
+        groups: dict[str, dict[str, Array]] = {"frames": {}, "columns": {}, "steps": {}}
+        for (group, name), table in self._tables.items():
+            groups[group][name] = table[time, env]
+        steps = groups["steps"]
+        # The last row of a run is there for its observation alone.
+        followed = _shift(keep, -1)[env, time]
+        for name in ("stepped", "terminated", "truncated", "life_lost"):
+            steps[name] &= followed
+        steps["reward"] *= followed
+        frames: dict[str, Array | Blocks] = {
+            key: Blocks.pack(values) if key in self._layout.packed else values
+            for key, values in groups["frames"].items()
+        }
+        chunk = Chunk(
+            self._next_id, frames, owned=owned[env, time], columns=groups["columns"], **steps
+        )
+        self._next_id = self._next_id._replace(sequence=self._next_id.sequence + 1)
+        return chunk
+
+    def _forget(self, count: int) -> None:
+        if count > 0:
+            for table in self._tables.values():
+                table[: self._rows - count] = table[count : self._rows]
+            self._rows -= count
+            self._written -= count
+
+    def _grown(self, table: Array | None, values: Array) -> Array:
+        grown = np.empty((max(32, 2 * self._rows), *values.shape), values.dtype)
+        if table is not None:
+            grown[: self._rows] = table
+        return grown
+
+
+def _shift(flags: Array, by: int) -> Array:
+    """[env, time] flags moved one place later (1) or earlier (−1)."""
+    shifted = np.roll(flags, by, axis=1)
+    shifted[:, 0 if by > 0 else -1] = False
+    return shifted

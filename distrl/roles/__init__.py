@@ -1,0 +1,1 @@
+"""Actor, learner, evaluator and coordinator: plain classes that know nothing of Ray."""

@@ -1,0 +1,132 @@
+"""The actor: steps its envs, one batched forward pass a step, and writes chunks."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from distrl import seeds
+from distrl.agents.contract import BEST, TAKEN, Agent
+from distrl.arrays import Array
+from distrl.envs.batch import EnvRecipe
+from distrl.envs.records import Episode, Outcome
+from distrl.envs.steppers import Stopwatch
+from distrl.replay.chunk import Chunk, ReturnRule
+from distrl.replay.samples import ShardStatus
+from distrl.replay.writer import ChunkLayout, ChunkWriter
+from distrl.roles.messages import Interrupted, Turn, TurnReport
+from distrl.roles.weights import Follower, Store
+
+Insert = Callable[[Chunk, Array], ShardStatus]
+"""Puts a chunk, with its first priorities, into a shard."""
+
+
+@dataclass(frozen=True)
+class ActorSpec:
+    agent: Agent
+    recipe: EnvRecipe
+    envs: int
+    layout: ChunkLayout
+    priority_epsilon: float
+    precision: str
+    seed: int
+
+
+class Actor:
+    """Call `play` for each turn, `finish` after the last, and `close` whatever happens."""
+
+    def __init__(
+        self,
+        spec: ActorSpec,
+        index: int,
+        store: Store,
+        insert: Insert,
+        stopwatch: Stopwatch,
+        restart: int = 0,
+    ) -> None:
+        self._spec, self._index, self._insert = spec, index, insert
+        env_rng, acting_rng = seeds.stream(spec.seed, seeds.Role.ACTOR, index, restart).spawn(2)
+        model = spec.agent.model()
+        model.use_precision(spec.precision, spec.envs)
+        self.explorer = spec.agent.explorer(model, spec.envs, acting_rng)
+        self._follower = Follower(model.receive, store)
+        self._writer = ChunkWriter(spec.layout, spec.envs, index, restart)
+        self._exclusive = spec.recipe.source.settings.exclusive
+        self.envs = spec.recipe.open(
+            spec.envs, env_rng, actor_index=index, must_end=self._exclusive, stopwatch=stopwatch
+        )
+        self._in_episodes = False
+
+    @property
+    def plays_whole_episodes(self) -> bool:
+        """If so, a turn begins with a reset, and must not be cut short but to stop the run."""
+        return self._exclusive
+
+    def play(self, turn: Turn, interrupted: Interrupted) -> TurnReport:
+        started = time.perf_counter()
+        self._follower.follow(turn.weights)
+        self.explorer.follow(turn.position)
+        envs, steps, episodes = self.envs, 0, list[Episode]()
+        if not self._in_episodes:
+            envs.reset()
+            self._in_episodes = True
+        playing = np.ones(envs.count, bool)
+        while True:
+            outcome = self._step(playing)
+            steps += int(np.count_nonzero(outcome.stepped))
+            episodes += outcome.episodes
+            if steps >= turn.steps:
+                playing = playing & ~envs.ended & self.plays_whole_episodes
+                if not playing.any():
+                    break
+            if interrupted():
+                break
+        if self.plays_whole_episodes:
+            self._leave_episodes()
+        return self._report(steps, episodes, started)
+
+    def finish(self) -> TurnReport:
+        """Sends the steps that still wait for the rest of their window, with what they have."""
+        started = time.perf_counter()
+        self._leave_episodes()
+        return self._report(0, [], started)
+
+    def close(self) -> None:
+        self.envs.close()
+
+    def _step(self, playing: Array) -> Outcome:
+        frames = self.envs.frames
+        action, columns = self.explorer.act(self.envs.observation, self.envs.first)
+        outcome = self.envs.step(action, playing)
+        self._writer.append(frames, action, columns, outcome)
+        return outcome
+
+    def _leave_episodes(self) -> None:
+        """Records what each env shows as its episode's last observation."""
+        if self._in_episodes:
+            action, columns = self.explorer.act(self.envs.observation, self.envs.first)
+            no, zero = np.zeros(self.envs.count, bool), np.zeros(self.envs.count)
+            self._writer.append(
+                self.envs.frames, action, columns, Outcome(no, zero, no, no, no, [])
+            )
+            self._in_episodes = False
+
+    def _report(self, steps: int, episodes: list[Episode], started: float) -> TurnReport:
+        chunk, shard = self._writer.flush(), None
+        if chunk is not None:
+            errors = first_errors(chunk, self._spec.agent.diet.rule)
+            priorities = np.abs(errors) + self._spec.priority_epsilon
+            shard = self._insert(dataclasses.replace(chunk, columns={}), priorities)
+        seconds = time.perf_counter() - started
+        return TurnReport(self._index, steps, episodes, self._follower.version, seconds, shard)
+
+
+def first_errors(chunk: Chunk, rule: ReturnRule) -> Array:
+    """The TD error of each owned step, from the values that were computed while acting."""
+    row, length, reward, discount = rule.windows(chunk)
+    errors: Array = (
+        reward + discount * chunk.columns[BEST][row + length] - chunk.columns[TAKEN][row]
+    )
+    return errors

@@ -1,0 +1,88 @@
+"""The evaluator: plays whole episodes greedily, on envs of its own."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from distrl import seeds
+from distrl.agents.contract import Agent, Model
+from distrl.arrays import MASK
+from distrl.config.settings import EvalSettings
+from distrl.envs.batch import EnvBatch, EnvRecipe
+from distrl.envs.records import Episode
+from distrl.envs.steppers import Stopwatch
+from distrl.roles.messages import Evaluation, EvaluationReport, Interrupted
+from distrl.roles.weights import Follower, Store
+
+
+@dataclass(frozen=True)
+class EvaluatorSpec:
+    agent: Agent
+    recipe: EnvRecipe
+    envs: int
+    actor_index: int
+    """What an env factory is told: one past the last actor's."""
+    settings: EvalSettings
+    seed: int
+
+
+class Evaluator:
+    """It makes its own envs, unless it is lent an actor's exclusive one."""
+
+    def __init__(
+        self,
+        spec: EvaluatorSpec,
+        store: Store,
+        stopwatch: Stopwatch,
+        lent: EnvBatch | None = None,
+        restart: int = 0,
+    ) -> None:
+        self._settings, self._lent = spec.settings, lent
+        env_rng, self._rng = seeds.stream(spec.seed, seeds.Role.EVALUATOR, restart=restart).spawn(2)
+        self._model = spec.agent.model()
+        self._follower = Follower(self._model.receive, store)
+        self._envs = lent or spec.recipe.open(
+            spec.envs, env_rng, actor_index=spec.actor_index, must_end=True, stopwatch=stopwatch
+        )
+
+    def evaluate(self, job: Evaluation, interrupted: Interrupted) -> EvaluationReport:
+        started = time.perf_counter()
+        self._follower.follow(job.weights)
+        count, epsilon = self._settings.episodes, self._settings.epsilon
+        episodes = play(self._model, self._envs, count, epsilon, self._rng, interrupted)
+        return EvaluationReport(job, episodes, time.perf_counter() - started)
+
+    def close(self) -> None:
+        if self._lent is None:
+            self._envs.close()
+
+
+def play(
+    model: Model,
+    envs: EnvBatch,
+    count: int,
+    epsilon: float,
+    rng: np.random.Generator,
+    interrupted: Interrupted = lambda: False,
+) -> list[Episode]:
+    """`count` whole episodes, or none if interrupted.
+
+    Every episode that begins is played out. Taking the first to end would favour short ones.
+    """
+    envs.reset()
+    playing = np.arange(envs.count) < count
+    to_begin = count - int(playing.sum())
+    episodes: list[Episode] = []
+    while playing.any():
+        if interrupted():
+            return []
+        seen = {key: values[playing] for key, values in envs.observation.items()}
+        action = envs.codec.actions.random(rng, envs.count, envs.observation.get(MASK))
+        greedy = rng.random(envs.count) >= epsilon
+        action[playing & greedy] = model.greedy(seen)[greedy[playing]]
+        for episode in envs.step(action, playing).episodes:
+            episodes.append(episode)
+            playing[episode.env_index] = to_begin > 0
+            to_begin -= 1
+    return episodes

@@ -1,0 +1,99 @@
+"""Turning episodes and the learner's numbers into metrics, and keeping the best weights."""
+
+from collections import defaultdict, deque
+
+from distrl.arrays import State
+from distrl.config.settings import EvalSettings
+from distrl.envs.records import Episode
+from distrl.errors import InputError, did_you_mean
+from distrl.roles.weights import Weights
+
+LATEST_EPISODES = 100
+
+
+class Means:
+    """The mean of each name's values since they were last taken."""
+
+    def __init__(self) -> None:
+        self._totals: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+
+    def add(self, values: dict[str, float], weight: float = 1.0) -> None:
+        for name, value in values.items():
+            self._totals[name][0] += weight * value
+            self._totals[name][1] += weight
+
+    def take(self) -> dict[str, float]:
+        means = {name: total / weight for name, (total, weight) in self._totals.items() if weight}
+        self._totals.clear()
+        return means
+
+
+class Scores:
+    """The run's score comes from evaluations or, if those are off, from training episodes."""
+
+    def __init__(self, settings: EvalSettings) -> None:
+        self._settings = settings
+        self._info_keys: set[str] = set()
+        self._latest: deque[float] = deque(maxlen=max(LATEST_EPISODES, settings.episodes))
+        self.score: float | None = None
+        self.best_score: float | None = None
+        self._new_best: Weights | None = None
+
+    def trained(self, episodes: list[Episode], weights: Weights) -> dict[str, float]:
+        """Takes training episodes, and returns their metrics."""
+        means = self._means(episodes)
+        if self._settings.every_steps is None:
+            self._latest.extend(map(self._metric, episodes))
+            if len(self._latest) >= self._settings.episodes:
+                self._scored(sum(self._latest) / len(self._latest), weights)
+        return {f"train/{name}": mean for name, mean in means.items()}
+
+    def evaluated(self, episodes: list[Episode], weights: Weights) -> dict[str, float]:
+        """Takes an evaluation's episodes, and returns their metrics."""
+        means = self._means(episodes)
+        self._scored(sum(map(self._metric, episodes)) / len(episodes), weights)
+        return {f"eval/{name}": mean for name, mean in means.items()}
+
+    def take_new_best(self) -> Weights | None:
+        best, self._new_best = self._new_best, None
+        return best
+
+    def state_dict(self) -> State:
+        return {
+            "score": self.score,
+            "best_score": self.best_score,
+            "latest": list(self._latest),
+            "info_keys": sorted(self._info_keys),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.score, self.best_score = state["score"], state["best_score"]
+        self._latest.extend(state["latest"])
+        self._info_keys = set(state["info_keys"])
+
+    def _means(self, episodes: list[Episode]) -> dict[str, float]:
+        """An episode that lacks a key of `info` counts 0: many envs report only a success."""
+        self._info_keys.update(key for episode in episodes for key in episode.info)
+        sums = {
+            key: sum(one.info.get(key, 0.0) for one in episodes) for key in sorted(self._info_keys)
+        }
+        sums["score"] = sum(episode.score for episode in episodes)
+        sums["length"] = sum(episode.length for episode in episodes)
+        return {name: total / len(episodes) for name, total in sums.items()}
+
+    def _metric(self, episode: Episode) -> float:
+        metric = self._settings.metric
+        return episode.score if metric == "score" else episode.info.get(metric, 0.0)
+
+    def _scored(self, score: float, weights: Weights) -> None:
+        metric, known = self._settings.metric, ["score", *sorted(self._info_keys)]
+        if metric not in known:
+            hint = (
+                did_you_mean(metric, known) or f" Put it there, or use one of: {', '.join(known)}."
+            )
+            raise InputError(
+                f"eval.metric is {metric}, which no episode's last info has held.{hint}"
+            )
+        self.score = score
+        if self.best_score is None or score >= self.best_score:
+            self.best_score, self._new_best = score, weights

@@ -1,0 +1,1 @@
+"""Runtimes put the roles into processes: one process (inline), or many (Ray)."""

@@ -1,0 +1,93 @@
+"""Every role in turn, in one process. The same seed gives the same run, to the bit."""
+
+import os
+import socket
+from contextlib import ExitStack
+
+from distrl.arrays import Array
+from distrl.envs.steppers import Stopwatch
+from distrl.networks.devices import torch_state
+from distrl.plan import Plan
+from distrl.replay.chunk import Chunk
+from distrl.replay.samples import PriorityUpdate, Sample, ShardStatus, shard_for
+from distrl.replay.shard import Shard
+from distrl.roles.actor import Actor
+from distrl.roles.coordinator import Coordinator
+from distrl.roles.evaluator import Evaluator
+from distrl.roles.learner import Learner
+from distrl.roles.messages import Evaluation, Lesson, Stop, Turn
+from distrl.roles.weights import LocalStore
+from distrl.runs.recorder import Process, Recorder
+
+
+def run(plan: Plan, recorder: Recorder) -> None:
+    recorder.processes = [Process("driver", 0, os.getpid(), socket.gethostname())]
+    with torch_state(plan.learner.threads, plan.config.seed), ExitStack() as cleanup:
+        Inline(plan, recorder, cleanup).run()
+
+
+class Inline:
+    def __init__(self, plan: Plan, recorder: Recorder, cleanup: ExitStack) -> None:
+        self._recorder, self._store = recorder, LocalStore()
+        self.coordinator = Coordinator(plan.coordinator)
+        self.shards = [Shard(plan.shard(i, recorder.path)) for i in range(plan.coordinator.shards)]
+        self.learner = Learner(plan.learner, self._store, self._draw)
+        self.actors: list[Actor] = []
+        for index in range(plan.coordinator.actors):
+            self.actors.append(Actor(plan.actor, index, self._store, self._insert, Stopwatch()))
+            cleanup.callback(self.actors[-1].close)
+        self.evaluator = None
+        if plan.evaluator is not None:
+            lent = self.actors[0].envs if plan.coordinator.actor_evaluates else None
+            self.evaluator = Evaluator(plan.evaluator, self._store, Stopwatch(), lent)
+            cleanup.callback(self.evaluator.close)
+
+    def run(self) -> None:
+        coordinator = self.coordinator
+        coordinator.start(self.learner.start())
+        try:
+            while not coordinator.stop_reason:
+                self._round()
+                self._stopping()
+            for actor in self.actors:
+                coordinator.finish_turn(actor.finish())
+            self._evaluate(coordinator.next_evaluation())
+        finally:
+            self._recorder.record(coordinator.snapshot(), self._store, final=True)
+
+    def _round(self) -> None:
+        coordinator = self.coordinator
+        for index, actor in enumerate(self.actors):
+            job = coordinator.next_turn(index)
+            if isinstance(job, Turn):
+                coordinator.finish_turn(actor.play(job, self._stopping))
+            else:
+                self._evaluate(job)
+        lesson = coordinator.next_lesson()
+        if isinstance(lesson, Lesson):
+            coordinator.finish_lesson(
+                self.learner.learn(self.learner.fetch(lesson), self._stopping)
+            )
+        if not coordinator.stop_reason:
+            self._evaluate(coordinator.next_evaluation())
+
+    def _evaluate(self, job: Evaluation | Stop | None) -> None:
+        if isinstance(job, Evaluation) and self.evaluator is not None:
+            report = self.evaluator.evaluate(
+                job, lambda: self._stopping() and self.coordinator.hurried
+            )
+            self.coordinator.finish_evaluation(report)
+
+    def _stopping(self) -> bool:
+        """Does the driver's work, if it is due."""
+        if self._recorder.due:
+            self._recorder.record(self.coordinator.snapshot(), self._store)
+        if self._recorder.stop_request:
+            self.coordinator.stop(self._recorder.stop_request)
+        return self.coordinator.stop_reason is not None
+
+    def _insert(self, chunk: Chunk, priorities: Array) -> ShardStatus:
+        return self.shards[shard_for(chunk.id, len(self.shards))].insert(chunk, priorities)
+
+    def _draw(self, counts: list[int], updates: list[list[PriorityUpdate]]) -> list[Sample]:
+        return list(map(Shard.sample, self.shards, counts, updates))

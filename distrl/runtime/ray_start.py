@@ -1,0 +1,152 @@
+"""Starting a private Ray that listens on loopback only, sends nothing out and leaves nothing.
+
+Left to itself, a Ray head listens on every interface and asks cloud metadata addresses where it
+runs, even with usage statistics off. Import Ray only through `import_ray`, or after it.
+"""
+
+import logging
+import os
+import re
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from distrl.errors import InputError, RunError
+from distrl.runtime import reaper, signals
+
+_QUIET = {
+    # Without this, Ray replaces a loopback address by the outward one.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+_THRIFTY = {
+    # Nobody reads these, and at thousands of calls a second they cost.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    # Ray's own libraries would each start a thread for every core.
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_TOKEN = secrets.token_hex(32)
+"""One for the process: Ray fails if a second start has another."""
+_SHORT_PLAIN_PATH = re.compile(r"[\w/.-]{1,24}", re.ASCII)
+"""Ray's socket paths are 81 bytes longer, and may not pass 107."""
+_IN_USE = threading.Lock()
+
+
+def import_ray() -> Any:
+    with _environment(_QUIET | _THRIFTY):
+        import ray
+        from ray._private import ray_constants
+    # Ray read the variable when it was first imported, which may have been before.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    return ray
+
+
+@contextmanager
+def private_ray(cpus: int, gpus: int, store_bytes: int) -> Iterator[Path]:
+    """Runs Ray for the length of the block, and gives the folder of its logs."""
+    ray = import_ray()
+    if ray.is_initialized() or not _IN_USE.acquire(blocking=False):
+        raise InputError(
+            "Ray is already running in this process, and distrl starts its own. "
+            "Call ray.shutdown() first, use another process, or set runtime=inline."
+        )
+    try:
+        with _scratch_folder() as scratch:
+            try:
+                _init(ray, scratch, cpus, gpus, store_bytes)
+                yield scratch / "session_latest" / "logs"
+            finally:
+                with signals.blocked():
+                    processes = reaper.members(str(scratch))
+                    _disconnect(ray)
+                    reaper.clear(str(scratch), processes)
+    finally:
+        _IN_USE.release()
+
+
+def _init(ray: Any, scratch: Path, cpus: int, gpus: int, store_bytes: int) -> None:
+    # This file, in the HOME of Ray's processes, is what skips the metadata requests.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
+    workers = {
+        "HOME": str(Path.home()),
+        "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
+    }
+    private = _QUIET | _THRIFTY | {"HOME": str(scratch), "RAY_TMPDIR": str(scratch)}
+    # Ray's processes inherit the block, so a signal to the whole group reaches only the driver.
+    with signals.blocked(), signals.handlers_restored(), _environment(private):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    num_cpus=cpus,
+                    num_gpus=gpus,
+                    object_store_memory=store_bytes,
+                    runtime_env={"env_vars": workers},
+                    log_to_driver=False,
+                    logging_level=logging.CRITICAL,
+                    _temp_dir=str(scratch),
+                )
+        except Exception as error:
+            raise RunError(
+                f"Ray did not start: {error}. runtime=inline runs without it."
+            ) from error
+    # The raylet's messages are printed whatever `log_to_driver` says.
+    ray._private.ray_logging.global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
+
+
+def _disconnect(ray: Any) -> None:
+    """`ray.shutdown` would send SIGTERM to each process in turn, and wait for it in vain."""
+    node, ray._private.worker._global_node = ray._private.worker._global_node, None
+    ray.shutdown()
+    if node is not None:
+        node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """A folder for Ray, with a process that clears up after it if the driver cannot."""
+    usual = tempfile.gettempdir()
+    scratch = tempfile.mkdtemp(
+        prefix="distrl-", dir=usual if _SHORT_PLAIN_PATH.fullmatch(usual) else "/tmp"
+    )
+    with signals.blocked():
+        watcher = subprocess.Popen(
+            [sys.executable, "-P", reaper.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    assert watcher.stdin is not None
+    try:
+        watcher.stdin.write(f"{scratch}\n".encode())
+        watcher.stdin.flush()
+        yield Path(scratch)
+    finally:
+        # A child that the user forked may hold the pipe open, so closing it is not enough.
+        watcher.communicate(b"\n", timeout=30)
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

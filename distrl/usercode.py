@@ -1,0 +1,155 @@
+"""Importing the user's code by name, and reporting what it raises."""
+
+import hashlib
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from distrl.errors import DistrlError, InputError, RunError, did_you_mean
+
+_PLUMBING = (
+    f"{Path(__file__).parent}{os.sep}",
+    "<frozen importlib",
+    *(
+        f"{os.sep}{path}".replace("/", os.sep)
+        for path in (
+            "importlib/__init__.py",
+            "contextlib.py",
+            "site-packages/ray/",
+            "gymnasium/core.py",
+            "gymnasium/envs/registration.py",
+            "gymnasium/wrappers/common.py",
+            "gymnasium/utils/passive_env_checker.py",
+            "torch/nn/modules/module.py",
+        )
+    ),
+)
+
+
+def own_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
+    """`stack` without distrl's frames, and those through which it calls the user's code."""
+    return traceback.StackSummary.from_list(
+        [frame for frame in stack if not any(part in frame.filename for part in _PLUMBING)]
+    )
+
+
+def user_error(error: Exception, doing: str) -> DistrlError:
+    """`error` with only the user's frames. With none, the call itself was wrong: bad input."""
+    if isinstance(error, DistrlError):
+        return error
+    report = traceback.TracebackException.from_exception(error)
+    report.stack = own_frames(report.stack)
+    if not report.stack and not isinstance(error, SyntaxError):
+        return InputError(f"{doing} failed: {type(error).__name__}: {error}")
+    return RunError(f"{doing} raised an exception.\n{''.join(report.format()).rstrip()}")
+
+
+@contextmanager
+def running(doing: str) -> Iterator[None]:
+    """Reports whatever the block raises as the user's. `doing` is a phrase: "making the env"."""
+    try:
+        yield
+    except DistrlError:
+        raise
+    except Exception as error:
+        raise user_error(error, doing) from None
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """The file or module, and the attribute, of `file.py:x`, `package.module:x` or `module.x`."""
+    place, _, attribute = name.rpartition(":" if ":" in name else ".")
+    return place, attribute
+
+
+def anchored(name: str, folder: Path) -> str:
+    """`name` with its file, if it has one, made absolute: by `folder`, or else the current one."""
+    place, attribute = split_name(name)
+    if not place.endswith(".py"):
+        return name
+    file = Path(place).expanduser()
+    return f"{(folder / file if (folder / file).exists() else file).resolve()}:{attribute}"
+
+
+def load_callable(name: str, setting: str) -> Callable[..., Any]:
+    """The class or function that `name` gives, which is the value of `setting`."""
+    place, attribute = split_name(name)
+    if not place or name.endswith(".py"):
+        example = name if name.endswith(".py") else "file.py"
+        raise InputError(f"{setting} is {name}. Name the class or function too: {example}:Name.")
+    found: Any = import_place(place, setting)
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            public = [known for known in dir(found) if not known.startswith("_")]
+            raise InputError(f"{setting}: {place} has no {attribute}.{did_you_mean(part, public)}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise InputError(f"{setting}: {name} is a {type(found).__name__}, not a class or function.")
+    return found  # type: ignore[no-any-return]
+
+
+def import_place(place: str, setting: str) -> ModuleType:
+    """Imports a file or a module. As under `python -m`, the current folder is searched too."""
+    if place.endswith(".py"):
+        return _import_file(Path(place).expanduser().resolve(), setting)
+    _search(Path.cwd())
+    with running(f"importing {place}"):
+        try:
+            return importlib.import_module(place)
+        except ModuleNotFoundError as error:
+            if not f"{place}.".startswith(f"{error.name}."):
+                raise
+    raise InputError(
+        f"{setting}: there is no module {place}. Install its package, or give a file: file.py:Name."
+    )
+
+
+def _import_file(file: Path, setting: str) -> ModuleType:
+    if not file.is_file():
+        neighbours = (neighbour.name for neighbour in file.parent.glob("*.py"))
+        raise InputError(
+            f"{setting}: there is no file {file}.{did_you_mean(file.name, neighbours)}"
+        )
+    with running(f"importing {file}"):
+        # A file in a package is imported through it, so that its relative imports work.
+        root, parts = file.parent, [file.stem]
+        while (root / "__init__.py").exists() and root.name.isidentifier():
+            root, parts = root.parent, [root.name, *parts]
+        _search(root)
+        _search(file.parent)
+        if len(parts) > 1:
+            return importlib.import_module(".".join(parts))
+        return _execute(file)
+
+
+def _execute(file: Path) -> ModuleType:
+    """Runs a lone file once, under its own name unless another module has that."""
+    name = file.stem
+    if name in sys.modules or name in sys.stdlib_module_names:
+        if getattr(sys.modules.get(name), "__file__", None) != str(file):
+            name += "_" + hashlib.sha256(bytes(file)).hexdigest()[:8]
+        if name in sys.modules:
+            return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _search(folder: Path) -> None:
+    # Last on the path, so that a stray `random.py` there cannot break the libraries.
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    importlib.invalidate_caches()
