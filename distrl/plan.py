@@ -139,11 +139,11 @@ def _pace(config: Config, codec: Codec) -> CoordinatorSpec:
     turn_steps, shards = config.actors.sync_every_steps, config.replay.shards
     if turn_steps == "auto":
         # A stack's overlap is stored with every chunk, so longer runs of steps pay.
-        turn_steps = max(128, envs_each * (16 if codec.stack == 1 else 64))
+        turn_steps = max(128, envs_each * (32 if codec.stack == 1 else 64))
         turn_steps = 1 if config.env.exclusive else turn_steps
     batches = config.learner.batches_per_call
     if batches == "auto":
-        batches = max(1, min(32, CALL_BYTES // _batch_bytes(codec, config.learner.batch_size)))
+        batches = max(1, min(64, CALL_BYTES // _batch_bytes(codec, config.learner.batch_size)))
     return CoordinatorSpec(
         actors,
         envs_each,

@@ -6,13 +6,13 @@ from torch import Tensor, nn
 
 from distrl.agents.contract import CPU, Batch, Blueprint
 from distrl.agents.epsilon import Epsilon, EpsilonGreedy, Ladder
-from distrl.agents.neural import Network, NeuralModel
-from distrl.agents.temporal import TemporalSettings, TemporalTrainer
+from distrl.agents.neural import NeuralModel
+from distrl.agents.temporal import Forward, TemporalSettings, TemporalTrainer
 from distrl.arrays import MASK, Array, Observation
 from distrl.config.settings import LearnerSettings
 from distrl.config.values import Count
 from distrl.networks.encoders import Tensors
-from distrl.networks.torso import Torso
+from distrl.networks.network import Network
 from distrl.replay.diet import Diet, rule_of
 
 
@@ -47,25 +47,36 @@ def masked(q: Tensor, observation: Tensors) -> Tensor:
 
 class QNetwork(Network):
     def __init__(self, blueprint: Blueprint, settings: DqnSettings) -> None:
-        super().__init__()
-        self.torso = Torso(blueprint.codec, blueprint.network)
+        actions = blueprint.codec.actions.size
+        self._streams = [1, actions] if settings.dueling else [actions]
+        self._head_hidden = settings.head_hidden
+        super().__init__(blueprint.codec, blueprint.network, sum(self._streams))
 
-        def head(outputs: int) -> nn.Module:
-            width, hidden = self.torso.width, settings.head_hidden
-            if hidden is None:
-                return nn.Linear(width, outputs)
-            return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
-
-        self.action_head = head(blueprint.codec.actions.size)
-        self.value_head = head(1) if settings.dueling else None
+    def make_head(self, inputs: int, outputs: int) -> nn.Module:
+        if self._head_hidden is None:
+            return super().make_head(inputs, outputs)
+        return Streams(inputs, self._head_hidden, self._streams)
 
     def forward(self, observation: Tensors) -> Tensor:
         """[B, actions]."""
-        features = self.torso.forward(observation)
-        q: Tensor = self.action_head.forward(features)
-        if self.value_head is not None:
-            q = q + (self.value_head.forward(features) - q.mean(1, keepdim=True))
-        return q
+        outputs = super().forward(observation)
+        if len(self._streams) == 1:
+            return outputs
+        value, advantage = outputs.split_with_sizes(self._streams, dim=1)
+        return advantage + (value - advantage.mean(1, keepdim=True))
+
+
+class Streams(nn.ModuleList):
+    """Heads side by side, each with a hidden layer of its own."""
+
+    def __init__(self, inputs: int, hidden: int, sizes: list[int]) -> None:
+        super().__init__(
+            nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, size))
+            for size in sizes
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.cat([stream(features) for stream in self], dim=1)
 
 
 class QModel(NeuralModel[QNetwork]):
@@ -97,9 +108,9 @@ class Dqn:
         return EpsilonGreedy(model, self.settings.epsilon, self.blueprint.codec.actions, envs, rng)
 
     def trainer(self, model: QModel, settings: LearnerSettings) -> TemporalTrainer[QNetwork]:
-        return TemporalTrainer(model, self._error, self.settings, settings)
+        return TemporalTrainer(model, self, self.settings, settings)
 
-    def _error(self, online: QNetwork, target: QNetwork, batch: Batch) -> tuple[Tensor, Tensor]:
+    def error(self, online: QNetwork, target: QNetwork, batch: Batch) -> tuple[Tensor, Tensor]:
         following = batch.next_observation
         with torch.no_grad():
             next_q = target.forward(following)
@@ -108,3 +119,33 @@ class Dqn:
             )
         q = online.forward(batch.observation)
         return double_q_error(q, batch.action, batch.reward, batch.discount, chooser, next_q), q
+
+    def fused_error(
+        self, online: Forward, target: Forward, batch: Batch
+    ) -> tuple[Array, Array, Array]:
+        following, action = batch.next_observation, batch.action.numpy()
+        rows = np.arange(len(action))
+        next_q = self._q(target(following))
+        chooser = self._q(online(following)) if self.settings.double else next_q
+        if MASK in following:
+            chooser = np.where(following[MASK].numpy(), chooser, -np.inf)
+        aim = batch.reward.numpy() + batch.discount.numpy() * next_q[rows, chooser.argmax(axis=1)]
+        outputs = online(batch.observation)
+        q = self._q(outputs)
+        derivative = np.zeros_like(outputs)
+        if self.settings.dueling:
+            derivative -= 1 / q.shape[1]
+            derivative[:, 0] = 1
+        derivative[rows, action + self.settings.dueling] += 1
+        return q[rows, action] - aim, q, derivative
+
+    def _q(self, outputs: Array) -> Array:
+        """`QNetwork.forward`'s last step."""
+        if not self.settings.dueling:
+            return outputs
+        advantage = outputs[:, 1:]
+        q: Array = (
+            advantage
+            + (outputs[:, 0] - np.einsum("ba->b", advantage) / advantage.shape[1])[:, None]
+        )
+        return q

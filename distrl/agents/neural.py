@@ -4,22 +4,16 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from distrl.agents.contract import Footprint
 from distrl.arrays import Array, Observation
 from distrl.networks import devices
 from distrl.networks.encoders import Tensors
 from distrl.networks.flat import Flat
-from distrl.networks.torso import Torso
+from distrl.networks.network import Network
 
 WEIGHTS = "weights"
-
-
-class Network(nn.Module):
-    """A torso and an agent's heads."""
-
-    torso: Torso
 
 
 N = TypeVar("N", bound=Network)
@@ -37,7 +31,7 @@ class NeuralModel(Generic[N]):
     def twin(self) -> "NeuralModel[N]":
         """A copy of the network, for a target."""
         twin = NeuralModel(self._build, self.device)
-        twin.network.torso.bf16 = self.network.torso.bf16
+        twin.network.bf16 = self.network.bf16
         twin.flat.values.copy_(self.flat.values)
         return twin
 
@@ -45,7 +39,7 @@ class NeuralModel(Generic[N]):
         return {key: devices.as_tensor(array).to(self.device) for key, array in observation.items()}
 
     def observe(self, observation: Tensors) -> None:
-        self.network.torso.encoder.observe(observation)
+        self.network.encoder.observe(observation)
 
     def publish(self) -> dict[str, Array]:
         return {WEIGHTS: _array(self.flat.values)}
@@ -56,16 +50,19 @@ class NeuralModel(Generic[N]):
 
     def use_precision(self, precision: str, batch_size: int) -> None:
         work = batch_size * self.footprint().multiplications
-        self.network.torso.bf16 = devices.wants_bf16(precision, self.device, work)
+        self.network.bf16 = devices.wants_bf16(precision, self.device, work)
 
     def footprint(self) -> Footprint:
-        torso = self.network.torso
-        layers = [torso.encoder.description, *(str(layer.out_features) for layer in torso.layers)]
+        network = self.network
+        layers = [
+            network.encoder.description,
+            *(str(layer.out_features) for layer in network.layers),
+        ]
         count = sum(one.numel() for one in self.flat.parameters)
         return Footprint(
             f"{', '.join(filter(None, layers)) or 'linear'}; {count:,} parameters",
             self.flat.values.nbytes,
-            count + torso.encoder.multiplications,
+            count + network.encoder.multiplications,
         )
 
     def state_dict(self) -> dict[str, Array]:

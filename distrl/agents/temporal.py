@@ -1,18 +1,25 @@
 """Learning from TD errors against a target network."""
 
 from collections.abc import Callable
-from typing import Annotated, Generic, Literal, Self
+from typing import Annotated, Generic, Literal, Protocol, Self, TypeVar
 
+import numpy as np
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
 from distrl.agents.contract import Batch
 from distrl.agents.neural import N, NeuralModel
-from distrl.arrays import State
+from distrl.arrays import Array, State
 from distrl.config.settings import AgentSettings, LearnerSettings
 from distrl.config.values import Conflict, Count, Positive, value_at
+from distrl.networks.encoders import Tensors
+from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer
+
+Forward = Callable[[Tensors], Array]
+Values = TypeVar("Values", Tensor, Array)
+N_contra = TypeVar("N_contra", bound=Network, contravariant=True)
 
 
 class TemporalSettings(AgentSettings):
@@ -39,48 +46,87 @@ class TemporalSettings(AgentSettings):
         return self
 
 
+class Objective(Protocol[N_contra]):
+    """An agent's TD error, twice: for autograd, and for networks that are passed by hand."""
+
+    def error(self, online: N_contra, target: N_contra, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The TD errors [B], and the values to log."""
+
+    def fused_error(
+        self, online: Forward, target: Forward, batch: Batch
+    ) -> tuple[Array, Array, Array]:
+        """The same from the heads' outputs, and each error's derivative by its online outputs.
+
+        The pass on `batch.observation` must be the online network's last.
+        """
+
+
 def item_loss(error: Tensor, kind: str) -> Tensor:
     """Loss per item, shape [B]."""
     slope = loss_slope(error, kind)
     return slope * (error - slope / 2)
 
 
-def loss_slope(error: Tensor, kind: str) -> Tensor:
-    """The derivative of `item_loss`. Giving it to autograd spares it the loss's own graph."""
-    return error.clamp(-1, 1) if kind == "huber" else error
+def loss_slope(error: Values, kind: str) -> Values:
+    """The derivative of `item_loss`."""
+    return error.clip(-1, 1) if kind == "huber" else error
 
 
 class TemporalTrainer(Generic[N]):
-    """`error(online, target, batch)` gives the TD errors [B], and the values to log."""
-
     def __init__(
         self,
         model: NeuralModel[N],
-        error: Callable[[N, N, Batch], tuple[Tensor, Tensor]],
+        objective: Objective[N],
         settings: TemporalSettings,
         learner: LearnerSettings,
+        fuse: bool = True,
     ) -> None:
         self.model, self.target = model, model.twin()
-        self._error, self._settings, self._lr = error, settings, learner.lr
+        self._objective, self._settings, self._lr = objective, settings, learner.lr
         self.optimizer = Optimizer(model.flat, learner)
         self._updates = 0
-        self._latest: tuple[Tensor, Tensor, Tensor] | None = None
+        self._latest: tuple[Tensor, Tensor, Tensor | Array] | None = None
+        self._fused = None
+        if fuse and model.network.is_plain:
+            # Imported here, so that actors start without numba.
+            from distrl.networks.fused import FusedNetwork
+
+            self._fused = (
+                FusedNetwork(model.network, learner.batch_size, self.optimizer.gradients),
+                FusedNetwork(self.target.network, learner.batch_size),
+            )
 
     def update(self, batch: Batch, env_steps: int) -> Tensor:
         if self._updates == 0:
             # The normalisation has just seen its first data.
             self.target.flat.values.copy_(self.model.flat.values)
-        output, value = self._error(self.model.network, self.target.network, batch)
-        error = output.detach()
-        slope = (loss_slope(error, self._settings.loss) * batch.weight).div_(len(error))
-        self.optimizer.step(output, slope, value_at(self._lr, env_steps))
+        error, value = self._fused_gradient(batch) if self._fused else self._gradient(batch)
+        self.optimizer.step(value_at(self._lr, env_steps))
         self._updates += 1
         if self._updates % (self._settings.target_every_updates or 1) == 0:
             self.target.flat.values.lerp_(self.model.flat.values, self._settings.tau or 1.0)
         self._latest = (error, batch.weight, value)
         return error
 
-    @torch.no_grad()
+    def _gradient(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Of the mean of the weighted losses, whose own graph autograd is spared."""
+        error, value = self._objective.error(self.model.network, self.target.network, batch)
+        slope = loss_slope(error.detach(), self._settings.loss) * batch.weight
+        self.optimizer.backward(error.dot(slope.div_(len(slope))))
+        return error.detach(), value.detach()
+
+    def _fused_gradient(self, batch: Batch) -> tuple[Tensor, Array]:
+        assert self._fused is not None
+        online, target = self._fused
+        # What is not finite is reported by the learner, in better words than a warning's.
+        with np.errstate(all="ignore"):
+            error, value, derivative = self._objective.fused_error(
+                online.forward, target.forward, batch
+            )
+            slope = loss_slope(error, self._settings.loss) * batch.weight.numpy() / len(error)
+            online.backward(derivative * slope[:, None])
+        return torch.from_numpy(error), value
+
     def metrics(self) -> dict[str, float]:
         if self._latest is None:
             return {}

@@ -121,7 +121,7 @@ class ActorSettings(Section):
     machine."""
     sync_every_steps: Count | Auto = "auto"
     """Steps, over all its envs, after which an actor sends a chunk and fetches weights. `auto` is
-    16 for each env (64 with stacked frames), and at least 128."""
+    32 for each env (64 with stacked frames), and at least 128."""
 
 
 class ReplaySettings(Section):
@@ -170,7 +170,7 @@ class LearnerSettings(Section):
     batch_size: Count = 256
     """Transitions in an update."""
     batches_per_call: Count | Auto = "auto"
-    """The most batches fetched at once, and so the most updates between broadcasts. `auto` is 32,
+    """The most batches fetched at once, and so the most updates between broadcasts. `auto` is 64,
     or fewer if they are large."""
     optimizer: Literal["adam", "rmsprop"] = "adam"
     """The optimiser."""

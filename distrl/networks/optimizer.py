@@ -19,7 +19,9 @@ class Optimizer:
         usual_decay = 0.999 if self._adam else 0.99
         self._decay = usual_decay if settings.square_decay == "auto" else settings.square_decay
         self.gradient = torch.zeros_like(flat.trained)
-        self._gradients = views(self.gradient, flat.parameters)
+        pieces = views(self.gradient, flat.parameters)
+        self.gradients: dict[Tensor, Tensor] = dict(zip(flat.parameters, pieces, strict=True))
+        """Each parameter's part of `gradient`."""
         self._state = {
             "steps": flat.values.new_zeros(()),
             "mean": torch.zeros_like(flat.trained if self._adam else flat.trained[:0]),
@@ -28,12 +30,13 @@ class Optimizer:
         self.gradient_norm = flat.values.new_zeros(())
         """Of the latest step, before clipping."""
 
-    def step(self, output: Tensor, slope: Tensor | None, lr: float) -> None:
-        """Descends a loss whose derivative by `output` is `slope`; None if `output` is the loss."""
-        gradients = torch.autograd.grad(
-            output, self._flat.parameters, slope, materialize_grads=True
-        )
-        torch._foreach_copy_(self._gradients, gradients)
+    def backward(self, loss: Tensor) -> None:
+        """Sets `gradient` by autograd."""
+        gradients = torch.autograd.grad(loss, self._flat.parameters, materialize_grads=True)
+        torch._foreach_copy_(list(self.gradients.values()), gradients)
+
+    def step(self, lr: float) -> None:
+        """Descends `gradient`."""
         self.gradient_norm = self.gradient.dot(self.gradient).sqrt_()
         limit = self._settings.max_grad_norm
         excess = (self.gradient_norm / limit).clamp_(min=1.0) if limit else None

@@ -88,9 +88,7 @@ class Team:
             actor = self._spawn("actor", index, ray_workers.ActorProcess)
             call = actor.handle.run.remote(plan.actor, index, evaluation, coordinator, shards)
             self._calls[call] = actor
-        if plan.has_evaluator_process:
-            evaluator = self._spawn("evaluator", 0, ray_workers.EvaluatorProcess)
-            self._calls[evaluator.handle.run.remote(plan.evaluator, coordinator)] = evaluator
+        self._evaluator_to_start = plan.evaluator if plan.has_evaluator_process else None
 
     def supervise(self) -> None:
         """Returns when the run is over. Raises if a role fails."""
@@ -99,6 +97,8 @@ class Team:
             self._note_starts()
             for call in ended:
                 self._result(call, self._calls.pop(call))
+            if not self._calls:
+                self._start_evaluator()
             if self._recorder.due:
                 self.record()
         if self._calls:
@@ -119,17 +119,30 @@ class Team:
             self._recorder.record(snapshot, self._store, final)
         except ray.exceptions.RayError as error:
             raise self._explain(error, self._members[0]) from None
-        if failure is not None and not final:
+        if final:
+            return
+        if failure is not None:
             raise failure
+        if snapshot.env_steps:
+            self._start_evaluator()
 
     def record_last(self) -> None:
         """Saves what can still be had."""
         with contextlib.suppress(DistrlError):
             self.record(final=True)
 
+    def _start_evaluator(self) -> None:
+        """It starts last, since it would only take CPU time from the start of the others."""
+        if (spec := self._evaluator_to_start) is not None:
+            self._evaluator_to_start, self._last_start = None, time.monotonic()
+            evaluator = self._spawn("evaluator", 0, ray_workers.EvaluatorProcess)
+            self._calls[evaluator.handle.run.remote(spec, self._coordinator)] = evaluator
+
     def _spawn(self, role: str, index: int, kind: type, *arguments: Any, **options: Any) -> Member:
         handle = ray.remote(kind).options(num_cpus=1, **options).remote(*arguments)
-        self._members.append(Member(role, index, handle, handle.whereabouts.remote()))
+        self._members.append(
+            Member(role, index, handle, handle.enter.remote(ray_start.usual_environment()))
+        )
         return self._members[-1]
 
     def _note_starts(self) -> None:

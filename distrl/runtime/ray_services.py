@@ -7,6 +7,8 @@ import socket
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import psutil
+
 from distrl.arrays import Array
 from distrl.errors import DistrlError, RunError
 from distrl.replay.chunk import Chunk
@@ -30,7 +32,20 @@ Job = TypeVar("Job")
 
 
 class RoleProcess:
-    def whereabouts(self) -> tuple[int, str]:
+    niceness = 5
+    """When cores are short the learner goes first, since all others wait for it."""
+
+    def enter(self, environment: dict[str, str | None]) -> tuple[int, str]:
+        """The first call to every process. Returns its pid and node."""
+        for name, value in environment.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        # On Linux each thread has its own niceness.
+        for thread in [0, *(thread.id for thread in psutil.Process().threads() if psutil.LINUX)]:
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, thread, self.niceness)
         return os.getpid(), socket.gethostname()
 
 

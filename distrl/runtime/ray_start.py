@@ -14,9 +14,10 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from distrl.errors import InputError, RunError
 from distrl.runtime import reaper, signals
@@ -31,6 +32,8 @@ _THRIFTY = {
     # Nobody reads these, and at thousands of calls a second they cost.
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
+    # Each role sets its own.
+    "RAY_worker_niceness": "0",
     # Ray's own libraries would each start a thread for every core.
     "OPENBLAS_NUM_THREADS": "1",
 }
@@ -48,6 +51,14 @@ def import_ray() -> Any:
     # Ray read the variable when it was first imported, which may have been before.
     ray_constants.ENABLE_RAY_CLUSTER = False
     return ray
+
+
+def usual_environment() -> dict[str, str | None]:
+    """What a role's process has to put back, before it loads any of the user's code.
+
+    Giving these to Ray as a `runtime_env` would waste the processes that it started ahead.
+    """
+    return {name: os.environ.get(name) for name in ("HOME", "PYTHONPATH")}
 
 
 @contextmanager
@@ -77,22 +88,18 @@ def _init(ray: Any, scratch: Path, cpus: int, gpus: int, store_bytes: int) -> No
     # This file, in the HOME of Ray's processes, is what skips the metadata requests.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
-    workers = {
-        "HOME": str(Path.home()),
-        "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
-    }
     private = _QUIET | _THRIFTY | {"HOME": str(scratch), "RAY_TMPDIR": str(scratch)}
+    private["PYTHONPATH"] = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
     # Ray's processes inherit the block, so a signal to the whole group reaches only the driver.
     with signals.blocked(), signals.handlers_restored(), _environment(private):
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), _without_helpers(ray):
                 ray.init(
                     address="local",
                     include_dashboard=False,
                     num_cpus=cpus,
                     num_gpus=gpus,
                     object_store_memory=store_bytes,
-                    runtime_env={"env_vars": workers},
                     log_to_driver=False,
                     logging_level=logging.CRITICAL,
                     _temp_dir=str(scratch),
@@ -103,6 +110,17 @@ def _init(ray: Any, scratch: Path, cpus: int, gpus: int, store_bytes: int) -> No
             ) from error
     # The raylet's messages are printed whatever `log_to_driver` says.
     ray._private.ray_logging.global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
+
+
+def _without_helpers(ray: Any) -> AbstractContextManager[Any]:
+    """Leaves out the autoscaler, the log forwarder and the dashboard's head.
+
+    A private Ray has no use for them, they take seconds to start, and no argument turns them off.
+    """
+    helpers = dict.fromkeys(
+        ("start_monitor", "start_log_monitor", "start_api_server"), mock.DEFAULT
+    )
+    return mock.patch.multiple(ray._private.node.Node, create=True, _webui_url="", **helpers)
 
 
 def _disconnect(ray: Any) -> None:

@@ -55,6 +55,8 @@ class Pulse:
 
 
 class ActorProcess(RoleProcess):
+    niceness = 10
+
     def run(
         self,
         spec: ActorSpec,
@@ -89,6 +91,8 @@ class ActorProcess(RoleProcess):
 
 
 class EvaluatorProcess(RoleProcess):
+    niceness = 15
+
     def run(self, spec: EvaluatorSpec, coordinator: Handle) -> None:
         _host_envs()
         timeout = spec.recipe.source.settings.step_timeout_seconds
@@ -102,6 +106,8 @@ class EvaluatorProcess(RoleProcess):
 
 
 class LearnerProcess(RoleProcess):
+    niceness = 0
+
     def run(self, spec: LearnerSpec, coordinator: Handle, shards: list[Handle]) -> None:
         def draw(counts: list[int], updates: list[list[PriorityUpdate]]) -> list[Sample]:
             asked = zip(shards, counts, updates, strict=True)
