@@ -1,6 +1,7 @@
-# Double DQN, with sound defaults for any env with discrete actions.
+# Double DQN, with sound defaults for an unknown env with discrete actions.
 # Needs: env.id
-# Reaches: see docs/performance.md
+# Reaches: the usual marks on CartPole, LunarLander, FrozenLake, Taxi and CliffWalking
 agent:
   name: dqn
   tau: 0.02
+  epsilon: {start: 1.0, end: 0.05, steps: 30_000}

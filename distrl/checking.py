@@ -61,46 +61,62 @@ def check(source: Source, overrides: Overrides) -> Findings:
 
 
 def in_words(findings: Findings) -> dict[str, str]:
-    config, env, random = findings["config"], findings["env"], findings["random_policy"]
-    roles, memory, size = findings["processes"], findings["memory"], machine.describe_bytes
+    return _env_lines(findings) | _plan_lines(findings) | _notes(findings)
+
+
+def _env_lines(findings: Findings) -> dict[str, str]:
+    env, random = findings["env"], findings["random_policy"]
+    native = ", through its own vector env" if env["native_vector"] else ""
+    mask = f", with a mask from its {env['action_mask']}" if env["action_mask"] else ""
     inputs = "; ".join(f"{key}: {text}" for key, text in env["inputs"].items())
-    lines = {
-        "env": f"{env['name']}, {env['steps_per_second']:,.0f} steps/s in one actor"
-        + (", through its own vector env" if env["native_vector"] else ""),
+    played = f"no episode has finished in {random['steps']:,} steps"
+    if random["episodes"]:
+        played = f"scores {number(random['score'])} over {_count(random['episodes'], 'episode')}"
+    return {
+        "env": f"{env['name']}, {env['steps_per_second']:,.0f} steps/s in one actor{native}",
         "observations": env["observation_space"],
         "read as": inputs.removeprefix("observation: "),
-        "actions": env["action_space"]
-        + (f", with a mask from its {env['action_mask']}" if env["action_mask"] else ""),
-        "random policy": f"scores {number(random['score'])} over {random['episodes']} episodes"
-        if random["episodes"]
-        else f"no episode has finished in {random['steps']:,} steps",
+        "actions": env["action_space"] + mask,
+        "random policy": played,
+    }
+
+
+def _plan_lines(findings: Findings) -> dict[str, str]:
+    config, roles, memory = findings["config"], findings["processes"], findings["memory"]
+    size, rate = machine.describe_bytes, findings["updates_per_step"]
+    processes = [
+        f"{_count(roles['actors'], 'actor')} of {_count(roles['envs_each'], 'env')}",
+        _count(roles["shards"], "shard"),
+        _count(roles["evaluators"], "evaluator"),
+        f"the learner on {roles['learner_device']}",
+    ]
+    updates = "as many as the learner can make"
+    if rate:
+        updates = f"{rate:.3g} per step, of {config['learner']['batch_size']} transitions"
+    needs = f"about {size(memory['replay_bytes'])} of the {size(memory['free_bytes'])} free"
+    if memory["replay_disk_bytes"]:
+        needs += f", and {size(memory['replay_disk_bytes'])} of disk"
+    return {
         "agent": config["agent"]["name"],
         "network": findings["network"],
-        "processes": f"on {config['runtime']}: {_count(roles['actors'], 'actor')} of "
-        f"{_count(roles['envs_each'], 'env')}, {_count(roles['shards'], 'shard')}, "
-        f"{_count(roles['evaluators'], 'evaluator')}, the learner on {roles['learner_device']}",
-        "updates": f"{findings['updates_per_step']:.3g} per step, of {config['learner']['batch_size']} transitions"
-        if findings["updates_per_step"]
-        else "as many as the learner can make",
-        "memory": f"about {size(memory['replay_bytes'])} for a full replay, of {size(memory['free_bytes'])} free"
-        + (
-            f", and {size(memory['replay_disk_bytes'])} of disk"
-            if memory["replay_disk_bytes"]
-            else ""
-        ),
+        "processes": f"runtime {config['runtime']}: {', '.join(processes)}",
+        "updates": updates,
+        "memory": f"a full replay needs {needs}",
     }
+
+
+def _notes(findings: Findings) -> dict[str, str]:
+    config, env, notes = findings["config"], findings["env"], {}
     if env["info_keys"]:
-        lines["metrics"] = f"from info: {', '.join(env['info_keys'])}"
-    if config["eval"]["metric"] not in ("score", *env["info_keys"]):
-        lines["warning"] = (
-            f"eval.metric is {config['eval']['metric']}, which no random episode gave"
-        )
+        notes["metrics"] = f"from info: {', '.join(env['info_keys'])}"
+    if (metric := config["eval"]["metric"]) not in ("score", *env["info_keys"]):
+        notes["warning"] = f"eval.metric is {metric}, which no random episode gave"
     if not env["has_time_limit"]:
-        lines["note"] = (
-            f"the env declares no time limit, so evaluation cuts episodes at "
+        notes["note"] = (
+            "the env declares no time limit, so evaluation cuts episodes at "
             f"{config['env']['cutoff_steps']:,} steps. env.max_episode_steps sets one"
         )
-    return lines
+    return notes
 
 
 def _try(plan: Plan) -> tuple[Trial, bool]:

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.replay.diet import Diet
 from distrl.arrays import Array, Observation, State
 from distrl.config.settings import AgentSettings, LearnerSettings, NetworkSettings
 from distrl.envs.codec import Codec
 from distrl.envs.records import Position
 from distrl.networks.encoders import Tensors
+from distrl.replay.diet import Diet
 
 CPU = torch.device("cpu")
 
@@ -114,7 +114,7 @@ class Trainer(Protocol):
 
 
 class Agent(Protocol):
-    Settings: ClassVar[type[Any]]
+    Settings: ClassVar[type[AgentSettings]]
     actions: ClassVar[tuple[str, ...]]
     """The kinds of action that it can take: "discrete", "continuous"."""
     blueprint: Blueprint

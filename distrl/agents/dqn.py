@@ -1,5 +1,7 @@
 """Double DQN (van Hasselt et al. 2016), with dueling heads (Wang et al. 2016)."""
 
+from typing import ClassVar
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -9,7 +11,7 @@ from distrl.agents.epsilon import Epsilon, EpsilonGreedy, Ladder
 from distrl.agents.neural import NeuralModel
 from distrl.agents.temporal import Forward, TemporalSettings, TemporalTrainer
 from distrl.arrays import MASK, Array, Observation
-from distrl.config.settings import LearnerSettings
+from distrl.config.settings import AgentSettings, LearnerSettings
 from distrl.config.values import Count
 from distrl.networks.encoders import Tensors
 from distrl.networks.network import Network
@@ -86,15 +88,15 @@ class QModel(NeuralModel[QNetwork]):
             return masked(self.network.forward(tensors), tensors).cpu().numpy()
 
     def greedy(self, observation: Observation) -> Array:
-        return np.argmax(self.q_values(observation), axis=1)
+        return np.asarray(self.q_values(observation).argmax(axis=1))
 
     def values(self, observation: Observation) -> Array:
-        return np.max(self.q_values(observation), axis=1)
+        return np.asarray(self.q_values(observation).max(axis=1))
 
 
 class Dqn:
-    Settings = DqnSettings
-    actions = ("discrete",)
+    Settings: ClassVar[type[AgentSettings]] = DqnSettings
+    actions: ClassVar[tuple[str, ...]] = ("discrete",)
 
     def __init__(self, blueprint: Blueprint) -> None:
         assert isinstance(blueprint.settings, DqnSettings)

@@ -106,7 +106,7 @@ def _unknown(key: Key, where: str, agent: str, agents: Mapping[str, type[AgentSe
         )
     sections = {**SECTIONS, "agent": agents[agent]}
     known = [f"{group}.{field}" for group, kind in sections.items() for field in kind.model_fields]
-    known += [field for field in Config.model_fields if field not in sections]
+    known += Config.model_fields
     if moved := [other for other in known if other.split(".")[-1] == key[-1].lower()]:
         hint = f" Did you mean {' or '.join(moved)}?"
     else:

@@ -85,7 +85,7 @@ def _place(tree: dict[str, Any], entry: Entry, sections: dict[str, type[Section]
         if depth == 1 and parent not in node and parents[0] in sections:
             # `replay.beta.end=0.8` changes one part of the default.
             field = sections[parents[0]].model_fields.get(parent)
-            if field and isinstance(field.default, Section):
+            if field and isinstance(field.default, Section) and hasattr(field.default, name):
                 node[parent] = field.default.model_dump()
         if not isinstance(node.get(parent), dict):
             node[parent] = {}

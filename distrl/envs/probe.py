@@ -58,7 +58,7 @@ def probe(source: EnvSource, seed: int) -> Probe:
 
 
 def play_randomly(envs: EnvBatch, rng: np.random.Generator, episodes: int, seconds: float) -> Trial:
-    """Plays until each env has ended its share of `episodes`, or `seconds` pass; a step at least."""
+    """Plays until each env has ended its share of `episodes`, or `seconds` have passed."""
     envs.reset()
     steps, started = 0, time.perf_counter()
     ended: list[Episode] = []

@@ -30,7 +30,7 @@ def choose_device(name: str) -> str:
 def has_bf16(device: torch.device) -> bool:
     """Whether this hardware computes in bf16. Emulation is ten times slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 

@@ -12,7 +12,7 @@ class Flat:
 
     def __init__(self, module: nn.Module) -> None:
         self.parameters = [one for one in module.parameters() if one.requires_grad]
-        others = [one for one in module.parameters() if not one.requires_grad]
+        others: list[Tensor] = [one for one in module.parameters() if not one.requires_grad]
         others += [one for one in module.buffers() if one.is_floating_point()]
         tensors: list[Tensor] = [*self.parameters, *others]
         self.values = torch.zeros(_size(tensors), device=tensors[0].device if tensors else None)

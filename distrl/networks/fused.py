@@ -60,7 +60,8 @@ class _Linear:
         self._weight = layer.weight.detach()
         self._transposed = self._weight.T
         self.sums_tensor, self.slope_tensor = torch.empty(2, batch_size, len(layer.bias))
-        self.sums, self.slope = self.sums_tensor.numpy(), self.slope_tensor.numpy()
+        self.sums: Array = self.sums_tensor.numpy()
+        self.slope: Array = self.slope_tensor.numpy()
         self._slope_transposed = self.slope_tensor.T
         if gradients is not None:
             self._weight_gradient = gradients[layer.weight]

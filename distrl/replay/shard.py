@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from distrl import seeds
+from distrl import machine, seeds
 from distrl.arrays import Array, State
+from distrl.errors import RunError
 from distrl.replay.chunk import Chunk, ReturnRule, stack_rows
 from distrl.replay.samples import Keys, PriorityUpdate, Sample, ShardStatus
 from distrl.replay.storage import Storage
@@ -16,6 +17,7 @@ from distrl.replay.tree import SumTree
 _SLOT = np.dtype([("row", "i8"), ("reward", "f4"), ("discount", "f4"), ("length", "u2")])
 BYTES_PER_SLOT = _SLOT.itemsize + 10
 """With its share of the tree."""
+BYTES_BETWEEN_CHECKS = 2**25
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Shard:
         self._tree = SumTree(spec.capacity)
         self._slots = np.empty(spec.capacity, _SLOT)
         self._inserted = 0
-        self._dropped_updates = 0
+        self._dropped_updates = self._checked_bytes = 0
         self._last_sequence: dict[tuple[int, int], int] = {}
 
     @property
@@ -64,6 +66,7 @@ class Shard:
         if chunk.id.sequence > self._last_sequence.get(chunk.id[:2], -1):
             self._last_sequence[chunk.id[:2]] = chunk.id.sequence
             self._add(chunk, self._weights(priorities))
+            self._check_memory()
         return self.status()
 
     def update(self, update: PriorityUpdate) -> None:
@@ -119,6 +122,19 @@ class Shard:
         self._tree.set(self._live_slots(), state["weights"])
         self._dropped_updates = state["dropped_updates"]
         self._rng.bit_generator.state = state["rng"]
+
+    def _check_memory(self) -> None:
+        """Frames may compress less well than the estimate before the start had it."""
+        if self._storage.nbytes < self._checked_bytes + BYTES_BETWEEN_CHECKS:
+            return
+        self._checked_bytes = self._storage.nbytes
+        free = machine.free_memory()
+        # Ray kills processes when 5% is left.
+        if not self.spec.folder and free < 8 * BYTES_BETWEEN_CHECKS + 0.08 * self._checked_bytes:
+            raise RunError(
+                f"the replay has outgrown the memory at {self.size:,} transitions in shard "
+                f"{self.spec.index}. Lower replay.capacity, or set replay.storage=disk."
+            )
 
     def _live_slots(self) -> Array:
         return np.arange(self._inserted - self.size, self._inserted) % self.spec.capacity

@@ -34,7 +34,7 @@ class ChunkWriter:
     def append(
         self, frames: Observation, action: Array, columns: dict[str, Array], outcome: Outcome
     ) -> None:
-        """`frames` is what the envs showed when `action` was chosen, and `outcome` what followed."""
+        """`frames` is what `action` was chosen on, and `outcome` what followed."""
         steps = {
             "action": action,
             "reward": outcome.reward,

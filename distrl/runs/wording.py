@@ -102,7 +102,8 @@ def command() -> str:
 def _speed(summary: Summary) -> str:
     if not summary["updates"]:
         return "warming up" if summary["status"] in LIVE else "no update was made"
-    return f"{summary['steps_per_second']:,.0f} steps/s, {number(summary['updates_per_second'])} updates/s"
+    steps, updates = summary["steps_per_second"], summary["updates_per_second"]
+    return f"{number(steps)} steps/s, {number(updates)} updates/s"
 
 
 def _score(summary: Summary) -> str:

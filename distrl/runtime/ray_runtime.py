@@ -157,7 +157,7 @@ class Team:
             self._recorder.log.info("%s is process %d on %s", member.name, pid, node)
         if time.monotonic() - self._last_start > SECONDS_TO_START:
             raise RunError(
-                f"{next(iter(starting.values())).name} has not started in {SECONDS_TO_START:.0f} s. "
+                f"{next(iter(starting.values())).name} has not started in two minutes. "
                 "Is the machine overloaded? Lower actors.count, or set runtime=inline."
             )
 

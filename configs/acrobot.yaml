@@ -1,0 +1,13 @@
+# Double DQN on Acrobot-v1.
+# Needs: nothing more
+# Reaches: -100, in about half a minute
+extends: dqn
+env:
+  id: Acrobot-v1
+agent:
+  loss: squared
+  epsilon: ladder
+eval:
+  episodes: 32
+stop:
+  score: -85

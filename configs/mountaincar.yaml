@@ -1,0 +1,14 @@
+# Double DQN on MountainCar-v0.
+# Needs: nothing more
+# Reaches: -115, in about half a minute
+extends: dqn
+env:
+  id: MountainCar-v0
+agent:
+  n_step: 5
+  loss: squared
+  epsilon: ladder
+eval:
+  episodes: 32
+stop:
+  score: -106

@@ -1,0 +1,99 @@
+"""Times the learner alone, on one fixed batch. Needs neither Ray nor Gymnasium.
+
+    python scripts/bench/learner.py bench-cnn learner.device=cuda learner.batch_size=512
+
+On another device than the CPU, it first checks that updates there match the CPU's. The last line
+is updates per second.
+"""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+from distrl import agents
+from distrl.agents.contract import Agent, Batch, Blueprint
+from distrl.config.reader import read_config
+from distrl.config.settings import Config
+from distrl.envs.codec import Bounds, Choices, Codec, Part
+from distrl.networks import devices
+
+SPACES = {
+    "CartPole-v1": Codec((Part((), "vector", (4,), "float32"),), Choices((), "int64", (0,), (2,))),
+    "Pendulum-v1": Codec(
+        (Part((), "vector", (3,), "float32"),), Bounds((1,), "float32", (-2.0,), (2.0,))
+    ),
+}
+ATARI = Codec(
+    (Part((), "image", (84, 84), "uint8", scale=1 / 255),), Choices((), "int64", (0,), (6,)), 4
+)
+
+
+def random_batch(codec: Codec, size: int, device: torch.device) -> Batch:
+    rng = np.random.default_rng(0)
+
+    def observation() -> dict[str, np.ndarray]:
+        return {
+            part.key: (rng.random((size, codec.stack, *part.shape)) / part.scale).astype(part.dtype)
+            for part in codec.parts
+        }
+
+    fields = {name: rng.random(size, np.float32) for name in ("reward", "discount", "weight")}
+    fields["action"] = codec.actions.random(rng, size)
+    now, then, others = devices.Transfer(device).send(observation(), observation(), fields)
+    return Batch(now, then, **others)
+
+
+def check_against_cpu(agent: Agent, config: Config, device: torch.device) -> None:
+    """Five updates in fp32 from the same weights must give the same errors."""
+    first, errors = agent.model().state_dict(), []
+    for where in (torch.device("cpu"), device):
+        model = agent.model(where)
+        model.load_state_dict(first)
+        trainer = agent.trainer(model, config.learner)
+        batch = random_batch(agent.blueprint.codec, config.learner.batch_size, where)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            errors.append(torch.stack([trainer.update(batch, 0) for _ in range(5)]).cpu())
+    torch.testing.assert_close(*errors, atol=5e-3, rtol=1e-2)
+    print(f"updates on {device} match the CPU's, to {(errors[0] - errors[1]).abs().max():.1e}")
+
+
+def updates_per_second(agent: Agent, config: Config, device: torch.device, seconds: float) -> float:
+    model = agent.model(device)
+    model.use_precision(config.learner.precision, config.learner.batch_size)
+    trainer = agent.trainer(model, config.learner)
+    batch = random_batch(agent.blueprint.codec, config.learner.batch_size, device)
+
+    def ten_updates() -> None:
+        torch.stack([trainer.update(batch, 0) for _ in range(10)]).cpu()
+
+    ten_updates()
+    count, started = 0, time.perf_counter()
+    while time.perf_counter() - started < seconds:
+        ten_updates()
+        count += 10
+    return count / (time.perf_counter() - started)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", help="on CartPole, on Pendulum, or else with Pong's spaces")
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--seconds", type=float, default=5)
+    arguments = parser.parse_args()
+    config = read_config(arguments.config, arguments.overrides, agents.SETTINGS)
+    agent = agents.build(Blueprint(config.agent, config.network, SPACES.get(config.env.id, ATARI)))
+    device = torch.device(devices.choose_device(config.learner.device))
+    torch.set_num_threads(1 if config.learner.threads == "auto" else config.learner.threads)
+    if device.type != "cpu":
+        check_against_cpu(agent, config, device)
+    print(updates_per_second(agent, config, device, arguments.seconds))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Env steps per second on the same work: distrl on Ray, its bare update loop, and its peers.
+
+.venv/bin/python scripts/bench/speed.py bench-mlp --rllib
+"""
+
+import argparse
+import sys
+import tempfile
+from functools import partial
+
+from harness import HERE, compare, distrl, isolated, last_json, peer_python
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=["bench-mlp", "bench-cnn"])
+    parser.add_argument("overrides", nargs="*", help="for distrl, such as learner.precision=fp32")
+    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rllib", action="store_true", help="also run RLlib (bench-mlp only)")
+    arguments = parser.parse_args()
+    workload, seconds = arguments.workload, arguments.seconds
+    config = [workload, *arguments.overrides]
+    plan = distrl("check", *config, "--json")
+
+    def ours() -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            distrl("train", *config, f"run_dir={folder}", f"stop.seconds={seconds}")
+            summary = distrl("status", folder, "--json")
+        # Actors run a little ahead of the learner, so the rate is the one that it has paid for.
+        paid = summary["updates_per_second"] / plan["updates_per_step"]
+        return min(paid, summary["steps_per_second"])
+
+    def bare() -> float:
+        threads = f"learner.threads={plan['processes']['learner_threads']}"
+        rate = last_json(
+            sys.executable, HERE / "learner.py", *config, threads, "--seconds", seconds / 4
+        )
+        return rate / plan["updates_per_step"]
+
+    contenders = {"distrl": ours, "bare update loop": bare}
+    for threads in (1, 2):
+        command = (peer_python("sb3"), HERE / "peer_sb3.py", workload, seconds / 2, threads)
+        contenders[f"SB3, threads={threads}"] = partial(last_json, *command)
+    if arguments.rllib:
+        contenders["RLlib"] = partial(
+            isolated, peer_python("rllib"), HERE / "peer_rllib.py", seconds / 2
+        )
+    compare(contenders, "SB3", "steps/s", arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from distrl import cli
+from distrl.config import presets
+from tests.support import QUICK, TINY, distrl_command, words
+
+
+@pytest.fixture
+def command(monkeypatch, capfd):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["distrl", *arguments])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return ending.value.code, *capfd.readouterr()
+
+    return run
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, distrl.cli; print({'torch', 'ray', 'numpy', 'pydantic'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    assert "train" in distrl_command("--help").stdout
+
+
+def test_train_status_and_eval(command):
+    status, output, _ = command(
+        "train", "dqn", f"env.id={TINY}:three_doors", "run_dir=run", *words(QUICK)
+    )
+    assert status == 0
+    assert output.splitlines()[-2:] == ["It is in run", "Score it:  distrl eval run"]
+    assert json.loads(command("status", "run", "--json")[1]) == json.loads(
+        Path("run/summary.json").read_text()
+    )
+    assert "finished at its budget of steps" in command("status", "run")[1]
+    result = json.loads(command("eval", "run", "--episodes", "3", "--last", "--json")[1])
+    assert result == {"mean": 1, "std": 0, "returns": [1, 1, 1], "lengths": [1, 1, 1]}
+    assert command("eval", "run")[1].startswith("score 1 ± 0 over 10 episodes")
+
+
+def test_check_prints_the_plan_and_writes_nothing(command, tmp_path):
+    status, output, _ = command(
+        "check",
+        "dqn",
+        f"env.id={TINY}:Counter",
+        "replay.samples_per_insert=64",
+        "learner.batch_size=128",
+    )
+    assert status == 0
+    assert all(
+        part in output for part in ("Discrete(2)", "scores 4 over", "0.5 per step", "no time limit")
+    )
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_json_stands_alone_whatever_the_env_prints(command):
+    Path("loud.py").write_text(
+        "import os, gymnasium\ndef make():\n"
+        "    print('a')\n    os.write(1, b'b')\n    return gymnasium.make('CartPole-v1')"
+    )
+    findings = json.loads(command("check", "dqn", "env.id=loud.py:make", "seed=3", "--json")[1])
+    assert findings["config"]["seed"] == 3
+    assert 15 < findings["random_policy"]["score"] < 30
+
+
+def test_presets_lists_them_all(command):
+    lines = command("presets")[1].splitlines()
+    assert [line.split()[0] for line in lines[::3]] == list(presets.files())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "cartpol"], "Did you mean cartpole?"),
+        (["train", "cartpole", "agent.gamma=2"], "agent.gamma is 2 (command line)"),
+        (["status", "."], "is not a run"),
+        (["eval", "."], "holds no policy"),
+        (["eval", "nowhere"], "does not exist"),
+        (["eval", __file__], "is not a distrl policy"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(command, tmp_path, arguments, message):
+    status, output, errors = command(*arguments)
+    assert (status, output, errors.count("\n")) == (2, "", 1)
+    assert errors.startswith("error: ")
+    assert message in errors
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,32 @@
+import pytest
+import torch
+from hypothesis import settings
+
+import distrl
+from tests.support import QUICK
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("DISTRL_COMMAND", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def train():
+    """Trains a small network in one process."""
+
+    def train(settings=None, env=None, preset="dqn", **options):
+        return distrl.train(preset, QUICK | (settings or {}), env=env, progress=False, **options)
+
+    return train

@@ -1,0 +1,41 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from distrl.config.settings import LearnerSettings
+from distrl.networks.flat import Flat
+from distrl.networks.optimizer import Optimizer
+
+
+@pytest.mark.parametrize("limit", [None, 0.05])
+@pytest.mark.parametrize("kind", ["adam", "rmsprop"])
+def test_agrees_with_torch(kind, limit):
+    ours = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Flatten(), nn.Linear(12, 2))
+    theirs = copy.deepcopy(ours)
+    settings = LearnerSettings(optimizer=kind, max_grad_norm=limit, square_decay=0.9, epsilon=1e-3)
+    optimizer = Optimizer(Flat(ours), settings)
+    if kind == "adam":
+        reference = torch.optim.Adam(theirs.parameters(), 0.01, (0.9, 0.9), 1e-3)
+    else:
+        reference = torch.optim.RMSprop(theirs.parameters(), 0.01, 0.9, 1e-3)
+    for images in torch.randn(10, 4, 2, 3, 3):
+        optimizer.backward(ours(images).square().mean())
+        optimizer.step(0.01)
+        reference.zero_grad()
+        theirs(images).square().mean().backward()
+        norm = nn.utils.clip_grad_norm_(theirs.parameters(), limit or torch.inf)
+        reference.step()
+        torch.testing.assert_close(optimizer.gradient_norm, norm)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_the_flat_buffer_holds_buffers_and_frozen_parameters_but_does_not_train_them():
+    module = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    module[0].bias.requires_grad_(False)
+    flat = Flat(module)
+    flat.values.fill_(3)
+    flat.trained.fill_(1)
+    assert module[0].weight.unique().tolist() == [1]
+    assert module[0].bias.tolist() == module[1].running_mean.tolist() == [3, 3]

@@ -1,0 +1,129 @@
+"""What reaches the replay from real envs."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+from distrl.envs.records import Position
+from distrl.envs.steppers import Stopwatch
+from distrl.plan import make_plan
+from distrl.roles.actor import Actor
+from distrl.roles.messages import Turn
+from distrl.roles.weights import LocalStore, Weights
+from tests import tiny
+from tests.support import QUICK, run_inline
+
+ACT_ONLY = {"replay.warmup": 5000, "stop.steps": 200, "actors.sync_every_steps": 8}
+
+
+def play(plan, steps, index=0, restart=0, weights=None):
+    """The actor, and the chunks and priorities that it sent."""
+    sent = []
+    actor = Actor(
+        plan.actor, index, LocalStore(), lambda *pair: sent.append(pair), Stopwatch(), restart
+    )
+    actor.play(Turn(steps, weights or Weights(), Position(0, 0, 0, 1)), lambda: False)
+    actor.finish()
+    return actor, sent
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+@pytest.mark.parametrize("ending", ["terminated", "truncated", "both"])
+def test_no_transition_spans_two_episodes(tmp_path, monkeypatch, mode, ending):
+    def vector(num_envs):
+        makers = [lambda i=i: tiny.Counter(ending=ending, env_index=i) for i in range(num_envs)]
+        return SyncVectorEnv(makers, autoreset_mode=mode)
+
+    def single(env_index=0):
+        return tiny.Counter(ending=ending, env_index=env_index)
+
+    spec = gym.envs.registration.EnvSpec("Counter-v0", single, vector_entry_point=vector)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    monkeypatch.setattr(tiny.Counter, "metadata", {"render_modes": []})
+    settings = {"env.id": spec.id, "actors.envs_total": 2, "agent.n_step": 1, "agent.gamma": 0.5}
+    system = run_inline(tmp_path, ACT_ONLY | settings)
+    assert system.actors[0].envs.is_native == (mode == AutoresetMode.NEXT_STEP)
+    assert system.shards[0].size == system.coordinator.snapshot().env_steps
+    sample = system.shards[0].sample(3000)
+    now, then = sample.frames["observation"][:, :, 0]
+    assert np.array_equal(then - now, np.tile([0, 0, 1], (3000, 1)))
+    last = then[:, 2] == np.where(then[:, 0] == 0, 3, 5)
+    assert set(then[last, 0]) == {0, 1}
+    assert np.array_equal(
+        sample.fields["discount"], np.where(last & (ending != "truncated"), 0, 0.5)
+    )
+
+
+def test_an_env_that_edits_its_action_changes_nothing_stored():
+    class Vandal(tiny.Counter):
+        action_space = gym.spaces.MultiDiscrete([2, 2])
+
+        def reward(self, action):
+            given = 2 * action[0] + action[1]
+            action[:] = 0
+            return given
+
+    _, sent = play(make_plan("dqn", QUICK | {"agent.epsilon": 1}, Vandal), 100)
+    chunk = sent[0][0]
+    assert set(chunk.action[chunk.owned]) == {0, 1, 2, 3}
+    assert np.array_equal(chunk.action[chunk.owned], chunk.reward[chunk.owned])
+
+
+def test_rewards_of_every_numeric_kind_are_kept_exactly():
+    rewards = [0, 0.5, np.float32(0.25), np.array([0.1]), np.int8(-3), True, np.array(1e6 + 0.01)]
+
+    class Mixed(tiny.Counter):
+        def reward(self, action):
+            return rewards[int(self.state[2]) - 1]
+
+    plan = make_plan("dqn", QUICK | {"actors.envs_total": 1}, lambda: Mixed([[7]]))
+    stored = np.concatenate([chunk.reward[chunk.owned] for chunk, _ in play(plan, 7)[1]])
+    assert stored.tolist() == [0, 0.5, 0.25, 0.1, -3, 1, 1e6 + 0.01]
+
+
+@pytest.mark.parametrize("env", [{"env.id": f"{tiny.__file__}:Noise"}, {"env.id": "CartPole-v1"}])
+def test_no_two_envs_share_a_random_stream(env):
+    firsts = []
+    for seed in (0, 1):
+        plan = make_plan(
+            "dqn", QUICK | env | {"seed": seed, "actors.count": 4, "actors.envs_each": 2}
+        )
+        for index in range(4):
+            for restart in (0, 1):
+                actor = Actor(plan.actor, index, LocalStore(), None, Stopwatch(), restart)
+                actor.envs.reset()
+                firsts += actor.envs.frames["observation"].ravel().tolist()
+    assert len(set(firsts)) == len(firsts) >= 32 * 3
+
+
+@pytest.mark.parametrize("count", [1, 2, 8])
+def test_each_env_of_the_run_has_its_own_rung_of_the_ladder(tmp_path, count):
+    settings = {"actors.count": count, "actors.envs_total": 8, "agent.epsilon": "ladder"}
+    system = run_inline(tmp_path, ACT_ONLY | settings, tiny.Counter)
+    found = np.concatenate([actor.explorer.epsilon for actor in system.actors])
+    assert found == pytest.approx(0.4 ** np.arange(1, 9))
+
+
+def test_first_priorities_are_the_td_errors_of_the_weights_acted_on():
+    settings = {"agent.n_step": 2, "agent.gamma": 0.5, "replay.priority_epsilon": 0.125}
+    plan = make_plan("dqn", QUICK | settings, lambda: tiny.Counter(ending="truncated"))
+    model = plan.agent.model()
+    _, sent = play(plan, 60, weights=Weights().updated(0, model.publish(), LocalStore()))
+    for chunk, priorities in sent:
+        q = model.q_values({"observation": chunk.frames["observation"][:, None]})
+        row, length, reward, discount = plan.agent.diet.rule.windows(chunk)
+        errors = reward + discount * q[row + length].max(1) - q[row, chunk.action[row]]
+        assert discount.all()
+        assert priorities == pytest.approx(abs(errors) + 0.125, abs=1e-5)
+
+
+@pytest.mark.parametrize("favourite", [0, 1])
+def test_actors_follow_the_learners_weights_and_buffers(tmp_path, favourite):
+    def force(system):
+        system.learner.model.network.head.bias.data[1 + favourite] = 1000
+
+    system = run_inline(tmp_path, {"agent.epsilon": 0, "stop.steps": 400}, tiny.Noise, before=force)
+    assert set(system.shards[0].sample(1000).fields["action"]) == {favourite}
+    normaliser = system.actors[0].explorer._model.network.encoder.inputs[0]
+    assert normaliser.mean.tolist() == pytest.approx([127.5] * 3, abs=20)

@@ -1,0 +1,143 @@
+"""Helpers that several test modules use."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from distrl.envs.records import Outcome
+from distrl.plan import make_plan
+from distrl.replay.writer import ChunkLayout, ChunkWriter
+from distrl.runs.display import Silent
+from distrl.runs.recorder import Recorder
+from distrl.runtime.inline import Inline
+
+ROOT = Path(__file__).parent.parent
+TINY = ROOT / "tests" / "tiny.py"
+COMMAND = [sys.executable, "-m", "distrl"]
+
+QUICK = {
+    "runtime": "inline",
+    "network.hidden": [32],
+    "actors.envs_total": 4,
+    "actors.sync_every_steps": 64,
+    "replay.warmup": 64,
+    "replay.capacity": 5000,
+    "replay.samples_per_insert": 8,
+    "learner.device": "cpu",
+    "learner.batch_size": 32,
+    "learner.lr": 3e-3,
+    "eval.every_steps": None,
+    "stop.steps": 1500,
+    "stop.score": None,
+}
+
+
+def words(settings):
+    return [f"{key}={json.dumps(value).strip(chr(34))}" for key, value in settings.items()]
+
+
+def distrl_command(*arguments, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options
+    )
+
+
+def run_inline(folder, settings=None, env=None, preset="dqn", before=lambda system: None):
+    """Trains in one process, and returns the system with all its roles."""
+    plan = make_plan(preset, QUICK | (settings or {}), env)
+    folder.mkdir(exist_ok=True)
+    recorder = Recorder(plan, folder, Silent(), None)
+    with ExitStack() as cleanup:
+        system = Inline(plan, recorder, cleanup)
+        before(system)
+        system.run()
+    recorder.close()
+    return system
+
+
+def curve(run, name):
+    return [row["value"] for row in run.metrics().to_pylist() if row["name"] == name]
+
+
+def chunk_of(values, actor=0, sequence=0):
+    """One episode, whose step i shows `values[i]` and pays it."""
+    writer = ChunkWriter(ChunkLayout(n_step=1), envs=1, actor=actor)
+    for index, value in enumerate([*values, -1]):
+        stepped, last = np.array([index < len(values)]), np.array([index == len(values) - 1])
+        outcome = Outcome(stepped, stepped * float(value), last, last & False, last & False, [])
+        writer.append({"x": np.array([[value]], np.float32)}, np.zeros(1, int), {}, outcome)
+    chunk = writer.flush()
+    return type(chunk)(**vars(chunk) | {"id": chunk.id._replace(sequence=sequence)})
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+    return result
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class LiveCommand:
+    """`distrl train` in a process group of its own."""
+
+    def __init__(self, folder, process):
+        self.folder, self.process, self.family = folder, process, set()
+
+    def summary(self):
+        if self.process.poll() is None:
+            self.family |= set(psutil.Process(self.process.pid).children(recursive=True))
+        file = self.folder / "summary.json"
+        return json.loads(file.read_text()) if file.exists() else {}
+
+    def wait_for(self, condition):
+        def met():
+            assert self.process.poll() is None, self.process.communicate()
+            summary = self.summary()
+            return summary and condition(summary) and summary
+
+        return wait_until(met)
+
+    def pid(self, role):
+        return next(one["pid"] for one in self.summary()["processes"] if one["role"] == role)
+
+    def finish(self):
+        """The exit status, and what it printed."""
+        wait_until(lambda: self.summary() is not None and self.process.poll() is not None)
+        out, err = self.process.communicate(timeout=30)
+        return self.process.returncode, out, err
+
+    def survivors(self):
+        return [process.cmdline() for process in self.family if is_alive(process)]
+
+
+@contextmanager
+def live_command(folder, settings, preset="dqn", prefix=(), **options):
+    arguments = words(QUICK | {"runtime": "ray", "run_dir": str(folder)} | settings)
+    process = subprocess.Popen(
+        [*prefix, *COMMAND, "train", preset, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        **options,
+    )
+    command = LiveCommand(folder, process)
+    try:
+        yield command
+    finally:
+        process.kill()
+        process.communicate()
