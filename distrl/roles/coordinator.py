@@ -104,7 +104,7 @@ class Coordinator:
         if self._weights is not None:
             self._means.add({"policy_lag": self._weights.version - report.version}, report.steps)
             if report.episodes:
-                metrics = self._scores.trained(report.episodes, self._weights)
+                metrics = self._scores.trained(report.episodes)
                 self._means.add(metrics, len(report.episodes))
         budget = self._spec.stop.steps
         if budget and self._env_steps - self._logged_steps >= budget / CURVE_POINTS:

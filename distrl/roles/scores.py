@@ -39,13 +39,13 @@ class Scores:
         self.best_score: float | None = None
         self._new_best: Weights | None = None
 
-    def trained(self, episodes: list[Episode], weights: Weights) -> dict[str, float]:
+    def trained(self, episodes: list[Episode]) -> dict[str, float]:
         """Takes training episodes, and returns their metrics."""
         means = self._means(episodes)
         if self._settings.every_steps is None:
             self._latest.extend(map(self._metric, episodes))
             if len(self._latest) >= self._settings.episodes:
-                self._scored(sum(self._latest) / len(self._latest), weights)
+                self._scored(sum(self._latest) / len(self._latest), None)
         return {f"train/{name}": mean for name, mean in means.items()}
 
     def evaluated(self, episodes: list[Episode], weights: Weights) -> dict[str, float]:
@@ -85,7 +85,7 @@ class Scores:
         metric = self._settings.metric
         return episode.score if metric == "score" else episode.info.get(metric, 0.0)
 
-    def _scored(self, score: float, weights: Weights) -> None:
+    def _scored(self, score: float, weights: Weights | None) -> None:
         metric, known = self._settings.metric, ["score", *sorted(self._info_keys)]
         if metric not in known:
             hint = (

@@ -78,6 +78,9 @@ class Recorder:
         if snapshot.latest and (final or last_is_due):
             self._save(LAST, snapshot.latest, store)
             self._saved_last = self._recorded
+            # Training scores mix many weights with exploration, so they cannot pick a policy.
+            if self._plan.evaluator is None:
+                self._save(BEST, snapshot.latest, store)
         if not final:
             self._publish(summary)
             self._call_back(summary)
