@@ -1,0 +1,27 @@
+# Ape-X DQN with its paper's settings, but for Adam in place of centred RMSprop.
+# Needs: the atari extra, a GPU, and as many cores as you have (the paper had 360 actors)
+# Reaches: not measured; it has been run for a few updates only
+extends: atari
+env:
+  id: PongNoFrameskip-v4
+agent:
+  n_step: 3
+  terminal_on_life_loss: false
+  target_every_updates: 2500
+  epsilon: ladder
+actors:
+  envs_total: 360
+replay:
+  capacity: 2_000_000
+  warmup: 50_000
+  samples_per_insert: null
+  beta: 0.4
+learner:
+  batch_size: 512
+  lr: 6.25e-5
+  epsilon: 1.5e-7
+  max_grad_norm: 40
+eval:
+  every_steps: 1_000_000
+stop:
+  steps: 250_000_000

@@ -1,0 +1,23 @@
+# Double DQN on MinAtar's 10x10 games; Breakout unless env.id says otherwise.
+# Needs: the minatar extra
+# Reaches: 12 on Breakout, within 1M steps
+extends: dqn
+env:
+  id: MinAtar/Breakout-v1
+agent:
+  epsilon: ladder
+  tau: 0.01
+network:
+  hidden: [128]
+replay:
+  capacity: 100_000
+  warmup: 5000
+  samples_per_insert: 4
+learner:
+  batch_size: 64
+  lr: 5e-4
+eval:
+  every_steps: 25_000
+  episodes: 32
+stop:
+  steps: 1_000_000

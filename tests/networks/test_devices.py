@@ -1,0 +1,92 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import distrl
+from distrl import agents
+from distrl.agents.contract import Batch, Blueprint
+from distrl.config.settings import LearnerSettings, NetworkSettings
+from distrl.envs.codec import Choices, Codec, Part
+from distrl.networks import devices
+from tests import tiny
+from tests.support import ROOT
+
+PARTS = (
+    Part(("eye",), "image", (40, 40), "uint8", scale=1 / 255),
+    Part(("speed",), "vector", (3,), "float32"),
+    Part(("gear",), "category", (), "uint8", (0,), (4,)),
+)
+CODEC = Codec(PARTS, Choices((), "int64", (0,), (3,)), stack=2, mask_source="info")
+
+
+def update_on(device, precision="fp32", optimizer="adam"):
+    torch.manual_seed(0)
+    agent = agents.build(Blueprint(agents.SETTINGS["dqn"](name="dqn"), NetworkSettings(), CODEC))
+    model, rng = agent.model(torch.device(device)), np.random.default_rng(0)
+    model.use_precision(precision, 4)
+    trainer = agent.trainer(model, LearnerSettings(batch_size=4, optimizer=optimizer))
+    observation = {
+        part.key: rng.integers(4, size=(4, 2, *part.shape)).astype(part.dtype) for part in PARTS
+    }
+    observation["action_mask"] = np.ones((4, 3), bool)
+    fields = {name: np.ones(4, np.float32) for name in ("reward", "discount", "weight")}
+    sent, others = devices.Transfer(torch.device(device)).send(
+        observation, fields | {"action": np.zeros(4, int)}
+    )
+    assert sent["eye"].dtype == torch.uint8
+    model.observe(sent)
+    return model, [trainer.update(Batch(sent, sent, **others), 0) for _ in range(2)][-1]
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "rmsprop"])
+def test_an_update_never_waits_for_the_device_or_leaves_it(optimizer):
+    """`meta` tensors raise when they are read, or mixed with the CPU's."""
+    model, error = update_on("meta", optimizer=optimizer)
+    assert (error.device.type, error.shape, model.flat.values.device.type) == ("meta", (4,), "meta")
+
+
+def test_bf16_is_close_to_fp32_and_keeps_fp32_weights():
+    (_, exact), (model, rough) = update_on("cpu"), update_on("cpu", "bf16")
+    assert model.flat.values.dtype == rough.dtype == torch.float32
+    assert not torch.equal(rough, exact)
+    torch.testing.assert_close(rough, exact, atol=0.1, rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "work", "expected"),
+    [(True, 10**9, True), (True, 10**5, False), (False, 10**9, False)],
+)
+def test_auto_takes_bf16_only_where_it_pays(monkeypatch, hardware, work, expected):
+    monkeypatch.setattr(devices, "has_bf16", lambda device: hardware)
+    assert devices.wants_bf16("auto", torch.device("cpu"), work) == expected
+    assert not devices.wants_bf16("fp32", torch.device("cpu"), work)
+
+
+def learner_script(*arguments):
+    script = str(ROOT / "scripts/bench/learner.py")
+    code = (
+        "import runpy, sys; sys.modules.update(ray=None, gymnasium=None);"
+        f"sys.argv = {[script, *arguments, '--seconds', '0.1']}; runpy.run_path({script!r}, run_name='__main__')"
+    )
+    return subprocess.check_output(
+        [sys.executable, "-c", code], text=True, timeout=200
+    ).splitlines()
+
+
+def test_the_learners_benchmark_needs_neither_ray_nor_gymnasium():
+    assert float(learner_script("bench-cnn", "learner.batch_size=2")[-1]) > 0
+
+
+@pytest.mark.gpu
+def test_a_gpus_updates_match_the_cpus():
+    assert "match the CPU's" in learner_script("bench-cnn", "learner.device=cuda")[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("runtime", ["inline", "ray"])
+def test_a_gpu_learns_a_policy_that_acts_on_the_cpu(train, runtime):
+    settings = {"runtime": runtime, "learner.device": "cuda", "learner.gpu_fraction": 0.5}
+    assert distrl.evaluate(train(settings | {"env.id": f"{tiny.__file__}:three_doors"})).mean == 1
