@@ -1,0 +1,321 @@
+"""The ways in which users bring their own env and encoder."""
+
+import fcntl
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import nbclient
+import nbformat
+import numpy as np
+import pytest
+import torch
+
+import distrl
+from distrl.errors import InputError, RunError
+from distrl.plan import make_plan
+from tests import tiny
+from tests.support import COMMAND, QUICK, ROOT, TINY, curve, distrl_command, words
+
+DOORS = """
+import gymnasium as gym
+from {neighbour} import PRIZE
+
+class Doors(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, bonus=0):
+        self.bonus = bonus
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {{}}
+
+    def step(self, action):
+        return 0, action * PRIZE + self.bonus, True, False, {{}}
+
+class Shift(gym.RewardWrapper):
+    def __init__(self, env, by):
+        super().__init__(env)
+        self.by = by
+
+    def reward(self, reward):
+        return reward + self.by
+
+gym.register("Doors-v0", Doors)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _forget_imports(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    gym.registry.pop("Doors-v0", None)
+    for name, module in list(sys.modules.items()):
+        if str(tmp_path) in str(
+            vars(module).get("__file__") if hasattr(module, "__dict__") else ""
+        ):
+            del sys.modules[name]
+
+
+@pytest.fixture
+def files():
+    for folder, neighbour in (("a folder", "prizes"), ("game", ".prizes")):
+        Path(folder).mkdir()
+        Path(folder, "prizes.py").write_text("PRIZE = 2")
+        Path(folder, "doors.py").write_text(DOORS.format(neighbour=neighbour))
+    Path("game/__init__.py").touch()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a folder/doors.py:Doors",
+        "a folder/doors.py:Doors-v0",
+        "game/doors.py:Doors",
+        "game.doors:Doors",
+        "game.doors:Doors-v0",
+    ],
+)
+def test_every_form_of_id_takes_kwargs_and_wrappers(train, files, name):
+    wrappers = [
+        {f"{name.split(':')[0]}:Shift": {"by": 10}},
+        {"ClipReward": {"max_reward": 112.5}},
+        "FlattenObservation",
+    ]
+    run = train(
+        {"env.id": name, "env.kwargs.bonus": 101, "env.wrappers": wrappers, "stop.steps": 800}
+    )
+    assert distrl.evaluate(run, 1).returns == [112.5]
+
+
+@pytest.mark.slow
+def test_a_file_trains_on_ray_and_is_scored_from_another_folder(files, tmp_path):
+    settings = QUICK | {"runtime": "ray", "env.id": "a folder/doors.py:Doors", "run_dir": "run"}
+    assert distrl_command("train", "dqn", *words(settings)).returncode == 0
+    assert (
+        json.loads(distrl_command("eval", tmp_path / "run", "--json", cwd="/").stdout)["mean"] == 2
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", ["Doors", "'__main__:Doors'"])
+def test_an_id_registered_in_a_script_reaches_the_actors(files, entry):
+    script = DOORS.format(neighbour="prizes").replace('"Doors-v0", Doors', f'"Doors-v0", {entry}')
+    settings = QUICK | {"runtime": "ray", "env.id": "Doors-v0", "eval.every_steps": 1000}
+    script += f"import distrl\nprint(distrl.train('dqn', {settings}).summary['score'])"
+    Path("a folder/script.py").write_text(script)
+    assert subprocess.check_output(
+        [sys.executable, "a folder/script.py"], text=True, timeout=200
+    ).endswith("\n2.0\n")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"env.id": "game/door.py:Doors"}, r"no file .*door.py. Did you mean doors.py\?"),
+        ({"env.id": "game/doors.py:Door"}, r"has no Door. Did you mean Doors\?"),
+        ({"env.id": "game/doors.py"}, r"Name the class or function too"),
+        ({"env.id": "game/doors.py:PRIZE"}, "not a class or function"),
+        ({"env.id": "gam.doors:Doors"}, "no module gam.doors"),
+        (
+            {"env.id": "game.doors:Doors", "env.kwargs.bonos": 1},
+            "unexpected keyword argument 'bonos'",
+        ),
+        ({"env.id": "CartPole-v1", "env.wrappers": ["ClipRewards"]}, "Did you mean ClipReward"),
+    ],
+)
+def test_a_wrong_name_says_what_to_change(files, settings, message):
+    with pytest.raises(InputError, match=message):
+        make_plan("dqn", settings)
+
+
+@pytest.mark.parametrize("line", ["1 / 0", "import no_such_package", "def broken(:"])
+def test_a_fault_in_the_users_file_shows_only_their_frames(tmp_path, line):
+    Path("maze.py").write_text(f"\n{line}\n")
+    with pytest.raises(RunError) as failure:
+        make_plan("dqn", {"env.id": "maze.py:Maze"})
+    assert re.findall(r'File "(.*?)", line (\d+)', str(failure.value)) == [
+        (str(tmp_path / "maze.py"), "2")
+    ]
+
+
+def test_a_breakpoint_in_the_env_works_inline():
+    Path("maze.py").write_text(
+        f"import sys; sys.path.insert(0, {str(ROOT)!r})\nfrom tests.tiny import Faulty\n"
+        "class Maze(Faulty):\n    def reward(self, action):\n"
+        "        if self.steps == 20: breakpoint()\n        return 0\n"
+    )
+    settings = QUICK | {"env.id": "maze.py:Maze", "actors.envs_total": 1, "stop.steps": 50}
+    done = subprocess.run(
+        [*COMMAND, "train", "dqn", *words(settings)],
+        input="p self.steps * 1001\nc\n",
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+    assert (done.returncode, "(Pdb) 20020" in done.stdout) == (0, True)
+
+
+def test_a_factory_that_asks_gets_its_place_and_no_two_open_envs_share_one(train):
+    open_now, ever = set(), set()
+
+    class Port(tiny.Counter):
+        def __init__(self, actor_index, env_index):
+            super().__init__()
+            self.place = (actor_index, env_index)
+            assert self.place not in open_now
+            open_now.add(self.place)
+            ever.add(self.place)
+
+        def close(self):
+            open_now.remove(self.place)
+
+    train(
+        {"actors.count": 2, "actors.envs_each": 2, "eval.every_steps": 50, "stop.steps": 200}, Port
+    )
+    assert (open_now, ever) == (set(), {(actor, env) for actor in range(3) for env in range(2)})
+
+
+@pytest.mark.parametrize("runtime", ["inline", pytest.param("ray", marks=pytest.mark.slow)])
+def test_an_exclusive_env_exists_once_and_never_waits_within_an_episode(train, tmp_path, runtime):
+    class Desktop(tiny.Counter):
+        def __init__(self):
+            super().__init__(((30,),))
+            self.lock = (tmp_path / "screen").open("w")
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+        def step(self, action):
+            # An actor can wait only between turns, so an episode must lie within one call.
+            frame = sys._getframe()
+            while frame and frame.f_code.co_name != "play":
+                frame = frame.f_back
+            self.turn = frame if self.state[2] == 0 else self.turn
+            assert frame is self.turn
+            return super().step(action)
+
+        def close(self):
+            self.lock.close()
+
+    settings = {"runtime": runtime, "env.exclusive": True, "actors.sync_every_steps": 7}
+    run = train(
+        settings | {"eval.every_steps": 200, "eval.episodes": 2, "stop.steps": 600}, Desktop
+    )
+    assert len(curve(run, "eval/score")) >= 3
+    assert (run.summary["episodes"], run.summary["replay_size"]) == (20, 600)
+    assert distrl.evaluate(run, 3, env=Desktop).lengths == [30] * 3
+
+
+def test_numbers_in_info_become_metrics_and_can_pick_the_best_and_stop(train):
+    def env():
+        return gym.wrappers.TransformReward(tiny.three_doors(), lambda reward: reward - 7)
+
+    settings = {"eval.metric": "is_success", "eval.every_steps": 200, "eval.episodes": 30}
+    run = train(settings | {"stop.score": 1, "stop.steps": 20_000}, env)
+    assert (run.summary["stop_reason"], run.summary["best_score"]) == ("stop.score", 1)
+    assert (curve(run, "eval/is_success")[-1], curve(run, "eval/score")[-1]) == (1, -6)
+    assert curve(run, "train/is_success")
+    with pytest.raises(InputError, match=r"Did you mean is_success\?"):
+        train(settings | {"eval.metric": "success"}, env)
+
+
+def test_a_callback_sees_summaries_and_can_stop_the_run(train):
+    seen = []
+    run = train(
+        {"stop.steps": None},
+        tiny.Counter,
+        callback=lambda summary: seen.append(summary) or len(seen) < 2,
+    )
+    assert seen[0]["env_steps"] < seen[1]["env_steps"]
+    assert seen[-1] == run.summary
+    assert (run.summary["status"], run.summary["stop_reason"]) == ("finished", "callback")
+
+
+ENCODER = """
+from torch import nn
+
+class Encoder(nn.Sequential):
+    def __init__(self, observation_space, width):
+        inputs = observation_space.shape[0]
+        super().__init__(nn.Linear(inputs, width), nn.BatchNorm1d(width), nn.Dropout(0.1))
+
+class Unflattened(nn.Module):
+    def __init__(self, observation_space):
+        super().__init__()
+
+    def forward(self, observation):
+        return observation[None]
+"""
+
+
+def test_an_own_encoder_is_trained_saved_and_still_when_acting(train):
+    Path("eyes.py").write_text(ENCODER)
+    run = train(
+        {"network.encoder": "eyes.py:Encoder", "network.encoder_kwargs.width": 12}, tiny.three_doors
+    )
+    policy = distrl.load_policy(run, last=True)
+    assert [policy.act(case) for case in range(3)] == [0, 1, 2]
+    assert np.array_equal(policy.q_values(0), policy.q_values(0))
+    norm = policy._model.network.encoder.body.module[1]
+    assert not torch.equal(norm.running_var, torch.ones(12))
+    assert not torch.equal(norm.weight, torch.ones(12))
+    with pytest.raises(InputError, match=r"returned \[1, 2, 3\]"):
+        train({"network.encoder": "eyes.py:Unflattened"}, tiny.three_doors)
+
+
+def test_a_lone_policy_imports_no_code_unasked(train, files):
+    Path("eyes.py").write_text(ENCODER)
+    own_env = (
+        train({"env.id": "a folder/doors.py:Doors", "stop.steps": 300}).path / "last.safetensors"
+    )
+    settings = {"env.id": "CartPole-v1", "network.encoder": "eyes.py:Encoder", "stop.steps": 100}
+    own_encoder = train(settings | {"network.encoder_kwargs.width": 2}).path / "last.safetensors"
+    del sys.modules["doors"], sys.modules["eyes"], gym.registry["Doors-v0"]
+    policy = distrl.load_policy(own_env)
+    assert policy.act(0) == 1
+    for attempt in (
+        policy.make_env,
+        lambda: distrl.evaluate(own_env),
+        lambda: distrl.load_policy(own_encoder),
+    ):
+        with pytest.raises(InputError, match="--trust-code"):
+            attempt()
+    assert not {"doors", "eyes"} & set(sys.modules)
+    assert distrl.evaluate(own_env, trust_code=True).mean == 2
+    assert distrl.evaluate(own_encoder, trust_code=True).mean > 0
+
+
+def test_a_policy_asks_for_an_env_that_it_cannot_import_and_refuses_another(train):
+    run = train({"stop.steps": 100}, lambda: tiny.Counter())
+    with pytest.raises(InputError, match="as env="):
+        distrl.evaluate(run)
+    with pytest.raises(InputError, match="other spaces"):
+        distrl.evaluate(run, env=tiny.three_doors)
+    assert (
+        f"{TINY}:Counter"
+        in (train({"stop.steps": 100}, tiny.Counter).path / "config.yaml").read_text()
+    )
+
+
+@pytest.mark.slow
+def test_a_notebook_defines_an_env_trains_restarts_and_plays(tmp_path):
+    def run_in_new_kernel(*cells):
+        notebook = nbformat.v4.new_notebook(
+            cells=[nbformat.v4.new_code_cell(cell) for cell in cells]
+        )
+        nbclient.NotebookClient(notebook, timeout=200, kernel_name="python3").execute(cwd=tmp_path)
+        return [cell.outputs for cell in notebook.cells]
+
+    define = DOORS.format(neighbour="").replace("from  import PRIZE", "import distrl\nPRIZE = 2")
+    settings = QUICK | {"runtime": "ray", "run_dir": "<b>run", "eval.every_steps": 500}
+    _, live, shown = run_in_new_kernel(
+        define, f"run = distrl.train('dqn', {settings}, env=Doors)", "run"
+    )
+    for (output,) in (live, shown):
+        assert all(
+            part in output.data["text/html"] for part in ("finished", "<polyline", "&lt;b&gt;run")
+        )
+    play = "policy = distrl.load_policy('<b>run', env=Doors)\nenv = policy.make_env()\nenv.step(policy.act(env.reset()[0]))[1]"
+    assert run_in_new_kernel(define, play)[1][0].data["text/plain"] == "2"
