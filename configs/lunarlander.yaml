@@ -1,6 +1,6 @@
 # Double DQN on LunarLander-v3.
 # Needs: the box2d extra
-# Reaches: 200, in one to two minutes
+# Reaches: 200, in about a minute
 extends: dqn
 env:
   id: LunarLander-v3
@@ -11,7 +11,7 @@ agent:
 learner:
   lr: 2e-3
 eval:
-  every_steps: 20_000
-  episodes: 16
+  every_steps: 25_000
+  episodes: 32
 stop:
-  score: 235
+  score: 240

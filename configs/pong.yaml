@@ -10,7 +10,7 @@ agent:
   tau: 0.01
   epsilon: {start: 1.0, end: 0.02, steps: 50_000}
 network:
-  convolutions: [[16, 4, 2], [32, 4, 2], [32, 3, 2]]
+  convolutions: [[16, 6, 3], [32, 3, 2]]
   hidden: [256]
 actors:
   envs_total: 16

@@ -23,7 +23,7 @@ def check(source: Source, overrides: Overrides) -> Findings:
     config, pace, codec = plan.config, plan.coordinator, plan.env.recipe.codec
     trial, native = _try(plan)
     scores = [episode.score for episode in trial.episodes]
-    ratio = config.replay.samples_per_insert
+    ratio, rounds = config.replay.samples_per_insert, plan.agent.diet.rounds
     return {
         "config": config.model_dump(mode="json"),
         "env": {
@@ -51,7 +51,9 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "learner_device": plan.learner.device,
             "learner_threads": plan.learner.threads,
         },
-        "updates_per_step": ratio and ratio / pace.batch_size,
+        "updates_per_step": 1 / rounds.steps
+        if rounds
+        else ratio and ratio / config.learner.batch_size,
         "memory": {
             "replay_bytes": plan.replay_memory,
             "replay_disk_bytes": plan.replay_disk,
@@ -96,12 +98,16 @@ def _plan_lines(findings: Findings) -> dict[str, str]:
     needs = f"about {size(memory['replay_bytes'])} of the {size(memory['free_bytes'])} free"
     if memory["replay_disk_bytes"]:
         needs += f", and {size(memory['replay_disk_bytes'])} of disk"
+    memory_line = f"a full replay needs {needs}"
+    if not roles["shards"]:
+        updates = f"one for each round of at least {1 / rate:,.0f} steps"
+        memory_line = "this agent has no replay, so the replay settings play no part"
     return {
         "agent": config["agent"]["name"],
         "network": findings["network"],
         "processes": f"runtime {config['runtime']}: {', '.join(processes)}",
         "updates": updates,
-        "memory": f"a full replay needs {needs}",
+        "memory": memory_line,
     }
 
 

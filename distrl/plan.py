@@ -24,6 +24,7 @@ from distrl.roles.actor import ActorSpec
 from distrl.roles.coordinator import CoordinatorSpec
 from distrl.roles.evaluator import EvaluatorSpec
 from distrl.roles.learner import LearnerSpec
+from distrl.roles.pace import ReplayPlan
 
 ACTORS_PER_SHARD = 64
 CALL_BYTES = 2**24
@@ -61,8 +62,11 @@ class Plan:
 
     @property
     def call_bytes(self) -> int:
-        batches = self.coordinator.batches_per_call
-        return batches * _batch_bytes(self.env.recipe.codec, self.config.learner.batch_size)
+        """The observations of one sample call, unpacked."""
+        pace = self.coordinator.pace
+        if not isinstance(pace, ReplayPlan):
+            return 0
+        return pace.batches_per_call * _batch_bytes(self.env.recipe.codec, pace.batch_size)
 
     def shard(self, index: int, run_dir: Path) -> ShardSpec:
         replay, count = self.config.replay, self.coordinator.shards
@@ -93,13 +97,21 @@ def make_plan(
     with torch.random.fork_rng(devices=[]):
         footprint = agent.model().footprint()
 
-    pace = _pace(config, codec)
-    layout = ChunkLayout(agent.diet.rule.n_step, codec.stack, _packed_keys(config, codec))
+    actors, envs_each = _actors(config)
+    pace = agent.diet.rounds or _replay_plan(config, codec, actors, envs_each)
+    coordinator = CoordinatorSpec(
+        actors, envs_each, pace, config.eval, config.stop, config.env.exclusive
+    )
+    n_step = None if agent.diet.rounds else agent.diet.rule.n_step
+    layout = ChunkLayout(n_step, codec.stack, _packed_keys(config, codec))
+    memory, disk = (
+        _replay_bytes(found, layout, pace, envs_each) if isinstance(pace, ReplayPlan) else (0, 0)
+    )
     evaluator = EvaluatorSpec(
         agent,
         recipe,
-        min(config.eval.episodes, pace.envs_each),
-        pace.actors,
+        min(config.eval.episodes, envs_each),
+        actors,
         config.eval,
         config.seed,
     )
@@ -108,11 +120,11 @@ def make_plan(
         found,
         agent,
         footprint,
-        pace,
+        coordinator,
         ActorSpec(
             agent,
             recipe,
-            pace.envs_each,
+            envs_each,
             layout,
             config.replay.priority_epsilon,
             # An actor has a CPU, whatever the learner has.
@@ -124,18 +136,18 @@ def make_plan(
             config.learner,
             config.replay,
             device,
-            _threads(config, pace, footprint),
+            _threads(config, actors, footprint),
             config.seed,
         ),
         evaluator if config.eval.every_steps else None,
-        *_replay_bytes(config, found, layout, pace),
+        memory,
+        disk,
     )
     _check_room(plan)
     return plan
 
 
-def _pace(config: Config, codec: Codec) -> CoordinatorSpec:
-    actors, envs_each = _actors(config)
+def _replay_plan(config: Config, codec: Codec, actors: int, envs_each: int) -> ReplayPlan:
     turn_steps, shards = config.actors.sync_every_steps, config.replay.shards
     if turn_steps == "auto":
         # A stack's overlap is stored with every chunk, so longer runs of steps pay.
@@ -144,18 +156,9 @@ def _pace(config: Config, codec: Codec) -> CoordinatorSpec:
     batches = config.learner.batches_per_call
     if batches == "auto":
         batches = max(1, min(64, CALL_BYTES // _batch_bytes(codec, config.learner.batch_size)))
-    return CoordinatorSpec(
-        actors,
-        envs_each,
-        turn_steps,
-        math.ceil(actors / ACTORS_PER_SHARD) if shards == "auto" else shards,
-        config.learner.batch_size,
-        batches,
-        config.replay,
-        config.eval,
-        config.stop,
-        actor_evaluates=config.env.exclusive,
-    )
+    if shards == "auto":
+        shards = math.ceil(actors / ACTORS_PER_SHARD)
+    return ReplayPlan(config.replay, shards, turn_steps, config.learner.batch_size, batches)
 
 
 def _actors(config: Config) -> tuple[int, int]:
@@ -174,12 +177,12 @@ def _actors(config: Config) -> tuple[int, int]:
     return count, math.ceil(total / count) if each == "auto" else each
 
 
-def _threads(config: Config, pace: CoordinatorSpec, footprint: Footprint) -> int:
+def _threads(config: Config, actors: int, footprint: Footprint) -> int:
     if config.learner.threads != "auto":
         return config.learner.threads
     if footprint.multiplications * config.learner.batch_size < 5 * devices.LARGE_UPDATE:
         return 1
-    return max(1, min(8, machine.cores() - (pace.actors if config.runtime == "ray" else 0)))
+    return max(1, min(8, machine.cores() - (actors if config.runtime == "ray" else 0)))
 
 
 def _batch_bytes(codec: Codec, batch_size: int) -> int:
@@ -196,7 +199,7 @@ def _packed_keys(config: Config, codec: Codec) -> frozenset[str]:
 
 
 def _replay_bytes(
-    config: Config, env: Probe, layout: ChunkLayout, pace: CoordinatorSpec
+    env: Probe, layout: ChunkLayout, pace: ReplayPlan, envs_each: int
 ) -> tuple[int, int]:
     """Memory and disk. Compression is measured on the frames that the probe saw."""
     plain, packed = float(BYTES_PER_ROW), 0.0
@@ -207,9 +210,9 @@ def _replay_bytes(
         else:
             plain += frames[0].nbytes
     overlap = (layout.n_step or 1) + layout.stack - 1
-    capacity = config.replay.capacity
-    rows = capacity * (1 + overlap / math.ceil(pace.turn_steps / pace.envs_each + overlap / 8))
-    on_disk = int(rows * packed) if config.replay.storage == "disk" else 0
+    capacity = pace.settings.capacity
+    rows = capacity * (1 + overlap / math.ceil(pace.turn_steps / envs_each))
+    on_disk = int(rows * packed) if pace.settings.storage == "disk" else 0
     return int(capacity * BYTES_PER_SLOT + rows * (plain + packed)) - on_disk, on_disk
 
 

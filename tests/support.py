@@ -39,7 +39,10 @@ QUICK = {
 
 
 def words(settings):
-    return [f"{key}={json.dumps(value, ensure_ascii=False).strip(chr(34))}" for key, value in settings.items()]
+    return [
+        f"{key}={json.dumps(value, ensure_ascii=False).strip(chr(34))}"
+        for key, value in settings.items()
+    ]
 
 
 def distrl_command(*arguments, **options):

@@ -169,3 +169,25 @@ class Faulty(Counter):
             self.child.terminate()
             self.child.wait(5)
         self.note("closed")
+
+
+class Bowl(Match):
+    """One step, which pays 2 + case − ½ (a − best)ᵀ P (a − best), for a from −1 to 1."""
+
+    P = np.array([[2.0, 1.2], [1.2, 1.5]])
+    BEST = np.array([[0.4, -0.3], [-0.5, 0.2], [0.0, 0.5]])
+
+    def __init__(
+        self, observation_space=None, show=int, low=(-1, -1), high=(1, 1), best=None, scale=1
+    ):
+        actions = spaces.Box(np.float32(low), np.float32(high))
+        best = self.BEST if best is None else np.array([best] * 3)
+        super().__init__(observation_space or spaces.Discrete(3), show, actions, best)
+        self.scale = scale
+
+    def step(self, action):
+        space = self.action_space
+        assert space.contains(action), action
+        offset = 2 * (action - self.answers[self.case]) / (space.high - space.low)
+        reward = 2 + self.case - offset @ self.P @ offset / 2
+        return self.show(self.case), self.scale * reward, True, False, {}

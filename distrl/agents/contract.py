@@ -20,6 +20,7 @@ from distrl.envs.codec import Codec
 from distrl.envs.records import Position
 from distrl.networks.encoders import Tensors
 from distrl.replay.diet import Diet
+from distrl.replay.episodes import Episodes
 
 CPU = torch.device("cpu")
 
@@ -73,7 +74,7 @@ class Model(Protocol):
         """[B, actions], with −inf where the mask forbids."""
 
     def observe(self, observation: Tensors) -> None:
-        """Updates the running normalisation. The learner calls it before it updates."""
+        """Updates the running normalisation. The learner calls it with all that it samples."""
 
     def publish(self) -> dict[str, Array]:
         """Copies of the arrays that changed since the last call; at first, of all."""
@@ -101,8 +102,7 @@ class Explorer(Protocol):
 
 
 class Trainer(Protocol):
-    def update(self, batch: Batch, env_steps: int) -> Tensor:
-        """One update from the replay. Returns each item's error, without waiting for the device."""
+    """An agent's is a `ReplayTrainer` or an `EpisodeTrainer`, as its diet says."""
 
     def metrics(self) -> dict[str, float]:
         """Of the latest update."""
@@ -111,6 +111,16 @@ class Trainer(Protocol):
         """All but the model."""
 
     def load_state_dict(self, state: State) -> None: ...
+
+
+class ReplayTrainer(Trainer, Protocol):
+    def update(self, batch: Batch, env_steps: int) -> Tensor:
+        """One update. Returns each item's error, without waiting for the device."""
+
+
+class EpisodeTrainer(Trainer, Protocol):
+    def learn(self, episodes: Episodes, env_steps: int) -> None:
+        """One update from a round of whole episodes."""
 
 
 class Agent(Protocol):

@@ -83,9 +83,8 @@ class Streams(nn.ModuleList):
 
 class QModel(NeuralModel[QNetwork]):
     def q_values(self, observation: Observation) -> Array:
-        with torch.inference_mode():
-            tensors = self.tensors(observation)
-            return masked(self.network.forward(tensors), tensors).cpu().numpy()
+        q = self.outputs(observation)
+        return np.where(observation[MASK], q, -np.inf) if MASK in observation else q
 
     def greedy(self, observation: Observation) -> Array:
         return np.asarray(self.q_values(observation).argmax(axis=1))

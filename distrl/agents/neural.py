@@ -38,6 +38,10 @@ class NeuralModel(Generic[N]):
     def tensors(self, observation: Observation) -> Tensors:
         return {key: devices.as_tensor(array).to(self.device) for key, array in observation.items()}
 
+    def outputs(self, observation: Observation) -> Array:
+        with torch.inference_mode():
+            return self.network.forward(self.tensors(observation)).cpu().numpy()
+
     def observe(self, observation: Tensors) -> None:
         self.network.encoder.observe(observation)
 

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so `--help` is quick."""
 
+import gc
 import os
 import sys
 
@@ -24,6 +25,8 @@ app.command("status")(status.command)
 
 
 def main() -> None:
+    # Collecting garbage at the usual rate takes a sixth of the time of importing torch.
+    gc.set_threshold(50_000)
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")

@@ -60,6 +60,8 @@ def parse(text: str, origin: str) -> Document:
         problem = f"{error.problem}. Check its quotes, brackets and indentation"
         if "\t" in "".join(text.splitlines()[mark.line : mark.line + 1]):
             problem = "YAML allows no tab here. Use spaces"
+        elif "\N{NO-BREAK SPACE}" in text:
+            problem = "a no-break space, here or above, is no space to YAML. Type a plain one"
         raise InputError(f"{origin}, line {mark.line + 1}: {problem}.") from None
     except (YAMLError, ValueError, TypeError, AssertionError) as error:
         raise InputError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None

@@ -86,7 +86,9 @@ class Image(Input):
         self._scale = part.scale
 
     def forward(self, values: Tensor) -> Tensor:
-        image = values.flatten(1, 2).to(torch.float32, memory_format=torch.channels_last, copy=True)
+        # Reordering is quicker while the values are bytes.
+        ordered = values.flatten(1, 2).contiguous(memory_format=torch.channels_last)
+        image = ordered.to(torch.float32, copy=True)
         return image if math.isclose(self._scale, 1) else image.mul_(self._scale)
 
 

@@ -30,10 +30,12 @@ class Optimizer:
         self.gradient_norm = flat.values.new_zeros(())
         """Of the latest step, before clipping."""
 
-    def backward(self, loss: Tensor) -> None:
-        """Sets `gradient` by autograd."""
+    def backward(self, loss: Tensor, add: bool = False) -> None:
+        """Sets `gradient` by autograd, or adds to it."""
         gradients = torch.autograd.grad(loss, self._flat.parameters, materialize_grads=True)
-        torch._foreach_copy_(list(self.gradients.values()), gradients)
+        (torch._foreach_add_ if add else torch._foreach_copy_)(
+            list(self.gradients.values()), gradients
+        )
 
     def step(self, lr: float) -> None:
         """Descends `gradient`."""

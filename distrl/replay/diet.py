@@ -7,11 +7,23 @@ from distrl.replay.chunk import ReturnRule
 
 
 @dataclass(frozen=True)
+class Rounds:
+    """Whole episodes, each played on one version of the weights, and learned from once."""
+
+    steps: int
+    """The fewest in a round."""
+    max_lag: int
+    """How many rounds actors may be ahead of the learner."""
+
+
+@dataclass(frozen=True)
 class Diet:
     rule: ReturnRule
+    rounds: Rounds | None = None
+    """If set, it learns from the queue, and otherwise from the replay."""
 
 
-def rule_of(settings: AgentSettings, n_step: int) -> ReturnRule:
+def rule_of(settings: AgentSettings, n_step: int = 1) -> ReturnRule:
     return ReturnRule(
         settings.gamma,
         n_step,

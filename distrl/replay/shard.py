@@ -12,7 +12,6 @@ from distrl.errors import RunError
 from distrl.replay.chunk import Chunk, ReturnRule, stack_rows
 from distrl.replay.samples import Keys, PriorityUpdate, Sample, ShardStatus
 from distrl.replay.storage import Storage
-from distrl.replay.tree import SumTree
 
 _SLOT = np.dtype([("row", "i8"), ("reward", "f4"), ("discount", "f4"), ("length", "u2")])
 BYTES_PER_SLOT = _SLOT.itemsize + 10
@@ -37,6 +36,9 @@ class Shard:
     """Holds the latest `capacity` transitions. Transition number s lives in slot s mod capacity."""
 
     def __init__(self, spec: ShardSpec) -> None:
+        # Imported here, so that the driver and the coordinator start without numba.
+        from distrl.replay.tree import SumTree
+
         self.spec = spec
         self._rng = seeds.stream(spec.seed, seeds.Role.SHARD, spec.index, spec.restart)
         self._storage = Storage(spec.capacity * 3 // 2 + 1024, spec.folder)

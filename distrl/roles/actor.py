@@ -53,16 +53,18 @@ class Actor:
         self.explorer = spec.agent.explorer(model, spec.envs, acting_rng)
         self._follower = Follower(model.receive, store)
         self._writer = ChunkWriter(spec.layout, spec.envs, index, restart)
-        self._exclusive = spec.recipe.source.settings.exclusive
+        self.plays_whole_episodes = bool(
+            spec.recipe.source.settings.exclusive or spec.agent.diet.rounds
+        )
+        """If so, a turn begins with a reset, and must not be cut short but to stop the run."""
         self.envs = spec.recipe.open(
-            spec.envs, env_rng, actor_index=index, must_end=self._exclusive, stopwatch=stopwatch
+            spec.envs,
+            env_rng,
+            actor_index=index,
+            must_end=self.plays_whole_episodes,
+            stopwatch=stopwatch,
         )
         self._in_episodes = False
-
-    @property
-    def plays_whole_episodes(self) -> bool:
-        """If so, a turn begins with a reset, and must not be cut short but to stop the run."""
-        return self._exclusive
 
     def play(self, turn: Turn, interrupted: Interrupted) -> TurnReport:
         started = time.perf_counter()
@@ -115,12 +117,15 @@ class Actor:
 
     def _report(self, steps: int, episodes: list[Episode], started: float) -> TurnReport:
         chunk, shard = self._writer.flush(), None
-        if chunk is not None:
+        if chunk is not None and not self._spec.agent.diet.rounds:
             errors = first_errors(chunk, self._spec.agent.diet.rule)
             priorities = np.abs(errors) + self._spec.priority_epsilon
             shard = self._insert(dataclasses.replace(chunk, columns={}), priorities)
+            chunk = None
         seconds = time.perf_counter() - started
-        return TurnReport(self._index, steps, episodes, self._follower.version, seconds, shard)
+        return TurnReport(
+            self._index, steps, episodes, self._follower.version, seconds, shard, chunk
+        )
 
 
 def first_errors(chunk: Chunk, rule: ReturnRule) -> Array:

@@ -1,18 +1,18 @@
 """The coordinator: decides who may work next, and counts what was done.
 
-It holds the run's one rate limiter and the handles of the newest weights. It stands beside the
-learner, so that the learner's work does not grow with the actors. No data passes through it, and
-no method waits: `None` in place of a job means "not yet".
+It holds the run's one rate limiter, or its queue, and the handles of the newest weights. It stands
+beside the learner, so that the learner's work does not grow with the actors. No method waits:
+`None` in place of a job means "not yet".
 """
 
+import math
 import time
 from dataclasses import dataclass
 
 from distrl.arrays import State
-from distrl.config.settings import EvalSettings, ReplaySettings, StopSettings
+from distrl.config.settings import EvalSettings, StopSettings
 from distrl.envs.records import Position
-from distrl.replay.limiter import RateLimiter
-from distrl.replay.samples import ShardStatus
+from distrl.replay.diet import Rounds
 from distrl.roles.messages import (
     Evaluation,
     EvaluationReport,
@@ -24,6 +24,7 @@ from distrl.roles.messages import (
     Turn,
     TurnReport,
 )
+from distrl.roles.pace import Pace, ReplayPace, ReplayPlan, RoundPace
 from distrl.roles.scores import Means, Scores
 from distrl.roles.weights import Weights
 
@@ -35,33 +36,30 @@ CURVE_POINTS = 200
 class CoordinatorSpec:
     actors: int
     envs_each: int
-    turn_steps: int
-    shards: int
-    batch_size: int
-    batches_per_call: int
-    replay: ReplaySettings
+    pace: ReplayPlan | Rounds
     eval: EvalSettings
     stop: StopSettings
     actor_evaluates: bool = False
+
+    @property
+    def shards(self) -> int:
+        return self.pace.shards if isinstance(self.pace, ReplayPlan) else 0
 
 
 class Coordinator:
     def __init__(self, spec: CoordinatorSpec) -> None:
         self._spec = spec
-        self.limiter = RateLimiter(
-            spec.replay.samples_per_insert,
-            spec.batch_size * spec.batches_per_call,
-            spec.turn_steps,
-            spec.actors,
+        self.pace: Pace = (
+            RoundPace(spec.pace, spec.actors)
+            if isinstance(spec.pace, Rounds)
+            else ReplayPace(spec.pace, spec.actors)
         )
         self._scores, self._means = Scores(spec.eval), Means()
         self._metrics: list[Metric] = []
-        self._shards = [ShardStatus(index, 0, 0, 0.0, 0, 0) for index in range(spec.shards)]
         self._weights: Weights | None = None
         self._env_steps = self._episodes = self._logged_steps = 0
         self._policy_lag: float | None = None
         self._busy = dict.fromkeys(("actors", "replay", "learner", "evaluator"), 0.0)
-        self._open_turns: dict[int, int] = {}
         self._open_lessons = 0
         self._evaluated: Evaluation | None = None
         self._began: float | None = None
@@ -79,28 +77,19 @@ class Coordinator:
                 return evaluation
         if self.stop_reason:
             return Stop.STOP
-        under_way, steps = sum(self._open_turns.values()), spec.turn_steps
-        if spec.stop.steps is not None:
-            steps = min(steps, spec.stop.steps - self._env_steps - under_way)
-        if self._weights is None or steps <= 0 or not self.limiter.may_step(under_way + steps):
+        steps_left = (spec.stop.steps or math.inf) - self._env_steps
+        if self._weights is None or not (steps := self.pace.open_turn(actor, steps_left)):
             return None
-        self._open_turns[actor] = steps
         first_env, total_envs = actor * spec.envs_each, spec.actors * spec.envs_each
         position = Position(self._env_steps, self._episodes, first_env, total_envs)
         return Turn(steps, self._weights, position)
 
     def finish_turn(self, report: TurnReport) -> None:
-        assert self._weights is not None or not report.steps
-        self._open_turns.pop(report.actor, None)
+        self.pace.close_turn(report)
         self._env_steps += report.steps
         self._episodes += len(report.episodes)
         self._busy["actors"] += report.seconds / self._spec.actors
-        self.limiter.stepped(report.steps)
-        self._note_shards([report.shard] if report.shard else [])
-        inserted = sum(shard.inserted for shard in self._shards)
-        if not self.limiter.started and inserted >= max(1, self._spec.replay.warmup):
-            self.limiter.start()
-            self._warmed_up = (self._env_steps, self._seconds())
+        self._note_warmth()
         if self._weights is not None:
             self._means.add({"policy_lag": self._weights.version - report.version}, report.steps)
             if report.episodes:
@@ -114,22 +103,21 @@ class Coordinator:
     def next_lesson(self) -> Lesson | Stop | None:
         if self.stop_reason:
             return Stop.STOP
-        if not (batches := self._batches_allowed()):
-            return None
-        self.limiter.sampled(batches * self._spec.batch_size)
-        self._open_lessons += 1
-        return Lesson(batches, [shard.mass for shard in self._shards], self._env_steps)
+        lesson = self.pace.open_lesson(self._env_steps)
+        self._open_lessons += lesson is not None
+        return lesson
 
     def start(self, report: LessonReport) -> None:
         """Takes the learner's first weights. The run's clock starts here."""
         self._weights, self._began = report.weights, time.monotonic()
+        self._note_warmth()
 
     def finish_lesson(self, report: LessonReport) -> None:
         self._open_lessons -= 1
         self._weights = report.weights
         self._busy["learner"] += report.seconds
         self._busy["replay"] += report.fetch_seconds
-        self._note_shards(report.shards)
+        self.pace.close_lesson(report)
         self._means.add({f"learner/{name}": value for name, value in report.metrics.items()})
         self._check_budgets()
 
@@ -175,7 +163,7 @@ class Coordinator:
             score=self._scores.score,
             best_score=self._scores.best_score,
             policy_lag=self._policy_lag,
-            shards=list(self._shards),
+            shards=list(self.pace.shards),
             busy=dict(self._busy),
             metrics=metrics,
             latest=self._weights,
@@ -198,14 +186,9 @@ class Coordinator:
     def _seconds(self) -> float:
         return 0.0 if self._began is None else time.monotonic() - self._began
 
-    def _batches_allowed(self) -> int:
-        size = self._spec.batch_size
-        return self.limiter.samples_allowed(self._spec.batches_per_call * size) // size
-
-    def _note_shards(self, reported: list[ShardStatus]) -> None:
-        for status in reported:
-            if status.inserted >= self._shards[status.shard].inserted:
-                self._shards[status.shard] = status
+    def _note_warmth(self) -> None:
+        if self._warmed_up is None and self.pace.is_warm:
+            self._warmed_up = (self._env_steps, self._seconds())
 
     def _check_budgets(self) -> None:
         stop, score = self._spec.stop, self._scores.score
@@ -215,11 +198,12 @@ class Coordinator:
             self.stop("stop.episodes", hurried=False)
         elif stop.seconds is not None and self._seconds() >= stop.seconds:
             self.stop("stop.seconds", hurried=False)
-        elif stop.steps is not None and self._env_steps >= stop.steps and not self._open_turns:
-            # The learner first makes the updates that it owes, so their number never varies.
-            owes = self._open_lessons or self._batches_allowed()
-            if not owes or self._spec.replay.samples_per_insert is None:
-                self.stop("stop.steps", hurried=False)
+        elif stop.steps is not None and self._env_steps >= stop.steps and self._is_settled():
+            self.stop("stop.steps", hurried=False)
+
+    def _is_settled(self) -> bool:
+        """The learner makes all the updates that it owes, so their number never varies."""
+        return not (self.pace.open_turns or self.pace.owes_lesson)
 
     def _log_means(self) -> None:
         means = self._means.take()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from distrl.envs.records import Episode, Position
+from distrl.replay.chunk import Chunk
 from distrl.replay.samples import ShardStatus
 from distrl.roles.weights import Weights
 
@@ -39,14 +40,20 @@ class TurnReport:
     """Of the weights that it acted on."""
     seconds: float
     shard: ShardStatus | None = None
+    """Of the shard that took its chunk."""
+    chunk: Chunk | None = None
+    """Its chunk itself, if that is for the queue."""
 
 
 @dataclass(frozen=True)
 class Lesson:
-    batches: int
-    masses: list[float]
-    """Of each shard."""
     env_steps: int
+    batches: int = 0
+    """To draw from the replay."""
+    masses: list[float] = field(default_factory=list)
+    """Of each shard."""
+    chunks: list[Chunk] = field(default_factory=list)
+    """From the queue."""
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ class Summarizer:
             "score_metric": f"{source}/{config.eval.metric}",
             "policy_lag": now.policy_lag,
             "replay_size": sum(shard.size for shard in now.shards),
-            "replay_capacity": config.replay.capacity,
+            "replay_capacity": config.replay.capacity if now.shards else 0,
             "replay_bytes": sum(shard.nbytes for shard in now.shards),
             "bottleneck": self._bottleneck(),
             "restarts": 0,
@@ -73,7 +73,7 @@ class Summarizer:
             role: now.busy[role] - then.busy.get(role, 0.0)
             for role in ("learner", "replay", "actors")
         }
-        if self._config.replay.samples_per_insert is None:
+        if now.shards and self._config.replay.samples_per_insert is None:
             return "replay" if busy["replay"] > busy["learner"] else None
         return max(busy, key=busy.__getitem__)
 

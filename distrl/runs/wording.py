@@ -11,7 +11,7 @@ Curve = list[tuple[int, float]]
 """(env steps, score)."""
 
 _BOTTLENECKS = {
-    "learner": "the learner, so more actors cannot help. A lower replay.samples_per_insert would",
+    "learner": "the learner, so more actors cannot help",
     "actors": "the actors. More of them (actors.count) would help, given the cores",
     "replay": "the replay. More shards (replay.shards) would help, given the cores",
 }
@@ -51,6 +51,8 @@ def facts(summary: Summary) -> dict[str, str]:
         )
     if summary["updates"]:
         lines["bottleneck"] = _BOTTLENECKS.get(summary["bottleneck"], "none: each side runs free")
+        if summary["bottleneck"] == "learner" and summary["replay_capacity"]:
+            lines["bottleneck"] += ". A lower replay.samples_per_insert would"
     return lines
 
 

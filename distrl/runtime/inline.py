@@ -66,7 +66,7 @@ class Inline:
         lesson = coordinator.next_lesson()
         if isinstance(lesson, Lesson):
             coordinator.finish_lesson(
-                self.learner.learn(self.learner.fetch(lesson), self._stopping)
+                self.learner.learn(self.learner.feed.fetch(lesson), self._stopping)
             )
         if not coordinator.stop_reason:
             self._evaluate(coordinator.next_evaluation())

@@ -22,6 +22,8 @@ SECONDS_TO_START = 120.0
 SECONDS_TO_ANSWER = 30.0
 SECONDS_TO_STOP = 8.0
 """For roles to close their envs, when the run is interrupted or has failed."""
+NICENESS = {"learner": 0, "coordinator": 5, "replay": 5, "actor": 10, "evaluator": 15}
+"""When cores are short the learner goes first, since the others wait for it."""
 
 
 def run(plan: Plan, recorder: Recorder) -> None:
@@ -69,7 +71,7 @@ class Team:
         self._last_start = time.monotonic()
 
         gpus = plan.config.learner.gpu_fraction if plan.learner.device != "cpu" else 0
-        learner = self._spawn("learner", 0, ray_workers.LearnerProcess, num_gpus=gpus)
+        learner = self._spawn("learner", 0, ray_services.WorkerProcess, num_gpus=gpus)
         self._coordinator = coordinator = self._spawn(
             "coordinator",
             0,
@@ -82,11 +84,15 @@ class Team:
             shard = self._spawn("replay", index, ray_services.ShardProcess)
             self._calls[shard.handle.start.remote(plan.shard(index, recorder.path))] = shard
             shards.append(shard.handle)
-        self._calls[learner.handle.run.remote(plan.learner, coordinator, shards)] = learner
+        self._calls[
+            learner.handle.run.remote(ray_workers.learn, plan.learner, coordinator, shards)
+        ] = learner
         evaluation = plan.evaluator if plan.coordinator.actor_evaluates else None
         for index in range(plan.coordinator.actors):
-            actor = self._spawn("actor", index, ray_workers.ActorProcess)
-            call = actor.handle.run.remote(plan.actor, index, evaluation, coordinator, shards)
+            actor = self._spawn("actor", index, ray_services.WorkerProcess)
+            call = actor.handle.run.remote(
+                ray_workers.act, plan.actor, index, evaluation, coordinator, shards
+            )
             self._calls[call] = actor
         self._evaluator_to_start = plan.evaluator if plan.has_evaluator_process else None
 
@@ -135,13 +141,20 @@ class Team:
         """It starts last, since it would only take CPU time from the start of the others."""
         if (spec := self._evaluator_to_start) is not None:
             self._evaluator_to_start, self._last_start = None, time.monotonic()
-            evaluator = self._spawn("evaluator", 0, ray_workers.EvaluatorProcess)
-            self._calls[evaluator.handle.run.remote(spec, self._coordinator)] = evaluator
+            evaluator = self._spawn("evaluator", 0, ray_services.WorkerProcess)
+            self._calls[
+                evaluator.handle.run.remote(ray_workers.evaluate, spec, self._coordinator)
+            ] = evaluator
 
     def _spawn(self, role: str, index: int, kind: type, *arguments: Any, **options: Any) -> Member:
         handle = ray.remote(kind).options(num_cpus=1, **options).remote(*arguments)
         self._members.append(
-            Member(role, index, handle, handle.enter.remote(ray_start.usual_environment()))
+            Member(
+                role,
+                index,
+                handle,
+                handle.enter.remote(ray_start.usual_environment(), NICENESS[role]),
+            )
         )
         return self._members[-1]
 

@@ -1,7 +1,8 @@
-"""The processes that answer calls: the coordinator and the shards. They start without torch."""
+"""The classes of Ray's processes. None imports torch, so the coordinator and shards never do."""
 
 import asyncio
 import contextlib
+import gc
 import os
 import socket
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from distrl.arrays import Array
 from distrl.errors import DistrlError, RunError
 from distrl.replay.chunk import Chunk
 from distrl.replay.samples import PriorityUpdate, Sample, ShardStatus
+from distrl.replay.shard import Shard, ShardSpec
 from distrl.roles.coordinator import Coordinator, CoordinatorSpec
 from distrl.roles.messages import (
     Evaluation,
@@ -32,11 +34,10 @@ Job = TypeVar("Job")
 
 
 class RoleProcess:
-    niceness = 5
-    """When cores are short the learner goes first, since all others wait for it."""
-
-    def enter(self, environment: dict[str, str | None]) -> tuple[int, str]:
+    def enter(self, environment: dict[str, str | None], niceness: int) -> tuple[int, str]:
         """The first call to every process. Returns its pid and node."""
+        # Collecting garbage at the usual rate takes a sixth of the time of importing torch.
+        gc.set_threshold(50_000)
         for name, value in environment.items():
             if value is None:
                 os.environ.pop(name, None)
@@ -45,8 +46,14 @@ class RoleProcess:
         # On Linux each thread has its own niceness.
         for thread in [0, *(thread.id for thread in psutil.Process().threads() if psutil.LINUX)]:
             with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, thread, self.niceness)
+                os.setpriority(os.PRIO_PROCESS, thread, niceness)
         return os.getpid(), socket.gethostname()
+
+
+class WorkerProcess(RoleProcess):
+    def run(self, loop: Callable[..., None], *arguments: Any) -> None:
+        """`loop` is one of `ray_workers`. Receiving it is what imports torch."""
+        loop(*arguments)
 
 
 class CoordinatorProcess(RoleProcess):
@@ -119,10 +126,7 @@ class CoordinatorProcess(RoleProcess):
 
 
 class ShardProcess(RoleProcess):
-    def start(self, spec: Any) -> None:
-        # Imported here, so that the coordinator starts without numba.
-        from distrl.replay.shard import Shard
-
+    def start(self, spec: ShardSpec) -> None:
         self._shard = Shard(spec)
 
     def insert(self, chunk: Chunk, priorities: Array) -> ShardStatus:

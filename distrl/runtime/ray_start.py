@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from distrl import machine
 from distrl.errors import InputError, RunError
 from distrl.runtime import reaper, signals
 
@@ -32,6 +33,9 @@ _THRIFTY = {
     # Nobody reads these, and at thousands of calls a second they cost.
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
+    # glibc would hand an update's tensors back to the kernel, and fault them in for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**27),
     # Each role sets its own.
     "RAY_worker_niceness": "0",
     # Ray's own libraries would each start a thread for every core.
@@ -89,6 +93,8 @@ def _init(ray: Any, scratch: Path, cpus: int, gpus: int, store_bytes: int) -> No
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
     private = _QUIET | _THRIFTY | {"HOME": str(scratch), "RAY_TMPDIR": str(scratch)}
+    # While Ray waits for its agents, cores are free to start several processes.
+    private["RAY_worker_maximum_startup_concurrency"] = str(max(4, machine.cores()))
     private["PYTHONPATH"] = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
     # Ray's processes inherit the block, so a signal to the whole group reaches only the driver.
     with signals.blocked(), signals.handlers_restored(), _environment(private):

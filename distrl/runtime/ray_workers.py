@@ -1,4 +1,4 @@
-"""The processes that loop over jobs: the actors, the learner and the evaluator."""
+"""What the actors, the evaluator and the learner do on Ray: loop over their jobs."""
 
 import contextlib
 import functools
@@ -17,9 +17,9 @@ from distrl.replay.chunk import Chunk
 from distrl.replay.samples import PriorityUpdate, Sample, ShardStatus, shard_for
 from distrl.roles.actor import Actor, ActorSpec
 from distrl.roles.evaluator import Evaluator, EvaluatorSpec
-from distrl.roles.learner import Learner, LearnerSpec, Material
+from distrl.roles.feed import Material
+from distrl.roles.learner import Learner, LearnerSpec
 from distrl.roles.messages import Evaluation, EvaluationReport, Interrupted, Stop, Turn, TurnReport
-from distrl.runtime.ray_services import RoleProcess
 from distrl.runtime.watchdog import watching
 
 LONGEST_TURN = 1.0
@@ -54,74 +54,64 @@ class Pulse:
         return self._stopping
 
 
-class ActorProcess(RoleProcess):
-    niceness = 10
+def act(
+    spec: ActorSpec,
+    index: int,
+    evaluation: EvaluatorSpec | None,
+    coordinator: Handle,
+    shards: list[Handle],
+) -> None:
+    """With `evaluation`, it also evaluates, on the same env."""
 
-    def run(
-        self,
-        spec: ActorSpec,
-        index: int,
-        evaluation: EvaluatorSpec | None,
-        coordinator: Handle,
-        shards: list[Handle],
-    ) -> None:
-        """With `evaluation`, it also evaluates, on the same env."""
+    def insert(chunk: Chunk, priorities: Array) -> ShardStatus:
+        shard = shards[shard_for(chunk.id, len(shards))]
+        status: ShardStatus = ray.get(shard.insert.remote(chunk, priorities))
+        return status
 
-        def insert(chunk: Chunk, priorities: Array) -> ShardStatus:
-            shard = shards[shard_for(chunk.id, len(shards))]
-            status: ShardStatus = ray.get(shard.insert.remote(chunk, priorities))
-            return status
-
-        _host_envs()
-        timeout, store = spec.recipe.source.settings.step_timeout_seconds, ObjectStore()
-        with (
-            watching(timeout, coordinator.fail.remote) as stopwatch,
-            contextlib.closing(Actor(spec, index, store, insert, stopwatch)) as actor,
-        ):
-            evaluator = evaluation and Evaluator(evaluation, store, stopwatch, actor.envs)
-            stopping, hurried = Pulse(coordinator), Pulse(coordinator, hurried=True)
-            report: TurnReport | EvaluationReport | None = None
-            while (job := ray.get(coordinator.next_turn.remote(index, report))) is not Stop.STOP:
-                if isinstance(job, Turn):
-                    whole = actor.plays_whole_episodes
-                    report = actor.play(job, stopping if whole else _after(LONGEST_TURN))
-                else:
-                    report = evaluator.evaluate(job, hurried) if job and evaluator else None
-            ray.get(coordinator.report.remote(actor.finish()))
+    _host_envs()
+    timeout, store = spec.recipe.source.settings.step_timeout_seconds, ObjectStore()
+    with (
+        watching(timeout, coordinator.fail.remote) as stopwatch,
+        contextlib.closing(Actor(spec, index, store, insert, stopwatch)) as actor,
+    ):
+        evaluator = evaluation and Evaluator(evaluation, store, stopwatch, actor.envs)
+        stopping, hurried = Pulse(coordinator), Pulse(coordinator, hurried=True)
+        report: TurnReport | EvaluationReport | None = None
+        while (job := ray.get(coordinator.next_turn.remote(index, report))) is not Stop.STOP:
+            if isinstance(job, Turn):
+                whole = actor.plays_whole_episodes
+                report = actor.play(job, stopping if whole else _after(LONGEST_TURN))
+            else:
+                report = evaluator.evaluate(job, hurried) if job and evaluator else None
+        ray.get(coordinator.report.remote(actor.finish()))
 
 
-class EvaluatorProcess(RoleProcess):
-    niceness = 15
-
-    def run(self, spec: EvaluatorSpec, coordinator: Handle) -> None:
-        _host_envs()
-        timeout = spec.recipe.source.settings.step_timeout_seconds
-        with (
-            watching(timeout, coordinator.fail.remote) as stopwatch,
-            contextlib.closing(Evaluator(spec, ObjectStore(), stopwatch)) as evaluator,
-        ):
-            hurried, report = Pulse(coordinator, hurried=True), None
-            while (job := ray.get(coordinator.next_evaluation.remote(report))) is not Stop.STOP:
-                report = evaluator.evaluate(job, hurried) if isinstance(job, Evaluation) else None
+def evaluate(spec: EvaluatorSpec, coordinator: Handle) -> None:
+    _host_envs()
+    timeout = spec.recipe.source.settings.step_timeout_seconds
+    with (
+        watching(timeout, coordinator.fail.remote) as stopwatch,
+        contextlib.closing(Evaluator(spec, ObjectStore(), stopwatch)) as evaluator,
+    ):
+        hurried, report = Pulse(coordinator, hurried=True), None
+        while (job := ray.get(coordinator.next_evaluation.remote(report))) is not Stop.STOP:
+            report = evaluator.evaluate(job, hurried) if isinstance(job, Evaluation) else None
 
 
-class LearnerProcess(RoleProcess):
-    niceness = 0
+def learn(spec: LearnerSpec, coordinator: Handle, shards: list[Handle]) -> None:
+    def draw(counts: list[int], updates: list[list[PriorityUpdate]]) -> list[Sample]:
+        asked = zip(shards, counts, updates, strict=True)
+        return ray.get([shard.sample.remote(*request) for shard, *request in asked])
 
-    def run(self, spec: LearnerSpec, coordinator: Handle, shards: list[Handle]) -> None:
-        def draw(counts: list[int], updates: list[list[PriorityUpdate]]) -> list[Sample]:
-            asked = zip(shards, counts, updates, strict=True)
-            return ray.get([shard.sample.remote(*request) for shard, *request in asked])
-
-        torch.set_num_threads(spec.threads)
-        learner = Learner(spec, ObjectStore(), draw)
-        reported = coordinator.start.remote(learner.start())
-        prefetcher, stopping = Prefetcher(learner, coordinator), Pulse(coordinator)
-        while (material := prefetcher.take()) is not None:
-            report = learner.learn(material, stopping)
-            ray.get(reported)
-            reported = coordinator.report.remote(report)
+    torch.set_num_threads(spec.threads)
+    learner = Learner(spec, ObjectStore(), draw)
+    reported = coordinator.start.remote(learner.start())
+    prefetcher, stopping = Prefetcher(learner, coordinator), Pulse(coordinator)
+    while (material := prefetcher.take()) is not None:
+        report = learner.learn(material, stopping)
         ray.get(reported)
+        reported = coordinator.report.remote(report)
+    ray.get(reported)
 
 
 class Prefetcher:
@@ -143,7 +133,7 @@ class Prefetcher:
         try:
             while (lesson := ray.get(coordinator.next_lesson.remote())) is not Stop.STOP:
                 if lesson is not None:
-                    self._ready.put(learner.fetch(lesson))
+                    self._ready.put(learner.feed.fetch(lesson))
                     # Fetching further ahead would only make the priorities staler.
                     self._ready.join()
         except Exception as error:

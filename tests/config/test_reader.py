@@ -97,6 +97,7 @@ def test_a_file_is_read_however_it_was_saved(data):
         ("agent.tau: null", r"never move"),
         ("agent.name: dqm", r"dqm is not an agent.*line 2.*Did you mean dqn"),
         ("env: CartPole-v1", r"env is a group of settings.*env.id"),
+        ("seed:\xa01\nrun_dir: a", "no-break space"),
         ("seed: [1", r"maze.yaml, line \d"),
         ("seed: !!python/object/apply:os.getpid []", r"line 2"),
     ],

@@ -49,7 +49,7 @@ def test_every_layout_is_recognised_and_learned(train, shape, dtype, stored):
         "stop.steps": 200,
         "learner.batch_size": 8,
         "replay.samples_per_insert": 3,
-        "learner.lr": 5e-4,
+        "learner.lr": 5e-4 if np.prod(shape) > 5000 else 5e-3,
     }
     assert solves(train(settings | {"agent.epsilon": 1}, env), env)
 

@@ -313,9 +313,12 @@ def test_a_notebook_defines_an_env_trains_restarts_and_plays(tmp_path):
     _, live, shown = run_in_new_kernel(
         define, f"run = distrl.train('dqn', {settings}, env=Doors)", "run"
     )
-    for (output,) in (live, shown):
+    for outputs in (live, shown):
+        assert [output.get("text") for output in outputs] == [None]
+        output = outputs[0]
         assert all(
             part in output.data["text/html"] for part in ("finished", "<polyline", "&lt;b&gt;run")
         )
-    play = "policy = distrl.load_policy('<b>run', env=Doors)\nenv = policy.make_env()\nenv.step(policy.act(env.reset()[0]))[1]"
+    play = "policy = distrl.load_policy('<b>run', env=Doors)\nenv = policy.make_env()\n"
+    play += "env.step(policy.act(env.reset()[0]))[1]"
     assert run_in_new_kernel(define, play)[1][0].data["text/plain"] == "2"

@@ -84,7 +84,8 @@ def test_every_space_is_learned_and_the_policy_acts_in_a_new_process(train):
         expected[name] = list(tiny.Match(*case).answers)
         assert answers(run, name) == expected[name], name
     code = (
-        f"import json, sys; sys.path.insert(0, {str(ROOT)!r}); from tests.envs.test_spaces import *;"
+        f"import json, sys; sys.path.insert(0, {str(ROOT)!r});"
+        "from tests.envs.test_spaces import *;"
         "print(json.dumps({name: answers(name + '/last.safetensors', name) for name in CASES}))"
     )
     assert (
@@ -188,6 +189,14 @@ class Stuck(tiny.Counter):
         (lambda: tiny.Match(Box(0, 1, (3,)), lambda k: None), "not an array of numbers"),
         (lambda: tiny.Match(Discrete(3), lambda k: 3), "holds 3, which is outside"),
         (lambda: tiny.Match(Dict(a=Discrete(3)), lambda k: {"b": k}), "no part `a`"),
+        (
+            lambda: tiny.Match(Discrete(3), int, Box(0, np.float32([1, np.inf]))),
+            "dimension 1 runs.*finite bounds",
+        ),
+        (
+            lambda: tiny.Match(Discrete(3), int, Box(-3.4e38, 3.4e38, (1,))),
+            "dimension 0 runs.*finite bounds",
+        ),
         (FourValues, "expected 5, got 4.*old gym.*terminated, truncated"),
         (lambda: gym.wrappers.TimeLimit(FourValues(), 5), "expected 5, got 4.*old gym"),
         (BareReset, "'seed'.*old gym"),

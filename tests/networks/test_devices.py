@@ -69,7 +69,8 @@ def learner_script(*arguments):
     script = str(ROOT / "scripts/bench/learner.py")
     code = (
         "import runpy, sys; sys.modules.update(ray=None, gymnasium=None);"
-        f"sys.argv = {[script, *arguments, '--seconds', '0.1']}; runpy.run_path({script!r}, run_name='__main__')"
+        f"sys.argv = {[script, *arguments, '--seconds', '0.1']};"
+        f"runpy.run_path({script!r}, run_name='__main__')"
     )
     return subprocess.check_output(
         [sys.executable, "-c", code], text=True, timeout=200

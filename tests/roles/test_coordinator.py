@@ -6,6 +6,7 @@ import pytest
 
 from distrl.config.settings import EvalSettings, ReplaySettings, StopSettings
 from distrl.envs.records import Episode
+from distrl.replay.diet import Rounds
 from distrl.replay.samples import ShardStatus
 from distrl.roles.coordinator import Coordinator, CoordinatorSpec
 from distrl.roles.messages import (
@@ -17,14 +18,14 @@ from distrl.roles.messages import (
     Turn,
     TurnReport,
 )
+from distrl.roles.pace import ReplayPlan
 from distrl.roles.weights import Weights
 
 
-def started(actors=1, shards=1, ratio=8, warmup=100, every=None, **stop):
+def started(actors=1, shards=1, ratio=8, warmup=100, every=None, rounds=None, **stop):
     replay = ReplaySettings(samples_per_insert=ratio, warmup=warmup)
-    spec = CoordinatorSpec(
-        actors, 1, 50, shards, 32, 4, replay, EvalSettings(every_steps=every), StopSettings(**stop)
-    )
+    pace = rounds or ReplayPlan(replay, shards, turn_steps=50, batch_size=32, batches_per_call=4)
+    spec = CoordinatorSpec(actors, 1, pace, EvalSettings(every_steps=every), StopSettings(**stop))
     coordinator = Coordinator(spec)
     coordinator.start(LessonReport(Weights()))
     return coordinator
@@ -55,8 +56,8 @@ def test_the_ratio_holds_whichever_side_is_slow(actors, shards, step_seconds, up
         else:
             inserted[role % shards] += job.steps
             coordinator.finish_turn(report(job.steps, inserted[role % shards], role, role % shards))
-        if coordinator.limiter.started:
-            assert 0 <= coordinator.limiter.balance <= coordinator.limiter.slack
+        if coordinator.pace.limiter.started:
+            assert 0 <= coordinator.pace.limiter.balance <= coordinator.pace.limiter.slack
     assert sum(inserted) == 20_000
     assert updates == 8 * (20_000 - 100) // 32
 
@@ -68,7 +69,7 @@ def test_one_item_short_of_the_warm_up_only_actors_move():
     assert isinstance(coordinator.next_turn(0), Turn)
     coordinator.finish_turn(report(1, inserted=100))
     coordinator.finish_turn(report(4, inserted=104))
-    assert coordinator.next_lesson() == Lesson(1, [1.0], 5005)
+    assert coordinator.next_lesson() == Lesson(5005, 1, [1.0])
 
 
 def test_policy_lag_is_the_updates_made_since_the_weights_acted_on():
@@ -100,3 +101,24 @@ def test_the_best_weights_are_those_that_were_evaluated_and_the_last_are_evaluat
     coordinator.stop("stop.steps", hurried=False)
     assert coordinator.next_evaluation() == Evaluation(Weights(2), 34)
     assert coordinator.next_evaluation() is Stop.STOP
+
+
+@pytest.mark.parametrize("lag", [0, 2])
+def test_rounds_wait_for_a_late_actor_and_bound_the_lag(lag):
+    coordinator = started(actors=2, rounds=Rounds(steps=10, max_lag=lag))
+
+    def deliver(actor, name):
+        coordinator.finish_turn(TurnReport(actor, 5, [], 0, 0.0, chunk=name))
+
+    assert coordinator.next_turn(0).steps == 5
+    quick = 0
+    while coordinator.next_turn(1):
+        deliver(1, f"quick {quick}")
+        quick += 1
+    assert quick == 2 * (lag + 1) - 1
+    assert coordinator.next_lesson() is None
+    deliver(0, "late")
+    assert coordinator.next_lesson().chunks == ["quick 0", "late"]
+    assert coordinator.next_turn(0) is None
+    coordinator.finish_lesson(LessonReport(Weights(1)))
+    assert coordinator.next_turn(0).weights.version == 1

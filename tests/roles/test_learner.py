@@ -46,14 +46,14 @@ def test_beta_follows_its_schedule(tmp_path):
     smallest = []
 
     def watch(system):
-        fetch = system.learner.fetch
+        fetch = system.learner.feed.fetch
 
         def watched(lesson):
             material = fetch(lesson)
-            smallest.append((lesson.env_steps, float(material.batches[0].weight.min())))
+            smallest.append((lesson.env_steps, float(material.drawn.batches[0].weight.min())))
             return material
 
-        system.learner.fetch = watched
+        system.learner.feed.fetch = watched
 
     run_inline(
         tmp_path, {"replay.beta": {"start": 1, "end": 0, "steps": 700}}, tiny.Noise, before=watch

@@ -1,0 +1,40 @@
+"""Whole episodes, as the learner gets them from the queue."""
+
+import numpy as np
+
+from distrl.arrays import MASK, Array, Observation
+from distrl.replay.chunk import Chunk, ReturnRule, stack_rows
+
+
+class Episodes:
+    """The rows of several chunks, end to end. Each episode ends in a row that is not `stepped`."""
+
+    def __init__(self, chunks: list[Chunk], rule: ReturnRule, stack: int) -> None:
+        self._gamma, self._stack = rule.gamma, stack
+        self.stepped = np.concatenate([chunk.stepped for chunk in chunks])
+        self.action = np.concatenate([chunk.action for chunk in chunks])
+        self.columns = _joined([chunk.columns for chunk in chunks])
+        self._frames = _joined([chunk.plain_frames() for chunk in chunks])
+        self._ages = np.concatenate([chunk.ages() for chunk in chunks])
+        self._rewards = np.concatenate([rule.rewards(chunk) for chunk in chunks])
+        self._terminals = np.concatenate([rule.terminals(chunk) for chunk in chunks])
+
+    def observation(self, rows: Array) -> Observation:
+        stacks = stack_rows(rows, self._ages[rows], self._stack)
+        return {
+            key: frames[rows if key == MASK else stacks] for key, frames in self._frames.items()
+        }
+
+    def returns(self, values: Array) -> Array:
+        """Each row's discounted return. A truncated episode goes on with its last row's value."""
+        additions = np.where(self.stepped, self._rewards, values).tolist()
+        carries = (self._gamma * (self.stepped & ~self._terminals)).tolist()
+        returns, following = [], 0.0
+        for addition, carry in zip(reversed(additions), reversed(carries), strict=True):
+            following = addition + carry * following
+            returns.append(following)
+        return np.array(returns[::-1])
+
+
+def _joined(tables: list[dict[str, Array]]) -> dict[str, Array]:
+    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}

@@ -1,0 +1,156 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import distrl
+from distrl.agents.contract import TAKEN, Batch, Blueprint
+from distrl.agents.naf import Naf, NafSettings, naf_q
+from distrl.agents.temporal import TemporalTrainer
+from distrl.config.settings import LearnerSettings, NetworkSettings
+from distrl.envs.codec import Bounds, Codec, Part
+from distrl.envs.records import Position
+from distrl.errors import InputError
+from tests import tiny
+from tests.support import curve
+
+SETTLE = {
+    "agent.noise_scale": 0.6,
+    "stop.steps": 6000,
+    "learner.lr": {"start": 1e-2, "end": 1e-4, "steps": 6000},
+}
+
+
+def make_agent(actions=2, **settings):
+    bounds = Bounds((actions,), "float32", (-1.0,) * actions, (1.0,) * actions)
+    codec = Codec((Part((), "vector", (5,), "float32"),), bounds)
+    return Naf(
+        Blueprint(NafSettings(name="naf", **settings), NetworkSettings(hidden=[16, 20]), codec)
+    )
+
+
+def make_batch(actions):
+    now, then = ({"observation": torch.randn(8, 1, 5)} for _ in range(2))
+    return Batch(
+        now, then, 2 * torch.rand(8, actions) - 1, torch.randn(8), torch.rand(8), torch.rand(8)
+    )
+
+
+def test_q_by_hand_takes_the_matrix_product():
+    lower, mean = torch.tensor([[[1.0, 0.0], [2.0, 3.0]]]), torch.tensor([[0.5, 0.0]])
+    # L·Lᵀ is [[1, 2], [2, 13]], and the offset (−1, 1).
+    assert (
+        naf_q(torch.tensor([7.0]), mean, lower, torch.tensor([[-0.5, 1.0]])).item()
+        == 7 - (1 - 4 + 13) / 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("actions", "loss"), list(itertools.product([1, 2, 4], ["huber", "squared"]))
+)
+def test_the_fused_gradient_is_autograds(actions, loss):
+    agent, batch, results = make_agent(actions, loss=loss), make_batch(actions), []
+    for fuse in (True, False):
+        torch.manual_seed(0)
+        model = agent.model()
+        model.flat.trained += 0.2 * torch.randn_like(model.flat.trained) * (model.flat.trained != 0)
+        trainer = TemporalTrainer(model, agent, agent.settings, LearnerSettings(batch_size=8), fuse)
+        results.append((trainer.update(batch, 0), trainer.optimizer.gradient))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+def test_the_target_is_the_reward_and_the_discounted_value():
+    agent, batch = make_agent(), make_batch(2)
+    online, target = agent.model(), agent.model()
+    on_mean = batch._replace(
+        action=torch.tensor(
+            online.greedy({"observation": batch.observation["observation"].numpy()})
+        )
+    )
+    value, next_value = (
+        online.network(batch.observation)[:, 0],
+        target.network(batch.next_observation)[:, 0],
+    )
+    error, _ = agent.error(online.network, target.network, on_mean)
+    torch.testing.assert_close(error, value - batch.reward - batch.discount * next_value)
+
+
+def test_d2rl_gives_the_observation_to_layers_two_to_four():
+    layers = make_agent(body="d2rl").model().network.layers
+    assert [(layer.in_features, layer.out_features) for layer in layers] == [
+        (5, 16),
+        (21, 20),
+        (25, 20),
+        (25, 20),
+    ]
+
+
+def noises(kind, steps=4000):
+    """[steps, 2 envs, 2] of noise over its scale, and L. The second env always starts anew."""
+    agent = make_agent(
+        noise=kind, noise_scale={"start": 1, "end": 0.01, "steps": 10}, ou_theta=0.25
+    )
+    model = agent.model()
+    model.network.head.bias.data[-1] = 1.5
+    explorer = agent.explorer(model, 2, np.random.default_rng(0))
+    explorer.follow(Position(10, 0, 0, 2))
+    observation = {"observation": np.zeros((2, 1, 5), np.float32)}
+    decisions = [explorer.act(observation, np.array([False, True])) for _ in range(steps)]
+    value, mean, lower = model.network.split(torch.tensor(model.outputs(observation)))
+    action, columns = decisions[0]
+    assert columns[TAKEN] == pytest.approx(
+        naf_q(value, mean, lower, torch.tensor(action)).numpy(), abs=1e-6
+    )
+    return (np.array([one.action for one in decisions]) - mean.numpy()) / 0.01, lower[0].numpy()
+
+
+def test_gaussian_noise_is_independent():
+    assert np.cov(noises("gaussian")[0][:, 0].T) == pytest.approx(np.eye(2), abs=0.07)
+
+
+def test_ou_noise_remembers_within_an_episode_only():
+    noise = noises("ou")[0][..., 0]
+    memory = [np.corrcoef(noise[1:, env], noise[:-1, env])[0, 1] for env in (0, 1)]
+    assert memory == pytest.approx([0.75, 0], abs=0.05)
+
+
+def test_precision_noise_has_the_inverse_of_the_curvature_as_covariance():
+    noise, lower = noises("precision")
+    assert np.cov(noise[:, 0].T) == pytest.approx(np.linalg.inv(lower @ lower.T), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"agent.body": "d2rl", "replay.alpha": 0, "agent.loss": "squared"}]
+)
+def test_it_recovers_a_quadratic_with_coupled_actions(train, settings):
+    policy = distrl.load_policy(
+        train(SETTLE | settings | {"agent.reward_scale": 1}, tiny.Bowl, "naf")
+    )
+    model = policy._model
+    for case in range(3):
+        assert policy.value(case) == pytest.approx(2 + case, abs=0.02)
+        assert policy.act(case) == pytest.approx(tiny.Bowl.BEST[case], abs=0.03)
+        lower = model.network.split(torch.tensor(model.outputs(policy._encode(case, None))))[2][
+            0
+        ].numpy()
+        assert lower @ lower.T == pytest.approx(tiny.Bowl.P, abs=0.1)
+    with pytest.raises(InputError, match="for discrete actions"):
+        policy.q_values(0)
+
+
+def test_actions_are_scaled_once_to_each_dimensions_bounds(train):
+    bowl = {"low": [0, -5], "high": [1, 20], "best": [0.9, -2.5]}
+    run = train(SETTLE | {"env.kwargs": bowl, "agent.reward_scale": 1}, tiny.Bowl, "naf")
+    action = distrl.load_policy(run).act(0)
+    assert action.dtype == np.float32
+    assert (action - bowl["best"]) / [1, 25] == pytest.approx([0, 0], abs=0.02)
+
+
+@pytest.mark.parametrize("loss", ["huber", "squared"])
+def test_rewards_near_a_million_give_no_nan(train, loss):
+    run = train(
+        {"env.kwargs.scale": 5e5, "agent.loss": loss, "agent.reward_scale": 1}, tiny.Bowl, "naf"
+    )
+    assert np.isfinite(curve(run, "learner/loss")).all()
+    assert np.isfinite(distrl.load_policy(run).act(0)).all()
