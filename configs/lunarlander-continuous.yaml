@@ -5,9 +5,12 @@ extends: naf
 env:
   id: LunarLanderContinuous-v3
 agent:
-  tau: 0.02
+  gamma: 0.995
+  tau: 0.05
 network:
   hidden: [128, 128]
+learner:
+  lr: 2e-3
 eval:
   every_steps: 25_000
   episodes: 32

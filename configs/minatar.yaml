@@ -6,18 +6,22 @@ env:
   id: MinAtar/Breakout-v1
 agent:
   epsilon: ladder
-  tau: 0.01
+  n_step: 5
+  tau: 0.03
 network:
-  hidden: [128]
+  hidden: [64]
+actors:
+  envs_total: 32
 replay:
   capacity: 100_000
   warmup: 5000
   samples_per_insert: 4
 learner:
   batch_size: 64
-  lr: 5e-4
+  lr: 1e-3
 eval:
   every_steps: 25_000
-  episodes: 32
+  episodes: 64
 stop:
   steps: 1_000_000
+  score: 15

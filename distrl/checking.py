@@ -8,6 +8,7 @@ from distrl import machine, seeds
 from distrl.config.entries import Overrides, Source
 from distrl.envs.codec import Part
 from distrl.envs.probe import Trial, play_randomly
+from distrl.envs.watchdog import interrupting
 from distrl.networks.devices import torch_state
 from distrl.plan import Plan, make_plan
 from distrl.runs.wording import number
@@ -128,7 +129,10 @@ def _notes(findings: Findings) -> dict[str, str]:
 def _try(plan: Plan) -> tuple[Trial, bool]:
     """Makes one actor's envs, plays in them, and passes what they show through the network."""
     rng = seeds.stream(plan.config.seed, seeds.Role.PLAYER)
-    with contextlib.closing(plan.env.recipe.open(plan.actor.envs, rng)) as envs:
+    with (
+        interrupting(plan.config.step_timeout) as stopwatch,
+        contextlib.closing(plan.env.recipe.open(plan.actor.envs, rng, stopwatch=stopwatch)) as envs,
+    ):
         trial = play_randomly(envs, rng, TRIAL_EPISODES, TRIAL_SECONDS)
         with torch_state(threads=1, seed=plan.config.seed):
             plan.agent.model().greedy(envs.observation)

@@ -15,6 +15,7 @@ from distrl.envs import catalog
 from distrl.envs.codec import Codec
 from distrl.envs.probe import Probe, probe
 from distrl.envs.source import EnvSource
+from distrl.envs.watchdog import interrupting
 from distrl.errors import InputError
 from distrl.networks import devices
 from distrl.replay.frames import Blocks
@@ -69,6 +70,7 @@ class Plan:
         return pace.batches_per_call * _batch_bytes(self.env.recipe.codec, pace.batch_size)
 
     def shard(self, index: int, run_dir: Path) -> ShardSpec:
+        assert isinstance(self.coordinator.pace, ReplayPlan)
         replay, count = self.config.replay, self.coordinator.shards
         return ShardSpec(
             index,
@@ -77,6 +79,7 @@ class Plan:
             rule=self.agent.diet.rule,
             stack=self.env.recipe.codec.stack,
             seed=self.config.seed,
+            rows_each=_rows_each(self.actor.layout, self.coordinator.pace, self.actor.envs),
             folder=run_dir.absolute() / "replay" if replay.storage == "disk" else None,
         )
 
@@ -90,7 +93,8 @@ def make_plan(
         named = config.env.model_copy(update={"id": catalog.name_of(env)})
         config = config.model_copy(update={"env": named})
     device = devices.choose_device(config.learner.device)
-    found = probe(EnvSource(config.env, env), config.seed)
+    with interrupting(config.step_timeout) as stopwatch:
+        found = probe(EnvSource(config.env, env), config.seed, stopwatch)
     recipe, codec = found.recipe, found.recipe.codec
     blueprint = Blueprint(config.agent, config.network, codec)
     agent = agents.build(blueprint, recipe.source.name, found.action_space)
@@ -198,6 +202,12 @@ def _packed_keys(config: Config, codec: Codec) -> frozenset[str]:
     )
 
 
+def _rows_each(layout: ChunkLayout, pace: ReplayPlan, envs_each: int) -> float:
+    """Rows for each transition: its own, the overlap of chunks, and episodes' last observations."""
+    overlap = (layout.n_step or 1) + layout.stack - 1
+    return 1.05 + overlap / math.ceil(pace.turn_steps / envs_each)
+
+
 def _replay_bytes(
     env: Probe, layout: ChunkLayout, pace: ReplayPlan, envs_each: int
 ) -> tuple[int, int]:
@@ -209,9 +219,8 @@ def _replay_bytes(
             packed += Blocks.pack(frames).data.nbytes / len(frames)
         else:
             plain += frames[0].nbytes
-    overlap = (layout.n_step or 1) + layout.stack - 1
     capacity = pace.settings.capacity
-    rows = capacity * (1 + overlap / math.ceil(pace.turn_steps / envs_each))
+    rows = capacity * _rows_each(layout, pace, envs_each)
     on_disk = int(rows * packed) if pace.settings.storage == "disk" else 0
     return int(capacity * BYTES_PER_SLOT + rows * (plain + packed)) - on_disk, on_disk
 

@@ -48,6 +48,7 @@ def train(
         with signals.stop_requests(recorder.request_stop):
             try:
                 run(plan, recorder)
+                recorder.require_score()
             except KeyboardInterrupt:
                 recorder.request_stop("SIGINT")
             except BaseException as error:

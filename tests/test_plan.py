@@ -6,6 +6,8 @@ import torch
 from distrl import machine
 from distrl.errors import InputError
 from distrl.plan import make_plan
+from tests import tiny
+from tests.support import QUICK, run_inline
 
 
 @pytest.mark.parametrize(("cores", "actors"), [(1, 1), (2, 1), (4, 2), (8, 4), (64, 16)])
@@ -86,3 +88,13 @@ def test_a_containers_limits_count(tmp_path, monkeypatch, membership, contents):
     assert (machine.cores(), machine.free_memory()) == (1, 1_000_000)
     with pytest.raises(InputError, match="977 KiB is free"):
         make_plan("cartpole", {"runtime": "inline"})
+
+
+def test_the_estimate_of_memory_is_close_to_what_a_full_replay_takes(tmp_path):
+    def env():
+        return tiny.Noise([500], longest=100)
+
+    settings = QUICK | {"replay.capacity": 20_000, "replay.samples_per_insert": 1e-9}
+    settings |= {"actors.sync_every_steps": "auto", "actors.envs_total": 16, "stop.steps": 30_000}
+    taken = run_inline(tmp_path, settings, env).shards[0].status().nbytes
+    assert make_plan("dqn", settings, env).replay_memory == pytest.approx(taken, rel=0.06)

@@ -1,8 +1,8 @@
 """Tiny envs whose values and best policies are known."""
 
 import os
+import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -137,9 +137,7 @@ class Faulty(Counter):
         super().__init__(((7,),))
         self.fault, self.at, self.seconds, self.steps = fault, at, seconds, 0
         self.diary = diary and Path(diary) / f"{os.getpid()}-{id(self)}-{time.monotonic_ns()}"
-        self.child = child and subprocess.Popen(
-            [sys.executable, "-c", "import time; time.sleep(600)"]
-        )
+        self.child = child and subprocess.Popen(["sleep", "600"])
         self.note(f"home {Path.home()}", f"child {self.child and self.child.pid}")
 
     def note(self, *lines):
@@ -166,7 +164,7 @@ class Faulty(Counter):
 
     def close(self):
         if self.child:
-            self.child.terminate()
+            self.child.send_signal(signal.SIGINT)
             self.child.wait(5)
         self.note("closed")
 

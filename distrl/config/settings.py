@@ -47,7 +47,8 @@ class EnvSettings(Section):
     exclusive: bool = False
     """Only one instance of the env ever exists, and it never waits within an episode."""
     step_timeout_seconds: Positive | None = 300.0
-    """The longest that a step or reset may take on Ray. `inline` waits, for a debugger's sake."""
+    """The longest that a step, reset or close may take; making the env gets 300 s more. `inline`
+    waits without limit, for a debugger's sake."""
 
 
 class AgentSettings(Section):
@@ -78,7 +79,7 @@ class NetworkSettings(Section):
     layer_norm: bool = True
     """Puts a LayerNorm before each hidden layer's ReLU."""
     normalize: bool = True
-    """Standardises vector observations by their running mean and deviation."""
+    """Standardises vectors and small grids by their running mean and deviation."""
 
     @field_validator("encoder")
     @classmethod
@@ -241,6 +242,10 @@ class Config(Section):
                 "actors.envs_each",
             )
         return self
+
+    @property
+    def step_timeout(self) -> float | None:
+        return self.env.step_timeout_seconds if self.runtime == "ray" else None
 
     def saved(self) -> dict[str, Any]:
         """The settings as plain values, without those that say where one run took place."""

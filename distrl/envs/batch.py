@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,8 @@ from distrl.arrays import MASK, Array, Observation
 from distrl.envs.codec import Codec
 from distrl.envs.records import Episode, Outcome
 from distrl.envs.source import EnvSource
-from distrl.envs.steppers import Loop, Native, Raw, Stepper, Stopwatch
+from distrl.envs.steppers import Loop, Native, Raw, Stepper
+from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
 from distrl.errors import RunError
 
 
@@ -39,10 +39,9 @@ class EnvRecipe:
         with contextlib.ExitStack() as unless_all_are_made:
             envs = []
             for index in range(count):
-                stopwatch.since = time.monotonic()
-                envs.append(self.source.make(actor_index, index, must_end=must_end))
+                with stopwatch.timing(SECONDS_TO_MAKE):
+                    envs.append(self.source.make(actor_index, index, must_end=must_end))
                 unless_all_are_made.callback(envs[-1].close)
-            stopwatch.since = None
             unless_all_are_made.pop_all()
         return EnvBatch(Loop(envs, self.codec, stopwatch), self.codec, count, rng)
 
@@ -129,8 +128,9 @@ class EnvBatch:
 
 def _numbers(info: dict[str, Any]) -> dict[str, float]:
     numbers = (int, float, np.integer, np.floating, np.bool_)
+    # `score` and `length` are the episode's own.
     return {
-        str(key): float(value)
+        f"info_{key}" if key in ("score", "length") else str(key): float(value)
         for key, value in info.items()
         if isinstance(value, numbers) and math.isfinite(value)
     }

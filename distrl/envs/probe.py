@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
-from distrl import seeds
+from distrl import seeds, usercode
 from distrl.arrays import MASK, Observation
 from distrl.envs import steppers
 from distrl.envs.batch import EnvBatch, EnvRecipe
@@ -15,7 +15,8 @@ from distrl.envs.codec import Choices, Codec
 from distrl.envs.records import Episode
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.spaces import action_codec, observation_parts
-from distrl.envs.steppers import Loop, Stopwatch
+from distrl.envs.steppers import Loop
+from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
 
 
 @dataclass(frozen=True)
@@ -37,24 +38,28 @@ class Trial:
     episodes: list[Episode]
 
 
-def probe(source: EnvSource, seed: int) -> Probe:
+def probe(source: EnvSource, seed: int, stopwatch: Stopwatch | None = None) -> Probe:
     """Makes one env, takes a few random steps in it, and closes it."""
     rng = seeds.stream(seed, seeds.Role.PLAYER)
-    env = source.make()
+    stopwatch = stopwatch or Stopwatch()
+    with stopwatch.timing(SECONDS_TO_MAKE):
+        env = source.make()
     try:
         parts = observation_parts(env.observation_space, source.settings.image_layout)
         actions = action_codec(env.action_space)
         try:
-            _, info = steppers.reset(env, seeds.draw_seed(rng))
+            with stopwatch.timing():
+                _, info = steppers.reset(env, seeds.draw_seed(rng))
         except Exception as error:
             raise steppers.explain(error, "reset") from None
         masked = source.settings.use_action_mask and isinstance(actions, Choices)
         codec = Codec(parts, actions, source.stack, _mask_source(env, info) if masked else None)
-        frames = _sample_frames(EnvBatch(Loop([env], codec, Stopwatch()), codec, 1, rng), rng)
+        frames = _sample_frames(EnvBatch(Loop([env], codec, stopwatch), codec, 1, rng), rng)
         shown = _brief(env.observation_space), _brief(env.action_space)
         return Probe(EnvRecipe(source, codec), *shown, source.has_limit(env), frames)
     finally:
-        env.close()
+        with stopwatch.timing(), usercode.running("closing the env"):
+            env.close()
 
 
 def play_randomly(envs: EnvBatch, rng: np.random.Generator, episodes: int, seconds: float) -> Trial:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from typing import Any
+from typing import Any, SupportsIndex
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -35,6 +35,7 @@ class EnvSource:
             raise InputError("no env is set. Add env.id=CartPole-v1, or env.id=file.py:Class.")
         self.settings = settings
         self._maker = factory or catalog.find(str(settings.id))
+        self._is_importable = factory is None and ".py:" in str(settings.id)
         self.name = getattr(factory, "__name__", "the env") if factory else str(settings.id)
         self._game: atari.Game | None = None
         if isinstance(self._maker, EnvSpec) and atari.is_atari(self._maker):
@@ -48,6 +49,14 @@ class EnvSource:
             self.stack = atari.STACK
         if screen and settings.resize == "auto":
             self._size = atari.SIZE
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Each process imports an env's file itself: its module may have another name there."""
+        return (
+            (EnvSource, (self.settings,))
+            if self._is_importable
+            else super().__reduce_ex__(protocol)
+        )
 
     @property
     def is_atari(self) -> bool:

@@ -16,13 +16,8 @@ from distrl import seeds, usercode
 from distrl.arrays import MASK, Array, Observation
 from distrl.envs.codec import Codec
 from distrl.envs.source import PORTING, Env
+from distrl.envs.watchdog import Stopwatch
 from distrl.errors import DistrlError, InputError
-
-
-class Stopwatch:
-    """When the call into an env that is now running began, for a watchdog to read."""
-
-    since: float | None = None
 
 
 class Raw(NamedTuple):
@@ -74,7 +69,7 @@ class Loop:
     def close(self) -> None:
         with usercode.running("closing the env"), contextlib.ExitStack() as all_of_them:
             for env in self._envs:
-                all_of_them.callback(env.close)
+                all_of_them.callback(self._stopwatch.timing()(env.close))
 
     def _call(self, index: int, action: Any, seed: int | None = None) -> tuple[float, bool, bool]:
         """Steps one env, or with no action resets it."""

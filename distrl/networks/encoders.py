@@ -11,13 +11,12 @@ from distrl import usercode
 from distrl.config.settings import NetworkSettings
 from distrl.envs.codec import Codec, Shape
 from distrl.errors import InputError
-from distrl.networks.inputs import Image, Input, input_for
+from distrl.networks.inputs import SMALLEST_PICTURE, Image, Input, input_for
 
 Tensors = dict[str, Tensor]
 Convolutions = list[tuple[int, int, int]]
 
 NATURE: Convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
-SMALLEST_FOR_NATURE = 36
 
 
 class Encoder(nn.Module):
@@ -117,7 +116,7 @@ def _choose(shape: Shape, settings: NetworkSettings) -> Convolutions:
     side = min(shape[1:])
     if settings.convolutions is not None:
         return settings.convolutions
-    if settings.encoder == "nature" or (settings.encoder == "auto" and side >= SMALLEST_FOR_NATURE):
+    if settings.encoder == "nature" or (settings.encoder == "auto" and side >= SMALLEST_PICTURE):
         return NATURE
     if settings.encoder == "flat" or side < 3:
         return []

@@ -9,6 +9,10 @@ from distrl.envs.codec import Part
 
 CLIP = 10.0
 """Normalised values are kept within this many deviations."""
+SMALLEST_PICTURE = 36
+"""The side from which an image is a picture, which the Nature CNN fits, and not a grid."""
+GRIDS_OBSERVED = 512
+"""Of a lesson's grids. Each gives a row for every cell, so these are plenty."""
 
 
 class Input(nn.Module):
@@ -33,26 +37,31 @@ class Vector(Input):
         return values.flatten(1).float()
 
 
-class NormalizedVector(Vector):
-    """Its statistics are buffers, so they travel with the weights and are saved with them."""
+class Standardizer(nn.Module):
+    """Standardises each column of the last axis by all the values that it has observed.
+
+    Its statistics are buffers, so they travel with the weights and are saved with them. The
+    deviation is kept, and not its reciprocal, which a soft update would take ages to bring down
+    from that of a constant column.
+    """
 
     count: Tensor
     mean: Tensor
     variance: Tensor
-    scale: Tensor
+    deviation: Tensor
 
-    def __init__(self, part: Part, stack: int) -> None:
-        super().__init__(part, stack)
+    def __init__(self, columns: int) -> None:
+        super().__init__()
         self.register_buffer("count", torch.zeros(()))
-        self.register_buffer("mean", torch.zeros(self.shape))
-        self.register_buffer("variance", torch.ones(self.shape))
-        self.register_buffer("scale", torch.ones(self.shape))
+        self.register_buffer("mean", torch.zeros(columns))
+        self.register_buffer("variance", torch.ones(columns))
+        self.register_buffer("deviation", torch.ones(columns))
 
     def forward(self, values: Tensor) -> Tensor:
-        return (values.flatten(1) - self.mean).mul_(self.scale).clamp_(-CLIP, CLIP)
+        return (values - self.mean).div_(self.deviation).clamp_(-CLIP, CLIP)
 
-    def observe(self, values: Tensor) -> None:
-        batch = values.flatten(1).double()
+    def observe(self, rows: Tensor) -> None:
+        batch = rows.double()
         mean = batch.mean(0)
         variance = (batch - mean).square_().mean(0)
         self.count += len(batch)
@@ -60,7 +69,19 @@ class NormalizedVector(Vector):
         self.variance.copy_((1 - share) * (self.variance + share * shift**2) + share * variance)
         self.mean += share * shift
         # The floor keeps a constant column's rounding errors from being blown up.
-        self.scale.copy_(1 / (self.variance.sqrt() + 1e-6 * self.mean.abs() + 1e-8))
+        self.deviation.copy_(self.variance.sqrt() + 1e-6 * self.mean.abs() + 1e-8)
+
+
+class NormalizedVector(Vector):
+    def __init__(self, part: Part, stack: int) -> None:
+        super().__init__(part, stack)
+        self.norm = Standardizer(self.shape[0])
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.norm.forward(values.flatten(1))
+
+    def observe(self, values: Tensor) -> None:
+        self.norm.observe(values.flatten(1))
 
 
 class OneHot(Input):
@@ -92,9 +113,27 @@ class Image(Input):
         return image if math.isclose(self._scale, 1) else image.mul_(self._scale)
 
 
+class NormalizedGrid(Image):
+    """A small image often holds codes far below its bound, so it is standardised."""
+
+    def __init__(self, part: Part, stack: int) -> None:
+        super().__init__(part, stack)
+        self.norm = Standardizer(self.shape[0])
+
+    def forward(self, values: Tensor) -> Tensor:
+        cells = super().forward(values).permute(0, 2, 3, 1)
+        return self.norm.forward(cells).permute(0, 3, 1, 2)
+
+    def observe(self, values: Tensor) -> None:
+        some = values[:: math.ceil(len(values) / GRIDS_OBSERVED)]
+        self.norm.observe(super().forward(some).permute(0, 2, 3, 1).flatten(0, 2))
+
+
 def input_for(part: Part, stack: int, normalize: bool) -> Input:
+    normalize = normalize and part.dtype != "bool"
     if part.kind == "category":
         return OneHot(part, stack)
-    if part.kind == "image":
-        return Image(part, stack)
-    return (NormalizedVector if normalize and part.dtype != "bool" else Vector)(part, stack)
+    if part.kind == "vector":
+        return (NormalizedVector if normalize else Vector)(part, stack)
+    is_grid = max(part.shape[1:]) < SMALLEST_PICTURE
+    return (NormalizedGrid if normalize and is_grid else Image)(part, stack)

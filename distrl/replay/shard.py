@@ -28,6 +28,8 @@ class ShardSpec:
     stack: int = 1
     seed: int = 0
     restart: int = 0
+    rows_each: float = 1.25
+    """The rows that a transition is expected to take. The storage grows if it takes more."""
     folder: Path | None = None
     """Where compressed frames go, if not into memory."""
 
@@ -41,7 +43,7 @@ class Shard:
 
         self.spec = spec
         self._rng = seeds.stream(spec.seed, seeds.Role.SHARD, spec.index, spec.restart)
-        self._storage = Storage(spec.capacity * 3 // 2 + 1024, spec.folder)
+        self._storage = Storage(int(spec.capacity * spec.rows_each) + 1024, spec.folder)
         self._tree = SumTree(spec.capacity)
         self._slots = np.empty(spec.capacity, _SLOT)
         self._inserted = 0

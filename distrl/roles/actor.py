@@ -12,7 +12,7 @@ from distrl.agents.contract import BEST, TAKEN, Agent
 from distrl.arrays import Array
 from distrl.envs.batch import EnvRecipe
 from distrl.envs.records import Episode, Outcome
-from distrl.envs.steppers import Stopwatch
+from distrl.envs.watchdog import Stopwatch
 from distrl.replay.chunk import Chunk, ReturnRule
 from distrl.replay.samples import ShardStatus
 from distrl.replay.writer import ChunkLayout, ChunkWriter

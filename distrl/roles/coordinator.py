@@ -191,8 +191,8 @@ class Coordinator:
             self._warmed_up = (self._env_steps, self._seconds())
 
     def _check_budgets(self) -> None:
-        stop, score = self._spec.stop, self._scores.score
-        if stop.score is not None and score is not None and score >= stop.score:
+        stop = self._spec.stop
+        if stop.score is not None and self._scores.reaches(stop.score):
             self.stop("stop.score")
         elif stop.episodes is not None and self._episodes >= stop.episodes:
             self.stop("stop.episodes", hurried=False)

@@ -11,7 +11,7 @@ from distrl.arrays import MASK
 from distrl.config.settings import EvalSettings
 from distrl.envs.batch import EnvBatch, EnvRecipe
 from distrl.envs.records import Episode
-from distrl.envs.steppers import Stopwatch
+from distrl.envs.watchdog import Stopwatch
 from distrl.roles.messages import Evaluation, EvaluationReport, Interrupted
 from distrl.roles.weights import Follower, Store
 

@@ -54,6 +54,11 @@ class Scores:
         self._scored(sum(map(self._metric, episodes)) / len(episodes), weights)
         return {f"eval/{name}": mean for name, mean in means.items()}
 
+    def reaches(self, mark: float) -> bool:
+        """The first training episodes to end are the shortest, so they alone prove nothing."""
+        settled = self._settings.every_steps or len(self._latest) == self._latest.maxlen
+        return bool(settled) and self.score is not None and self.score >= mark
+
     def take_new_best(self) -> Weights | None:
         best, self._new_best = self._new_best, None
         return best
@@ -88,12 +93,11 @@ class Scores:
     def _scored(self, score: float, weights: Weights | None) -> None:
         metric, known = self._settings.metric, ["score", *sorted(self._info_keys)]
         if metric not in known:
-            hint = (
-                did_you_mean(metric, known) or f" Put it there, or use one of: {', '.join(known)}."
-            )
-            raise InputError(
-                f"eval.metric is {metric}, which no episode's last info has held.{hint}"
-            )
+            if hint := did_you_mean(metric, known):
+                raise InputError(
+                    f"eval.metric is {metric}, which no episode's info has held.{hint}"
+                )
+            return  # It may be reported only on a success, and there has been none.
         self.score = score
         if self.best_score is None or score >= self.best_score:
             self.best_score, self._new_best = score, weights

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from distrl import files
 from distrl.config import yamltext
+from distrl.errors import InputError
 from distrl.plan import Plan
 from distrl.policy import BEST, LAST, save_policy
 from distrl.roles.messages import Snapshot
@@ -84,6 +85,15 @@ class Recorder:
         if not final:
             self._publish(summary)
             self._call_back(summary)
+
+    def require_score(self) -> None:
+        """A run that played to its budget, and never saw its metric, has no best policy."""
+        metric, latest = self._plan.config.eval.metric, self._summarizer.latest
+        if metric != "score" and latest.score is None and not self.stop_request:
+            raise InputError(
+                f"eval.metric is {metric}, which no episode's last info has held, so only the last "
+                "policy was kept. Give it at each episode's end, or set eval.metric=score."
+            )
 
     def close(self, error: BaseException | None = None) -> None:
         """Writes the last summary."""

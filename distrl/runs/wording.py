@@ -111,6 +111,8 @@ def _speed(summary: Summary) -> str:
 def _score(summary: Summary) -> str:
     waiting = "" if summary["episodes"] else "no episode has finished"
     if summary["score"] is None:
+        metric = summary["score_metric"].partition("/")[2]
+        waiting = waiting or ("" if metric == "score" else f"it needs info['{metric}']")
         return f"none yet ({waiting})" if waiting else "none yet"
     score = f"{number(summary['score'])} (best {number(summary['best_score'])})"
     return f"{score}; in training {waiting}" if waiting else score

@@ -5,7 +5,7 @@ import socket
 from contextlib import ExitStack
 
 from distrl.arrays import Array
-from distrl.envs.steppers import Stopwatch
+from distrl.envs.watchdog import Stopwatch
 from distrl.networks.devices import torch_state
 from distrl.plan import Plan
 from distrl.replay.chunk import Chunk
@@ -29,6 +29,7 @@ def run(plan: Plan, recorder: Recorder) -> None:
 class Inline:
     def __init__(self, plan: Plan, recorder: Recorder, cleanup: ExitStack) -> None:
         self._recorder, self._store = recorder, LocalStore()
+        self._exclusive = plan.config.env.exclusive
         self.coordinator = Coordinator(plan.coordinator)
         self.shards = [Shard(plan.shard(i, recorder.path)) for i in range(plan.coordinator.shards)]
         self.learner = Learner(plan.learner, self._store, self._draw)
@@ -60,7 +61,7 @@ class Inline:
         for index, actor in enumerate(self.actors):
             job = coordinator.next_turn(index)
             if isinstance(job, Turn):
-                coordinator.finish_turn(actor.play(job, self._stopping))
+                coordinator.finish_turn(actor.play(job, self._between_steps))
             else:
                 self._evaluate(job)
         lesson = coordinator.next_lesson()
@@ -74,13 +75,16 @@ class Inline:
     def _evaluate(self, job: Evaluation | Stop | None) -> None:
         if isinstance(job, Evaluation) and self.evaluator is not None:
             report = self.evaluator.evaluate(
-                job, lambda: self._stopping() and self.coordinator.hurried
+                job, lambda: self._between_steps() and self.coordinator.hurried
             )
             self.coordinator.finish_evaluation(report)
 
-    def _stopping(self) -> bool:
+    def _between_steps(self) -> bool:
+        return self._stopping(may_record=not self._exclusive)
+
+    def _stopping(self, may_record: bool = True) -> bool:
         """Does the driver's work, if it is due."""
-        if self._recorder.due:
+        if may_record and self._recorder.due:
             self._recorder.record(self.coordinator.snapshot(), self._store)
         if self._recorder.stop_request:
             self.coordinator.stop(self._recorder.stop_request)

@@ -1,6 +1,7 @@
 """Every role in a process of its own. The driver starts them, watches them and records."""
 
 import contextlib
+import dataclasses
 import os
 import socket
 import time
@@ -31,8 +32,11 @@ def run(plan: Plan, recorder: Recorder) -> None:
     recorder.processes = [Process("driver", 0, os.getpid(), socket.gethostname())]
     # Weights are held by each role and in flight, and samples while two lessons overlap.
     store_bytes = 2**28 + 12 * plan.footprint.nbytes + 4 * plan.call_bytes
-    gpus = int(plan.learner.device != "cpu")
-    with ray_start.private_ray(plan.processes, gpus, store_bytes) as logs:
+    kind, _, index = plan.learner.device.partition(":")
+    gpu = int(index or 0) if kind == "cuda" else None
+    # Ray shows the learner its GPU alone, as the first.
+    plan = dataclasses.replace(plan, learner=dataclasses.replace(plan.learner, device=kind))
+    with ray_start.private_ray(plan.processes, gpu, store_bytes) as logs:
         team = Team(plan, recorder, logs)
         try:
             team.supervise()
@@ -84,9 +88,8 @@ class Team:
             shard = self._spawn("replay", index, ray_services.ShardProcess)
             self._calls[shard.handle.start.remote(plan.shard(index, recorder.path))] = shard
             shards.append(shard.handle)
-        self._calls[
-            learner.handle.run.remote(ray_workers.learn, plan.learner, coordinator, shards)
-        ] = learner
+        call = learner.handle.run.remote(ray_workers.learn, plan.learner, coordinator, shards)
+        self._calls[call] = learner
         evaluation = plan.evaluator if plan.coordinator.actor_evaluates else None
         for index in range(plan.coordinator.actors):
             actor = self._spawn("actor", index, ray_services.WorkerProcess)
@@ -100,6 +103,8 @@ class Team:
         """Returns when the run is over. Raises if a role fails."""
         while self._calls and not self._recorder.stop_request:
             ended, _ = ray.wait(list(self._calls), timeout=0.2)
+            if self._recorder.stop_request:
+                break  # The signal may have hit an env's child too. That is no failure.
             self._note_starts()
             for call in ended:
                 self._result(call, self._calls.pop(call))

@@ -66,8 +66,11 @@ def usual_environment() -> dict[str, str | None]:
 
 
 @contextmanager
-def private_ray(cpus: int, gpus: int, store_bytes: int) -> Iterator[Path]:
-    """Runs Ray for the length of the block, and gives the folder of its logs."""
+def private_ray(cpus: int, gpu: int | None, store_bytes: int) -> Iterator[Path]:
+    """Runs Ray for the length of the block, and gives the folder of its logs.
+
+    `gpu` is the number, as torch counts here, of the one GPU that it may use.
+    """
     ray = import_ray()
     if ray.is_initialized() or not _IN_USE.acquire(blocking=False):
         raise InputError(
@@ -77,7 +80,7 @@ def private_ray(cpus: int, gpus: int, store_bytes: int) -> Iterator[Path]:
     try:
         with _scratch_folder() as scratch:
             try:
-                _init(ray, scratch, cpus, gpus, store_bytes)
+                _init(ray, scratch, cpus, gpu, store_bytes)
                 yield scratch / "session_latest" / "logs"
             finally:
                 with signals.blocked():
@@ -88,11 +91,14 @@ def private_ray(cpus: int, gpus: int, store_bytes: int) -> Iterator[Path]:
         _IN_USE.release()
 
 
-def _init(ray: Any, scratch: Path, cpus: int, gpus: int, store_bytes: int) -> None:
+def _init(ray: Any, scratch: Path, cpus: int, gpu: int | None, store_bytes: int) -> None:
     # This file, in the HOME of Ray's processes, is what skips the metadata requests.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
     private = _QUIET | _THRIFTY | {"HOME": str(scratch), "RAY_TMPDIR": str(scratch)}
+    if gpu is not None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        private["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
     # While Ray waits for its agents, cores are free to start several processes.
     private["RAY_worker_maximum_startup_concurrency"] = str(max(4, machine.cores()))
     private["PYTHONPATH"] = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
@@ -104,7 +110,7 @@ def _init(ray: Any, scratch: Path, cpus: int, gpus: int, store_bytes: int) -> No
                     address="local",
                     include_dashboard=False,
                     num_cpus=cpus,
-                    num_gpus=gpus,
+                    num_gpus=int(gpu is not None),
                     object_store_memory=store_bytes,
                     log_to_driver=False,
                     logging_level=logging.CRITICAL,

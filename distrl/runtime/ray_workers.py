@@ -13,6 +13,7 @@ import ray
 import torch
 
 from distrl.arrays import Array
+from distrl.envs.watchdog import watching
 from distrl.replay.chunk import Chunk
 from distrl.replay.samples import PriorityUpdate, Sample, ShardStatus, shard_for
 from distrl.roles.actor import Actor, ActorSpec
@@ -20,7 +21,7 @@ from distrl.roles.evaluator import Evaluator, EvaluatorSpec
 from distrl.roles.feed import Material
 from distrl.roles.learner import Learner, LearnerSpec
 from distrl.roles.messages import Evaluation, EvaluationReport, Interrupted, Stop, Turn, TurnReport
-from distrl.runtime.watchdog import watching
+from distrl.runtime.signals import SIGNALS
 
 LONGEST_TURN = 1.0
 """Seconds after which an actor sends what it has, so that a slow env's steps are soon learned."""
@@ -148,8 +149,9 @@ def _after(seconds: float) -> Interrupted:
 
 
 def _host_envs() -> None:
-    """This process goes on ignoring SIGTERM, but an env's children must be able to get it."""
+    """This process goes on ignoring SIGINT and SIGTERM, but an env's children must get them."""
     torch.set_num_threads(1)
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    for number in SIGNALS:
+        signal.signal(number, lambda *_: None)
+        os.register_at_fork(after_in_child=functools.partial(signal.signal, number, signal.SIG_DFL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)

@@ -112,7 +112,7 @@ def test_a_soft_step_moves_weights_and_buffers():
     before = trainer.target.state_dict()
     trainer.update(batch, 0)
     online = trainer.model.state_dict()
-    assert online["encoder.inputs.0.mean"].any()
+    assert online["encoder.inputs.0.norm.mean"].any()
     for name, after in trainer.target.state_dict().items():
         np.testing.assert_allclose(after, 0.75 * before[name] + 0.25 * online[name], atol=1e-6)
 
@@ -190,3 +190,13 @@ def test_truncation_bootstraps_and_termination_wins(train, env, settings, value)
     settings["learner.lr"] = {"start": 1e-2, "end": 1e-4, "steps": 3000}
     policy = distrl.load_policy(train(settings, tiny.Constant), last=True)
     assert policy.value(np.ones(3)) == pytest.approx(value, rel=0.02)
+
+
+def test_the_target_soon_reads_a_column_that_has_begun_to_vary_as_the_online_network_does():
+    trainer, batch = make_trainer(tau=0.02), make_batch()
+    zeros = {"observation": torch.zeros(8, 1, 5)}
+    for seen in (zeros, batch.observation):
+        trainer.model.observe(seen)
+        trainer.update(batch, 0)
+    read = [model.network.encoder(zeros) for model in (trainer.model, trainer.target)]
+    torch.testing.assert_close(*read, atol=1e-3, rtol=1e-3)

@@ -5,8 +5,10 @@ import json
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import cloudpickle
 import gymnasium as gym
 import nbclient
 import nbformat
@@ -322,3 +324,39 @@ def test_a_notebook_defines_an_env_trains_restarts_and_plays(tmp_path):
     play = "policy = distrl.load_policy('<b>run', env=Doors)\nenv = policy.make_env()\n"
     play += "env.step(policy.act(env.reset()[0]))[1]"
     assert run_in_new_kernel(define, play)[1][0].data["text/plain"] == "2"
+
+
+def test_a_metric_that_only_a_success_reports_may_come_late_but_not_never(train):
+    class Late(tiny.Counter):
+        def step(self, action):
+            *rest, _ = super().step(action)
+            return *rest, {"length": 99} | ({"won": True} if self.state[1] > 12 else {})
+
+    settings = {"eval.metric": "won", "eval.every_steps": 50, "eval.episodes": 2}
+    run = train(settings, Late)
+    assert run.summary["best_score"] > 0
+    assert (set(curve(run, "eval/length")), set(curve(run, "eval/info_length"))) == ({4}, {99})
+    with pytest.raises(InputError, match="won, which no episode"):
+        train(settings | {"stop.steps": 100, "run_dir": "never"}, Late)
+    assert distrl.load_policy("never").act([0, 0, 0]) in (0, 1)
+
+
+def test_a_file_named_like_a_standard_module_reaches_other_processes(files):
+    Path("a folder/doors.py").rename("a folder/queue.py")
+    sent = cloudpickle.dumps(make_plan("dqn", {"env.id": "a folder/queue.py:Doors"}).env.recipe)
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).source.make().step(1)[1])"
+    assert subprocess.check_output([sys.executable, "-c", code], input=sent, timeout=100) == b"2\n"
+
+
+@pytest.mark.parametrize("method", ["reset", "step", "close"])
+def test_an_env_that_hangs_when_first_tried_is_interrupted(method):
+    hanging = type("Hanging", (tiny.Counter,), {method: lambda *_, **__: time.sleep(600)})
+    with pytest.raises(RunError, match=r"(?s)within 0\.2 s.*time\.sleep"):
+        make_plan("dqn", {"env.step_timeout_seconds": 0.2}, hanging)
+
+
+def test_an_env_may_take_longer_to_make_than_to_step():
+    plan = make_plan(
+        "dqn", {"env.step_timeout_seconds": 0.2}, lambda: time.sleep(0.6) or tiny.Counter()
+    )
+    assert plan.env.action_space == "Discrete(2)"

@@ -25,3 +25,17 @@ def test_each_element_and_frame_is_one_hot_in_its_own_place():
     layer = input_for(Part((), "category", (2,), "uint8", (0, 0), (2, 3)), 2, normalize=True)
     values = torch.tensor([[[1, 0], [0, 2]]], dtype=torch.uint8)
     assert layer(values).tolist() == [[0, 1, 1, 0, 0, 1, 0, 0, 0, 1]]
+
+
+def test_a_grid_of_small_codes_is_standardised_by_channel_and_a_picture_only_scaled():
+    def prepared(side):
+        layer = input_for(
+            Part((), "image", (2, side, side), "uint8", channels="first", scale=1 / 255), 1, True
+        )
+        images = torch.randint(3, (50, 1, 2, side, side), dtype=torch.uint8)
+        images[:, :, 1] *= 100
+        layer.observe(images)
+        return layer(images)
+
+    torch.testing.assert_close(prepared(7).std((0, 2, 3)), torch.ones(2), atol=0.01, rtol=0)
+    torch.testing.assert_close(prepared(40).amax((0, 2, 3)), torch.tensor([2, 200]) / 255)

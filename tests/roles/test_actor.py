@@ -6,7 +6,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from distrl.envs.records import Position
-from distrl.envs.steppers import Stopwatch
+from distrl.envs.watchdog import Stopwatch
 from distrl.plan import make_plan
 from distrl.roles.actor import Actor
 from distrl.roles.messages import Turn
@@ -125,5 +125,5 @@ def test_actors_follow_the_learners_weights_and_buffers(tmp_path, favourite):
 
     system = run_inline(tmp_path, {"agent.epsilon": 0, "stop.steps": 400}, tiny.Noise, before=force)
     assert set(system.shards[0].sample(1000).fields["action"]) == {favourite}
-    normaliser = system.actors[0].explorer._model.network.encoder.inputs[0]
+    normaliser = system.actors[0].explorer._model.network.encoder.inputs[0].norm
     assert normaliser.mean.tolist() == pytest.approx([127.5] * 3, abs=20)

@@ -96,3 +96,21 @@ def test_a_run_is_never_overwritten(train):
     with pytest.raises(InputError, match="already holds a run"):
         train({"run_dir": "run", "seed": 1}, tiny.Counter)
     assert np.array_equal(before, weights(distrl.load_run("run")))
+
+
+def test_the_first_few_training_episodes_do_not_stop_a_run(train):
+    settings = {"stop.score": 1, "actors.sync_every_steps": 8}
+    assert train(settings, tiny.Counter).summary["episodes"] in range(100, 104)
+
+
+def test_the_driver_does_not_work_within_an_exclusive_envs_episode(train, monkeypatch):
+    monkeypatch.setattr("distrl.runs.recorder.SECONDS_BETWEEN_SNAPSHOTS", 0)
+    envs, places = [], set()
+
+    def env():
+        envs.append(tiny.Counter())
+        return envs[-1]
+
+    settings = {"env.exclusive": True, "stop.steps": 90, "eval.every_steps": 30, "eval.episodes": 1}
+    train(settings, env, callback=lambda _: places.add(int(envs[-1].state[2])))
+    assert places == {3}
