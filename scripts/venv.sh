@@ -16,7 +16,7 @@ find_python() {
 }
 
 # Written last, so an environment that is half made, outdated or moved is made again.
-stamp="$root $(cat "$root/requirements.lock" "$root/pyproject.toml" | cksum)"
+stamp="$root: $(cat "$root/requirements.lock" "$root/pyproject.toml" | cksum)"
 venv_is_ready() {
   [ -x "$venv/bin/python" ] && [ "$(cat "$venv/.ready" 2>/dev/null)" = "$stamp" ]
 }
@@ -29,7 +29,12 @@ make_venv() {
   "$python" -c 'import fcntl; fcntl.flock(9, fcntl.LOCK_EX)'
   if ! venv_is_ready; then
     echo "Making $venv. This takes a few minutes, once."
-    "$python" -m venv --clear "$venv"
+    # One that was whole, and has not moved, is only brought up to date.
+    if [[ -x "$venv/bin/python" && "$(cat "$venv/.ready" 2>/dev/null)" == "$root: "* ]]; then
+      rm "$venv/.ready"
+    else
+      "$python" -m venv --clear "$venv"
+    fi
     "$venv/bin/python" -m pip install --quiet --no-deps --requirement "$root/requirements.lock"
     # The lock leaves out what only some platforms need, such as the CUDA libraries of torch.
     "$venv/bin/python" -m pip install --quiet --editable "$root"

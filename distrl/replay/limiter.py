@@ -1,7 +1,5 @@
 """The one rate limiter of a run."""
 
-from distrl.arrays import State
-
 
 class RateLimiter:
     """Holds the replay ratio by making whichever side is ahead wait.
@@ -9,7 +7,8 @@ class RateLimiter:
     After `start`, the balance is ratio × steps − samples. The learner may take what the balance
     holds. An actor may begin a turn if the balance would stay within the slack once all turns
     under way are in. The slack has room for a sample call and two turns of every actor, so one
-    side can always move, and actors work while the learner does.
+    side can always move, and actors work while the learner does. It has no state to save: the
+    balance starts afresh with the roles.
     """
 
     def __init__(
@@ -45,13 +44,3 @@ class RateLimiter:
 
     def sampled(self, samples: int) -> None:
         self._samples += samples
-
-    def state_dict(self) -> State:
-        return {"started": self.started, "steps": self._steps, "samples": self._samples}
-
-    def load_state_dict(self, state: State) -> None:
-        self.started, self._steps, self._samples = (
-            state["started"],
-            state["steps"],
-            state["samples"],
-        )

@@ -83,8 +83,9 @@ def closing_lines(path: Path, summary: Summary) -> list[str]:
     """How the run ended, where it is, and what to type next."""
     shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     best = "" if summary["best_score"] is None else f" Best score: {number(summary['best_score'])}."
+    was = "was " if summary["status"] == "interrupted" else ""
     lines = [
-        f"The run {state(summary)}, after {summary['env_steps']:,} steps "
+        f"The run {was}{state(summary)}, after {summary['env_steps']:,} steps "
         f"in {duration(summary['seconds'])}.{best}",
         f"It is in {shown}",
     ]

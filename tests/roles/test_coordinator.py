@@ -122,3 +122,12 @@ def test_rounds_wait_for_a_late_actor_and_bound_the_lag(lag):
     assert coordinator.next_turn(0) is None
     coordinator.finish_lesson(LessonReport(Weights(1)))
     assert coordinator.next_turn(0).weights.version == 1
+
+
+def test_a_restored_coordinator_goes_on_counting():
+    first, second = started(), started()
+    first.finish_turn(TurnReport(0, 30, [Episode(0, 2.0, 3, {"won": 1})] * 10, 0, 0.0))
+    second.load_state_dict(first.state_dict())
+    assert second.state_dict() == first.state_dict()
+    assert second.next_turn(0).position[:2] == (30, 10)
+    assert second.snapshot().best_score == 2

@@ -1,0 +1,58 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import distrl
+from distrl.errors import InputError
+
+
+@pytest.fixture
+def file(train):
+    return train({"env.id": "CartPole-v1", "stop.steps": 300}).path / "last.safetensors"
+
+
+def rewrite(file, arrays=None, **changes):
+    with safe_open(file, "numpy") as opened:
+        header = json.loads(opened.metadata()["distrl"])
+    save_file(arrays or load_file(file), file, {"distrl": json.dumps(header | changes)})
+
+
+def test_a_file_is_complete_in_itself(file, tmp_path):
+    before = distrl.evaluate(file.parent, 5, seed=3)
+    moved = file.rename(tmp_path / "moved.safetensors")
+    assert distrl.evaluate(moved, 5, seed=3) == before != distrl.evaluate(moved, 5, seed=4)
+    policy = distrl.load_policy(moved)
+    observation, _ = policy.make_env().reset(seed=0)
+    q = policy.q_values(observation)
+    assert (policy.act(observation), policy.value(observation)) == (q.argmax(), q.max())
+    with pytest.raises(InputError, match=r"shape \(3,\), and should have \(4,\)"):
+        policy.act(np.zeros(3))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda file: file.write_bytes(file.read_bytes()[:-9]), "is damaged"),
+        (lambda file: save_file({"x": np.zeros(1)}, file), "not a distrl policy"),
+        (lambda file: rewrite(file, format_version=99), "Upgrade distrl"),
+        (lambda file: rewrite(file, codec={}), "damaged settings"),
+        (lambda file: rewrite(file, {"x": np.zeros(1)}), "do not fit"),
+    ],
+)
+def test_a_file_that_cannot_be_used_says_why(file, damage, message):
+    damage(file)
+    with pytest.raises(InputError, match=message):
+        distrl.load_policy(file)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [{"id": "os:getpid"}, {"id": "x.py"}, {"id": "CartPole-v1", "wrappers": [{"os.getpid": {}}]}],
+)
+def test_every_way_for_a_file_to_name_code_needs_trust(file, env):
+    rewrite(file, env=env)
+    with pytest.raises(InputError, match="--trust-code"):
+        distrl.load_policy(file).make_env()
