@@ -6,22 +6,18 @@ env:
   id: MinAtar/Breakout-v1
 agent:
   epsilon: ladder
-  n_step: 5
-  tau: 0.03
 network:
-  hidden: [64]
+  # On a CPU, plain layers learn from more samples than a convolution in the same time.
+  encoder: flat
 actors:
   envs_total: 32
 replay:
-  capacity: 100_000
   warmup: 5000
-  samples_per_insert: 4
 learner:
-  batch_size: 64
-  lr: 1e-3
+  lr: {start: 1e-3, end: 2e-4, steps: 400_000}
 eval:
   every_steps: 25_000
   episodes: 64
 stop:
   steps: 1_000_000
-  score: 15
+  score: 16
