@@ -49,9 +49,14 @@ _IN_USE = threading.Lock()
 
 
 def import_ray() -> Any:
-    with _environment(_QUIET | _THRIFTY):
-        import ray
-        from ray._private import ray_constants
+    disabled = logging.root.manager.disable
+    logging.disable(logging.INFO)  # In a notebook, the import itself logs advice.
+    try:
+        with _environment(_QUIET | _THRIFTY):
+            import ray
+            from ray._private import ray_constants
+    finally:
+        logging.disable(disabled)
     # Ray read the variable when it was first imported, which may have been before.
     ray_constants.ENABLE_RAY_CLUSTER = False
     return ray
@@ -99,6 +104,8 @@ def _init(ray: Any, scratch: Path, cpus: int, gpu: int | None, store_bytes: int)
     if gpu is not None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         private["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
+    # Ray sets this to its own debugger, which would outlast the run.
+    private["PYTHONBREAKPOINT"] = os.environ.get("PYTHONBREAKPOINT", "")
     # While Ray waits for its agents, cores are free to start several processes.
     private["RAY_worker_maximum_startup_concurrency"] = str(max(4, machine.cores()))
     private["PYTHONPATH"] = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)

@@ -84,13 +84,13 @@ def files():
 def test_every_form_of_id_takes_kwargs_and_wrappers(train, files, name):
     wrappers = [
         {f"{name.split(':')[0]}:Shift": {"by": 10}},
-        {"ClipReward": {"max_reward": 112.5}},
+        {"ClipReward": {"max_reward": 1.5}},
         "FlattenObservation",
     ]
     run = train(
-        {"env.id": name, "env.kwargs.bonus": 101, "env.wrappers": wrappers, "stop.steps": 800}
+        {"env.id": name, "env.kwargs.bonus": -10, "env.wrappers": wrappers, "stop.steps": 800}
     )
-    assert distrl.evaluate(run, 1).returns == [112.5]
+    assert distrl.evaluate(run, 1).returns == [1.5]
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from distrl.config.settings import AgentSettings, Config
+from distrl.replay.samples import ShardStatus
 from distrl.roles.messages import Snapshot
 from distrl.runs import wording
 from distrl.runs.display import sparkline
@@ -16,9 +17,10 @@ from tests.support import COMMAND, QUICK, words
 def summary_after(busy, episodes=3, **config):
     summarizer = Summarizer(Config(agent=AgentSettings(name=""), stop={"steps": 4000}, **config))
     busy = dict(zip(("actors", "replay", "learner"), busy, strict=True))
+    shards = [ShardStatus(0, 1000, 0, 1.0, 1000, 0)]
     summarizer.add(
         Snapshot(
-            1000, 40, episodes, 10, (200, 2), 10, None, None, 0, [], busy, [], None, None, None
+            1000, 40, episodes, 10, (200, 2), 10, None, None, 0, shards, busy, [], None, None, None
         )
     )
     return summarizer.summary("running")

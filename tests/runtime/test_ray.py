@@ -186,7 +186,11 @@ def test_python_trains_twice_on_envs_that_only_this_process_knows(train):
     class Local(tiny.Counter):
         pass
 
-    before = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM), os.environ["HOME"]
+    def process_state():
+        names = ("HOME", "PYTHONPATH", "PYTHONBREAKPOINT")
+        return [*map(signal.getsignal, (signal.SIGINT, signal.SIGTERM)), *map(os.getenv, names)]
+
+    before = process_state()
     for env in (Local, lambda: Local(ending="truncated")):
         run = train(
             {"runtime": "ray", "stop.steps": None},
@@ -195,9 +199,5 @@ def test_python_trains_twice_on_envs_that_only_this_process_knows(train):
         )
         assert run.summary["stop_reason"] == "callback"
         assert distrl.evaluate(run, 1, env=env).lengths == [3]
-    assert before == (
-        signal.getsignal(signal.SIGINT),
-        signal.getsignal(signal.SIGTERM),
-        os.environ["HOME"],
-    )
+    assert process_state() == before
     assert psutil.Process().children() == []
