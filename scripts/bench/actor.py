@@ -15,7 +15,7 @@ from harness import compare
 import distrl
 from distrl.plan import make_plan
 
-SECONDS = 10
+SECONDS = 7
 SETTINGS = {
     "replay.warmup": 10**5,
     "replay.capacity": 10**5,

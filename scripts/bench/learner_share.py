@@ -13,7 +13,7 @@ CONFIG = [*sys.argv[1:], "eval.every_steps=null", "stop.steps=null", "stop.score
 
 def ours() -> float:
     with tempfile.TemporaryDirectory() as folder:
-        distrl("train", *CONFIG, f"run_dir={folder}", "stop.seconds=15")
+        distrl("train", *CONFIG, f"run_dir={folder}", "stop.seconds=12")
         return distrl("status", folder, "--json")["updates_per_second"]
 
 
