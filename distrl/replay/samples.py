@@ -63,9 +63,13 @@ class Batches:
 
     def updates(self, priorities: Array) -> list[PriorityUpdate]:
         """Each shard's share of new priorities, for as many of the batches as were used."""
+        if self.order is None:
+            shard, restart, serial = self.keys[0]
+            return [
+                PriorityUpdate(Keys(shard, restart, serial[: priorities.size]), priorities.ravel())
+            ]
         by_sample = np.full(self.fields["weight"].size, np.nan)
-        places = slice(priorities.size) if self.order is None else self.order[: priorities.size]
-        by_sample[places] = priorities.ravel()
+        by_sample[self.order[: priorities.size]] = priorities.ravel()
         shares = np.split(by_sample, np.cumsum([len(keys.serial) for keys in self.keys[:-1]]))
         return [
             PriorityUpdate(keys._replace(serial=keys.serial[used]), share[used])

@@ -75,10 +75,13 @@ class Shard:
 
     def update(self, update: PriorityUpdate) -> None:
         """Sets new priorities. Those of transitions that are gone are dropped, and counted."""
-        keys, priorities = update
-        alive = (keys.serial >= self._inserted - self.size) & (keys.restart == self.spec.restart)
-        self._dropped_updates += len(alive) - int(np.count_nonzero(alive))
-        self._tree.set(keys.serial[alive] % self.spec.capacity, self._weights(priorities[alive]))
+        (_, restart, serial), priorities = update
+        oldest = self._inserted - self.size if restart == self.spec.restart else np.inf
+        if serial.min() < oldest:
+            alive = serial >= oldest
+            self._dropped_updates += len(alive) - int(np.count_nonzero(alive))
+            serial, priorities = serial[alive], priorities[alive]
+        self._tree.set(serial % self.spec.capacity, self._weights(priorities))
 
     def sample(self, count: int, updates: Iterable[PriorityUpdate] = ()) -> Sample:
         """Applies `updates`, then draws `count` transitions, each with chance pᵅ / Σpᵅ."""

@@ -21,13 +21,12 @@ class Ring:
     def __init__(self, size: int) -> None:
         self.start = self.end = 0
         self.columns: dict[Name, Array] = {}
-        self._size = size
+        self._size, self._row_bytes = size, 0
 
     @property
     def nbytes(self) -> int:
         """Rows that were never written take no memory."""
-        used = min(self.end, self._size)
-        return sum(used * column[0].nbytes for column in self.columns.values())
+        return min(self.end, self._size) * self._row_bytes
 
     def append(self, columns: dict[Name, Array], rows: int) -> None:
         if self.end + rows - self.start > self._size:
@@ -36,6 +35,7 @@ class Ring:
         for name, values in columns.items():
             if name not in self.columns:
                 self.columns[name] = np.empty((self._size, *values.shape[1:]), values.dtype)
+                self._row_bytes += values[0].nbytes
             self.columns[name][places] = values
         self.end += rows
 

@@ -58,21 +58,21 @@ def _set(nodes: Array, starts: Array, slots: Array, weights: Array) -> None:
 @numba.njit(cache=True, nogil=True)
 def _find(nodes: Array, starts: Array, targets: Array) -> Array:
     slots = np.zeros(len(targets), np.int64)
+    sums = np.zeros(WIDTH)
     for level in range(1, len(starts)):
         children = starts[level]
         for item in range(len(targets)):
             # Unsigned indices spare numba its check for negative ones.
             first = np.uint64(children + slots[item] * WIDTH)
-            target = targets[item]
-            chosen, before, running = 0, 0.0, 0.0
-            # The last child with weight that starts at or before the target. A target that
-            # rounding has pushed past the end so stays on a filled slot.
-            for child in range(WIDTH):
-                weight = nodes[first + np.uint64(child)]
-                take = (weight > 0.0) & (running <= target)
-                chosen = child if take else chosen
-                before = running if take else before
-                running += weight
-            targets[item] = target - before
+            target, chosen, running = targets[item], 0, 0.0
+            # Counted and not searched, since a branch here would be a coin toss.
+            for child in range(WIDTH - 1):
+                running += nodes[first + np.uint64(child)]
+                sums[child + 1] = running
+                chosen += running <= target
+            # A target that rounding has pushed past the end stays on a filled slot.
+            while nodes[first + np.uint64(chosen)] == 0 and chosen > 0:
+                chosen -= 1
+            targets[item] = target - sums[np.uint64(chosen)]
             slots[item] = slots[item] * WIDTH + chosen
     return slots

@@ -17,7 +17,7 @@ def main(seconds: float) -> float:
     config = (
         DQNConfig()
         .environment("CartPole-v1")
-        .env_runners(num_env_runners=1, num_envs_per_env_runner=16, rollout_fragment_length=2)
+        .env_runners(num_env_runners=1, num_envs_per_env_runner=8, rollout_fragment_length=4)
         .training(
             train_batch_size_per_learner=64,
             training_intensity=32,
@@ -38,9 +38,11 @@ def main(seconds: float) -> float:
     algorithm = config.build_algo()
 
     def train() -> float:
-        return float(algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"])
+        """The steps that its updates have paid for, as for distrl."""
+        learned = algorithm.train().get("learners", {}).get("default_policy", {})
+        return float(learned.get("num_module_steps_trained_lifetime", 0)) / 32
 
-    while (first := train()) < WARMUP + 64:
+    while not (first := train()):
         pass
     steps, started = first, time.perf_counter()
     while time.perf_counter() - started < seconds:
