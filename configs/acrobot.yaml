@@ -1,6 +1,6 @@
 # Double DQN on Acrobot-v1.
 # Needs: nothing more
-# Reaches: -100, in about half a minute
+# Reaches: -100, within 200,000 steps
 extends: dqn
 env:
   id: Acrobot-v1

@@ -1,6 +1,6 @@
 # Double DQN on MountainCar-v0.
 # Needs: nothing more
-# Reaches: -115, in about half a minute
+# Reaches: -115, within 100,000 steps
 extends: dqn
 env:
   id: MountainCar-v0

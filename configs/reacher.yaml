@@ -1,6 +1,6 @@
 # NAF on MuJoCo's Reacher-v5.
 # Needs: the mujoco extra
-# Reaches: -6, in about a minute
+# Reaches: -6, within 50,000 steps
 extends: naf
 env:
   id: Reacher-v5
