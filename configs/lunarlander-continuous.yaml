@@ -1,6 +1,6 @@
 # NAF on LunarLanderContinuous-v3.
 # Needs: the box2d extra
-# Reaches: 200, in one to three minutes
+# Reaches: 200; docs/performance.md has each seed
 extends: naf
 env:
   id: LunarLanderContinuous-v3
