@@ -1,6 +1,7 @@
 """Names for the data that every layer passes around."""
 
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,5 +13,20 @@ Observation: TypeAlias = dict[str, Array]
 State: TypeAlias = dict[str, Any]
 """What `state_dict` returns: arrays and JSON values, in nested dicts and lists."""
 
+Changes: TypeAlias = dict[str, Array | None]
+"""Published arrays that are new or have changed, by name. None stands for one that is gone."""
+
 MASK = "action_mask"
 """The key under which an observation carries its action mask, if the env has one."""
+
+T = TypeVar("T")
+
+
+def prefixed(group: str, named: Mapping[str, T]) -> dict[str, T]:
+    return {f"{group}/{name}": value for name, value in named.items()}
+
+
+def under(group: str, named: Mapping[str, T]) -> dict[str, T]:
+    """The inverse of `prefixed`, which leaves out the other groups."""
+    prefix = f"{group}/"
+    return {name[len(prefix) :]: value for name, value in named.items() if name.startswith(prefix)}

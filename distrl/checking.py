@@ -24,7 +24,8 @@ def check(source: Source, overrides: Overrides) -> Findings:
     config, pace, codec = plan.config, plan.coordinator, plan.env.recipe.codec
     trial, native = _try(plan)
     scores = [episode.score for episode in trial.episodes]
-    ratio, rounds = config.replay.samples_per_insert, plan.agent.diet.rounds
+    rounds = plan.agent.diet.rounds
+    ratio = config.replay.samples_per_insert if plan.agent.diet.replay else None
     return {
         "config": config.model_dump(mode="json"),
         "env": {
@@ -58,6 +59,7 @@ def check(source: Source, overrides: Overrides) -> Findings:
         "memory": {
             "replay_bytes": plan.replay_memory,
             "replay_disk_bytes": plan.replay_disk,
+            "dictionary_bytes": plan.dictionary_memory,
             "free_bytes": machine.free_memory(),
         },
     }
@@ -101,8 +103,12 @@ def _plan_lines(findings: Findings) -> dict[str, str]:
         needs += f", and {size(memory['replay_disk_bytes'])} of disk"
     memory_line = f"a full replay needs {needs}"
     if not roles["shards"]:
-        updates = f"one for each round of at least {1 / rate:,.0f} steps"
+        updates = "one whenever episodes end"
+        if rate:
+            updates = f"one for each round of at least {1 / rate:,.0f} steps"
         memory_line = "this agent has no replay, so the replay settings play no part"
+    if memory["dictionary_bytes"]:
+        memory_line += f"; the dictionaries need up to {size(memory['dictionary_bytes'])}"
     return {
         "agent": config["agent"]["name"],
         "network": findings["network"],

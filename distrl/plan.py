@@ -25,7 +25,7 @@ from distrl.roles.actor import ActorSpec
 from distrl.roles.coordinator import CoordinatorSpec
 from distrl.roles.evaluator import EvaluatorSpec
 from distrl.roles.learner import LearnerSpec
-from distrl.roles.pace import ReplayPlan
+from distrl.roles.pace import StreamPlan
 
 ACTORS_PER_SHARD = 64
 CALL_BYTES = 2**24
@@ -65,12 +65,23 @@ class Plan:
     def call_bytes(self) -> int:
         """The observations of one sample call, unpacked."""
         pace = self.coordinator.pace
-        if not isinstance(pace, ReplayPlan):
+        if not isinstance(pace, StreamPlan) or not pace.shards:
             return 0
         return pace.batches_per_call * _batch_bytes(self.env.recipe.codec, pace.batch_size)
 
+    @property
+    def dictionary_bytes(self) -> int:
+        """One copy, when they are full or the budget of steps is used."""
+        entries = min(self.footprint.entries, self.config.stop.steps or self.footprint.entries)
+        return entries * self.footprint.entry_bytes
+
+    @property
+    def dictionary_memory(self) -> int:
+        """The learner's own, what it has published, and what is being published or saved."""
+        return 3 * self.dictionary_bytes
+
     def shard(self, index: int, run_dir: Path) -> ShardSpec:
-        assert isinstance(self.coordinator.pace, ReplayPlan)
+        assert isinstance(self.coordinator.pace, StreamPlan)
         replay, count = self.config.replay, self.coordinator.shards
         return ShardSpec(
             index,
@@ -102,14 +113,21 @@ def make_plan(
         footprint = agent.model().footprint()
 
     actors, envs_each = _actors(config)
-    pace = agent.diet.rounds or _replay_plan(config, codec, actors, envs_each)
+    pace = agent.diet.rounds or _stream_plan(config, agent, actors, envs_each)
     coordinator = CoordinatorSpec(
         actors, envs_each, pace, config.eval, config.stop, config.env.exclusive
     )
-    n_step = None if agent.diet.rounds else agent.diet.rule.n_step
-    layout = ChunkLayout(n_step, codec.stack, _packed_keys(config, codec))
+    diet = agent.diet
+    layout = ChunkLayout(
+        None if diet.queue else diet.rule.n_step,
+        codec.stack,
+        _packed_keys(config, codec),
+        has_frames=diet.replay or diet.rounds is not None,
+    )
     memory, disk = (
-        _replay_bytes(found, layout, pace, envs_each) if isinstance(pace, ReplayPlan) else (0, 0)
+        _replay_bytes(found, layout, pace, envs_each)
+        if isinstance(pace, StreamPlan) and pace.shards
+        else (0, 0)
     )
     evaluator = EvaluatorSpec(
         agent,
@@ -151,8 +169,9 @@ def make_plan(
     return plan
 
 
-def _replay_plan(config: Config, codec: Codec, actors: int, envs_each: int) -> ReplayPlan:
-    turn_steps, shards = config.actors.sync_every_steps, config.replay.shards
+def _stream_plan(config: Config, agent: Agent, actors: int, envs_each: int) -> StreamPlan:
+    turn_steps, codec = config.actors.sync_every_steps, agent.blueprint.codec
+    shards = config.replay.shards if agent.diet.replay else 0
     if turn_steps == "auto":
         # A stack's overlap is stored with every chunk, so longer runs of steps pay.
         turn_steps = max(128, envs_each * (32 if codec.stack == 1 else 64))
@@ -162,7 +181,7 @@ def _replay_plan(config: Config, codec: Codec, actors: int, envs_each: int) -> R
         batches = max(1, min(64, CALL_BYTES // _batch_bytes(codec, config.learner.batch_size)))
     if shards == "auto":
         shards = math.ceil(actors / ACTORS_PER_SHARD)
-    return ReplayPlan(config.replay, shards, turn_steps, config.learner.batch_size, batches)
+    return StreamPlan(config.replay, shards, turn_steps, config.learner.batch_size, batches)
 
 
 def _actors(config: Config) -> tuple[int, int]:
@@ -202,14 +221,14 @@ def _packed_keys(config: Config, codec: Codec) -> frozenset[str]:
     )
 
 
-def _rows_each(layout: ChunkLayout, pace: ReplayPlan, envs_each: int) -> float:
+def _rows_each(layout: ChunkLayout, pace: StreamPlan, envs_each: int) -> float:
     """Rows for each transition: its own, the overlap of chunks, and episodes' last observations."""
-    overlap = (layout.n_step or 1) + layout.stack - 1
+    overlap = 0 if layout.n_step is None else layout.n_step + layout.stack - 1
     return 1.05 + overlap / math.ceil(pace.turn_steps / envs_each)
 
 
 def _replay_bytes(
-    env: Probe, layout: ChunkLayout, pace: ReplayPlan, envs_each: int
+    env: Probe, layout: ChunkLayout, pace: StreamPlan, envs_each: int
 ) -> tuple[int, int]:
     """Memory and disk. Compression is measured on the frames that the probe saw."""
     plain, packed = float(BYTES_PER_ROW), 0.0
@@ -235,6 +254,12 @@ def _check_room(plan: Plan) -> None:
                 "Lower actors.count, or set runtime=inline."
             )
         free -= needed
+    if plan.dictionary_memory > free:
+        raise InputError(
+            f"the dictionaries need about {size(plan.dictionary_memory)} and {size(free)} is free. "
+            "Lower agent.capacity or agent.key_size."
+        )
+    free -= plan.dictionary_memory
     if plan.replay_memory > free:
         other = ", or set replay.storage=disk" if plan.config.replay.storage == "memory" else ""
         raise InputError(

@@ -138,7 +138,7 @@ def load_policy(
         model = agent.model()
     try:
         model.load_state_dict(arrays)
-    except (RuntimeError, KeyError) as error:
+    except (RuntimeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"the weights in {file} do not fit its network: {error}") from None
     return Policy(agent, model, env_settings, env, trusted)
 

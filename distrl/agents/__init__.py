@@ -2,11 +2,19 @@
 
 from distrl.agents.contract import Agent, Blueprint
 from distrl.agents.dqn import Dqn
+from distrl.agents.mfec import Mfec
 from distrl.agents.naf import Naf
+from distrl.agents.nec import Nec
 from distrl.agents.reinforce import Reinforce
 from distrl.errors import InputError
 
-AGENTS: dict[str, type[Agent]] = {"dqn": Dqn, "naf": Naf, "reinforce": Reinforce}
+AGENTS: dict[str, type[Agent]] = {
+    "dqn": Dqn,
+    "naf": Naf,
+    "mfec": Mfec,
+    "nec": Nec,
+    "reinforce": Reinforce,
+}
 SETTINGS = {name: kind.Settings for name, kind in AGENTS.items()}
 
 
@@ -16,7 +24,7 @@ def build(blueprint: Blueprint, env_name: str = "the env", action_space: str = "
     if actions not in AGENTS[name].actions:
         needs = "a Box" if actions == "discrete" else "a discrete"
         fitting = [other for other, kind in AGENTS.items() if actions in kind.actions]
-        remedy = f"Try {' or '.join(fitting)}."
+        remedy = f"Try {', '.join(fitting[:-1])} or {fitting[-1]}."
         raise InputError(
             f"{name} needs {needs} action space, and {env_name} has {action_space}. {remedy}"
         )

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.arrays import Array, Observation, State
+from distrl.arrays import Array, Changes, Observation, State
 from distrl.config.settings import AgentSettings, LearnerSettings, NetworkSettings
 from distrl.envs.codec import Codec
 from distrl.envs.records import Position
@@ -57,9 +57,12 @@ class Batch(NamedTuple):
 class Footprint(NamedTuple):
     description: str
     nbytes: int
-    """Of one copy, at its largest."""
+    """Of one copy of the network."""
     multiplications: int
     """In the forward pass of one observation."""
+    entries: int = 0
+    """The most that its dictionaries hold. Each step adds one at most."""
+    entry_bytes: int = 0
 
 
 class Model(Protocol):
@@ -76,10 +79,13 @@ class Model(Protocol):
     def observe(self, observation: Tensors) -> None:
         """Updates the running normalisation. The learner calls it with all that it samples."""
 
-    def publish(self) -> dict[str, Array]:
+    def is_due(self) -> bool:
+        """Whether enough has changed to be worth publishing now."""
+
+    def publish(self) -> Changes:
         """Copies of the arrays that changed since the last call; at first, of all."""
 
-    def receive(self, arrays: dict[str, Array]) -> None:
+    def receive(self, changes: Changes) -> None:
         """Takes arrays that were published. They are read-only."""
 
     def use_precision(self, precision: str, batch_size: int) -> None: ...
@@ -102,7 +108,7 @@ class Explorer(Protocol):
 
 
 class Trainer(Protocol):
-    """An agent's is a `ReplayTrainer` or an `EpisodeTrainer`, as its diet says."""
+    """An agent's is a `ReplayTrainer`, an `EpisodeTrainer` or both, as its diet says."""
 
     def metrics(self) -> dict[str, float]:
         """Of the latest update."""
@@ -120,7 +126,7 @@ class ReplayTrainer(Trainer, Protocol):
 
 class EpisodeTrainer(Trainer, Protocol):
     def learn(self, episodes: Episodes, env_steps: int) -> None:
-        """One update from a round of whole episodes."""
+        """Learns from whole episodes. With no replay, that counts as one update."""
 
 
 class Agent(Protocol):

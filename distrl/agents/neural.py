@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distrl.agents.contract import Footprint
-from distrl.arrays import Array, Observation
+from distrl.arrays import Array, Changes, Observation
 from distrl.networks import devices
 from distrl.networks.encoders import Tensors
 from distrl.networks.flat import Flat
@@ -45,12 +45,15 @@ class NeuralModel(Generic[N]):
     def observe(self, observation: Tensors) -> None:
         self.network.encoder.observe(observation)
 
-    def publish(self) -> dict[str, Array]:
+    def is_due(self) -> bool:
+        return True
+
+    def publish(self) -> Changes:
         return {WEIGHTS: _array(self.flat.values)}
 
-    def receive(self, arrays: dict[str, Array]) -> None:
-        if WEIGHTS in arrays:
-            self.flat.values.copy_(devices.as_tensor(arrays[WEIGHTS]))
+    def receive(self, changes: Changes) -> None:
+        if (weights := changes.get(WEIGHTS)) is not None:
+            self.flat.values.copy_(devices.as_tensor(weights))
 
     def use_precision(self, precision: str, batch_size: int) -> None:
         work = batch_size * self.footprint().multiplications

@@ -208,7 +208,7 @@ class Reinforce:
         assert isinstance(blueprint.settings, ReinforceSettings)
         self.blueprint, self.settings = blueprint, blueprint.settings
         rounds = Rounds(self.settings.round_steps, self.settings.max_lag_rounds)
-        self.diet = Diet(rule_of(self.settings), rounds)
+        self.diet = Diet(rule_of(self.settings), replay=False, queue=True, rounds=rounds)
 
     def model(self, device: torch.device = CPU) -> PolicyModel:
         return PolicyModel(lambda: PolicyNetwork(self.blueprint, self.settings), device)

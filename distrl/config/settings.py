@@ -181,6 +181,8 @@ class LearnerSettings(Section):
     """The decay of the mean squared gradient. `auto` is 0.999 for Adam and 0.99 for RMSprop."""
     epsilon: Positive = 1e-8
     """Added to the root of the mean squared gradient."""
+    epsilon_inside_root: bool = False
+    """For RMSprop: adds `learner.epsilon` before the root is taken, as some papers do."""
     max_grad_norm: Positive | None = 10.0
     """Clips the gradient's norm."""
 
@@ -191,6 +193,17 @@ class LearnerSettings(Section):
         if name.lower() in ("auto", "cpu", "cuda") or (kind == "cuda" and index.isdecimal()):
             return name.lower()
         raise ValueError("should be auto, cpu, cuda or cuda:N")
+
+    @model_validator(mode="after")
+    def _root_is_rmsprops(self) -> Self:
+        if self.epsilon_inside_root and self.optimizer != "rmsprop":
+            raise Conflict(
+                "learner.epsilon_inside_root is for RMSprop. Set it to false, or set "
+                "learner.optimizer=rmsprop.",
+                "epsilon_inside_root",
+                "optimizer",
+            )
+        return self
 
 
 class EvalSettings(Section):

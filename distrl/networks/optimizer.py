@@ -17,7 +17,9 @@ class Optimizer:
         self._flat, self._settings = flat, settings
         self._adam = settings.optimizer == "adam"
         usual_decay = 0.999 if self._adam else 0.99
-        self._decay = usual_decay if settings.square_decay == "auto" else settings.square_decay
+        self.square_decay = (
+            usual_decay if settings.square_decay == "auto" else settings.square_decay
+        )
         self.gradient = torch.zeros_like(flat.trained)
         pieces = views(self.gradient, flat.parameters)
         self.gradients: dict[Tensor, Tensor] = dict(zip(flat.parameters, pieces, strict=True))
@@ -48,6 +50,12 @@ class Optimizer:
         else:
             self._rmsprop_step(lr, excess)
 
+    def root(self, mean_square: Tensor) -> Tensor:
+        """What RMSprop divides a gradient by."""
+        if self._settings.epsilon_inside_root:
+            return (mean_square + self._settings.epsilon).sqrt_()
+        return mean_square.sqrt().add_(self._settings.epsilon)
+
     def state_dict(self) -> State:
         return {name: tensor.cpu().numpy().copy() for name, tensor in self._state.items()}
 
@@ -65,7 +73,7 @@ class Optimizer:
             [self._state["steps"]],
             lr=lr,
             beta1=0.9,
-            beta2=self._decay,
+            beta2=self.square_decay,
             weight_decay=0.0,
             eps=self._settings.epsilon,
             amsgrad=False,
@@ -76,6 +84,6 @@ class Optimizer:
     def _rmsprop_step(self, lr: float, excess: Tensor | None) -> None:
         gradient = self.gradient if excess is None else self.gradient.div_(excess)
         mean_square = self._state["mean_square"]
-        mean_square.mul_(self._decay).addcmul_(gradient, gradient, value=1 - self._decay)
-        root = mean_square.sqrt().add_(self._settings.epsilon)
-        self._flat.trained.addcdiv_(gradient, root, value=-lr)
+        decay = self.square_decay
+        mean_square.mul_(decay).addcmul_(gradient, gradient, value=1 - decay)
+        self._flat.trained.addcdiv_(gradient, self.root(mean_square), value=-lr)

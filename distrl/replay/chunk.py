@@ -76,6 +76,8 @@ class ReturnRule:
     reward_scale: float = 1.0
     reward_clip: float | None = None
     terminal_on_life_loss: bool = False
+    bootstrap: str | None = None
+    """A column of values. If set, a window's reward includes the value at its end, and is final."""
 
     def rewards(self, chunk: Chunk) -> Array:
         clip = self.reward_clip
@@ -100,6 +102,9 @@ class ReturnRule:
             going &= ~stops & chunk.stepped[end]
             if not going.any():
                 break
+        if self.bootstrap is not None:
+            total += discount * chunk.columns[self.bootstrap][end]
+            end, discount = row, np.zeros(len(row))
         return Windows(row, end - row, total, discount)
 
 

@@ -19,8 +19,11 @@ class Rounds:
 @dataclass(frozen=True)
 class Diet:
     rule: ReturnRule
+    replay: bool = True
+    queue: bool = False
+    """Whether the learner gets each whole episode, once."""
     rounds: Rounds | None = None
-    """If set, it learns from the queue, and otherwise from the replay."""
+    """Makes the queue on-policy. Without them it carries the agent's columns, but no frames."""
 
 
 def rule_of(settings: AgentSettings, n_step: int = 1) -> ReturnRule:

@@ -10,7 +10,7 @@ class Episodes:
     """The rows of several chunks, end to end. Each episode ends in a row that is not `stepped`."""
 
     def __init__(self, chunks: list[Chunk], rule: ReturnRule, stack: int) -> None:
-        self._gamma, self._stack = rule.gamma, stack
+        self._chunks, self._rule, self._stack = chunks, rule, stack
         self.stepped = np.concatenate([chunk.stepped for chunk in chunks])
         self.action = np.concatenate([chunk.action for chunk in chunks])
         self.columns = _joined([chunk.columns for chunk in chunks])
@@ -28,12 +28,16 @@ class Episodes:
     def returns(self, values: Array) -> Array:
         """Each row's discounted return. A truncated episode goes on with its last row's value."""
         additions = np.where(self.stepped, self._rewards, values).tolist()
-        carries = (self._gamma * (self.stepped & ~self._terminals)).tolist()
+        carries = (self._rule.gamma * (self.stepped & ~self._terminals)).tolist()
         returns, following = [], 0.0
         for addition, carry in zip(reversed(additions), reversed(carries), strict=True):
             following = addition + carry * following
             returns.append(following)
         return np.array(returns[::-1])
+
+    def window_returns(self) -> Array:
+        """Each step's n-step return, by a rule that bootstraps."""
+        return np.concatenate([self._rule.windows(chunk).reward for chunk in self._chunks])
 
 
 def _joined(tables: list[dict[str, Array]]) -> dict[str, Array]:

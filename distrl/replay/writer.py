@@ -17,6 +17,7 @@ class ChunkLayout:
     stack: int = 1
     packed: frozenset[str] = frozenset()
     """The observation's keys that are compressed."""
+    has_frames: bool = True
 
 
 class ChunkWriter:
@@ -43,6 +44,7 @@ class ChunkWriter:
             "truncated": outcome.truncated,
             "life_lost": outcome.life_lost,
         }
+        frames = frames if self._layout.has_frames else {}
         for group, named in (("frames", frames), ("columns", columns), ("steps", steps)):
             for name, values in named.items():
                 table = self._tables.get((group, name))

@@ -61,7 +61,7 @@ class Actor:
             spec.envs,
             env_rng,
             actor_index=index,
-            must_end=self.plays_whole_episodes,
+            must_end=self.plays_whole_episodes or spec.agent.diet.queue,
             stopwatch=stopwatch,
         )
         self._in_episodes = False
@@ -116,12 +116,14 @@ class Actor:
             self._in_episodes = False
 
     def _report(self, steps: int, episodes: list[Episode], started: float) -> TurnReport:
-        chunk, shard = self._writer.flush(), None
-        if chunk is not None and not self._spec.agent.diet.rounds:
-            errors = first_errors(chunk, self._spec.agent.diet.rule)
-            priorities = np.abs(errors) + self._spec.priority_epsilon
-            shard = self._insert(dataclasses.replace(chunk, columns={}), priorities)
-            chunk = None
+        chunk, shard, diet = self._writer.flush(), None, self._spec.agent.diet
+        if chunk is not None and diet.replay:
+            priorities = np.abs(first_errors(chunk, diet.rule)) + self._spec.priority_epsilon
+            needed = {
+                name: one for name, one in chunk.columns.items() if name == diet.rule.bootstrap
+            }
+            shard = self._insert(dataclasses.replace(chunk, columns=needed), priorities)
+            chunk = dataclasses.replace(chunk, frames={}) if diet.queue else None
         seconds = time.perf_counter() - started
         return TurnReport(
             self._index, steps, episodes, self._follower.version, seconds, shard, chunk

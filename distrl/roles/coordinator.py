@@ -24,7 +24,7 @@ from distrl.roles.messages import (
     Turn,
     TurnReport,
 )
-from distrl.roles.pace import Pace, ReplayPace, ReplayPlan, RoundPace
+from distrl.roles.pace import Pace, RoundPace, StreamPace, StreamPlan
 from distrl.roles.scores import Means, Scores
 from distrl.roles.weights import Weights
 
@@ -36,14 +36,14 @@ CURVE_POINTS = 200
 class CoordinatorSpec:
     actors: int
     envs_each: int
-    pace: ReplayPlan | Rounds
+    pace: StreamPlan | Rounds
     eval: EvalSettings
     stop: StopSettings
     actor_evaluates: bool = False
 
     @property
     def shards(self) -> int:
-        return self.pace.shards if isinstance(self.pace, ReplayPlan) else 0
+        return self.pace.shards if isinstance(self.pace, StreamPlan) else 0
 
 
 class Coordinator:
@@ -52,7 +52,7 @@ class Coordinator:
         self.pace: Pace = (
             RoundPace(spec.pace, spec.actors)
             if isinstance(spec.pace, Rounds)
-            else ReplayPace(spec.pace, spec.actors)
+            else StreamPace(spec.pace, spec.actors)
         )
         self._scores, self._means = Scores(spec.eval), Means()
         self._metrics: list[Metric] = []
@@ -60,7 +60,7 @@ class Coordinator:
         self._env_steps = self._episodes = self._logged_steps = 0
         self._policy_lag: float | None = None
         self._busy = dict.fromkeys(("actors", "replay", "learner", "evaluator"), 0.0)
-        self._open_lessons = 0
+        self._updates, self._is_learning = 0, True
         self._evaluated: Evaluation | None = None
         self._began: float | None = None
         self._warmed_up: tuple[int, float] | None = None
@@ -91,7 +91,7 @@ class Coordinator:
         self._busy["actors"] += report.seconds / self._spec.actors
         self._note_warmth()
         if self._weights is not None:
-            self._means.add({"policy_lag": self._weights.version - report.version}, report.steps)
+            self._means.add({"policy_lag": self._updates - report.version}, report.steps)
             if report.episodes:
                 metrics = self._scores.trained(report.episodes)
                 self._means.add(metrics, len(report.episodes))
@@ -103,33 +103,35 @@ class Coordinator:
     def next_lesson(self) -> Lesson | Stop | None:
         if self.stop_reason:
             return Stop.STOP
-        lesson = self.pace.open_lesson(self._env_steps)
-        self._open_lessons += lesson is not None
-        return lesson
+        return self.pace.open_lesson(self._env_steps)
 
     def start(self, report: LessonReport) -> None:
         """Takes the learner's first weights. The run's clock starts here."""
-        self._weights, self._began = report.weights, time.monotonic()
+        self._updates, self._weights = report.updates, report.weights
+        self._began = time.monotonic()
         self._note_warmth()
 
     def finish_lesson(self, report: LessonReport) -> None:
-        self._open_lessons -= 1
-        self._weights = report.weights
+        self._updates, self._weights = report.updates, report.weights
         self._busy["learner"] += report.seconds
         self._busy["replay"] += report.fetch_seconds
         self.pace.close_lesson(report)
         self._means.add({f"learner/{name}": value for name, value in report.metrics.items()})
         self._check_budgets()
 
+    def finish_learning(self, report: LessonReport) -> None:
+        """Takes the learner's last weights."""
+        self._updates, self._weights, self._is_learning = report.updates, report.weights, False
+
     def next_evaluation(self) -> Evaluation | Stop | None:
         """The newest weights, whenever a period has passed, and once more at the end."""
         period, last = self._spec.eval.every_steps, self._evaluated
         if period is None or self.hurried:
             return Stop.STOP if self.stop_reason else None
-        if self._weights is None or (self.stop_reason and self._open_lessons):
+        if self._weights is None or (self.stop_reason and self._is_learning):
             return None
         if self.stop_reason:
-            if last and last.weights.version == self._weights.version:
+            if last and last.weights.serial == self._weights.serial:
                 return Stop.STOP
         elif self._env_steps // period <= (last.env_steps if last else 0) // period:
             return None
@@ -155,7 +157,7 @@ class Coordinator:
         metrics, self._metrics = self._metrics, []
         return Snapshot(
             env_steps=self._env_steps,
-            updates=self._weights.version if self._weights else 0,
+            updates=self._updates,
             episodes=self._episodes,
             seconds=self._seconds(),
             warmed_up=self._warmed_up,

@@ -29,7 +29,7 @@ class LearnerSpec:
 
 
 class Learner:
-    """Call `start`; then, for each lesson, `feed.fetch` and `learn`. The first may run ahead."""
+    """Call `start`; for each lesson `feed.fetch`, which may run ahead, and `learn`; `finish`."""
 
     def __init__(self, spec: LearnerSpec, store: Store, draw: Draw, restart: int = 0) -> None:
         self._store = store
@@ -40,24 +40,33 @@ class Learner:
         self.model.use_precision(spec.settings.precision, spec.settings.batch_size)
         self.trainer = spec.agent.trainer(self.model, spec.settings)
         self.feed = Feed(spec.agent, spec.replay, spec.settings.batch_size, device, draw, rng)
-        self._weights = Weights()
+        self._weights, self._is_ahead = Weights(), False
+        self._has_replay = spec.agent.diet.replay
         self.updates = 0
 
     def start(self) -> LessonReport:
-        return LessonReport(self._publish())
+        return LessonReport(self.updates, self._publish())
 
     def learn(self, material: Material, interrupted: Interrupted) -> LessonReport:
         started = time.perf_counter()
         if material.episodes is not None:
             cast(EpisodeTrainer, self.trainer).learn(material.episodes, material.env_steps)
-            self.updates += 1
+            self.updates += not self._has_replay
         if material.drawn is not None:
             self._replay(material.drawn, material.env_steps, interrupted)
         metrics = self.trainer.metrics()
         for name, value in metrics.items():
             self._require_finite(name.replace("_", " "), math.isfinite(value))
-        weights, seconds = self._publish(), time.perf_counter() - started
-        return LessonReport(weights, metrics, material.shards, seconds, material.seconds)
+        self._is_ahead = not self.model.is_due()
+        weights = self._weights if self._is_ahead else self._publish()
+        seconds = time.perf_counter() - started
+        return LessonReport(
+            self.updates, weights, metrics, material.shards, seconds, material.seconds
+        )
+
+    def finish(self) -> LessonReport:
+        """Publishes whatever it has held back."""
+        return LessonReport(self.updates, self._publish() if self._is_ahead else self._weights)
 
     def state_dict(self) -> State:
         return {

@@ -42,7 +42,7 @@ class TurnReport:
     shard: ShardStatus | None = None
     """Of the shard that took its chunk."""
     chunk: Chunk | None = None
-    """Its chunk itself, if that is for the queue."""
+    """Its chunk itself, for the queue."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Lesson:
 
 @dataclass(frozen=True)
 class LessonReport:
+    updates: int
     weights: Weights
     metrics: dict[str, float] = field(default_factory=dict)
     shards: list[ShardStatus] = field(default_factory=list)

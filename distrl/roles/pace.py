@@ -36,37 +36,44 @@ class Pace(Protocol):
 
 
 @dataclass(frozen=True)
-class ReplayPlan:
+class StreamPlan:
     settings: ReplaySettings
     shards: int
+    """None at all for an agent that learns from the queue alone."""
     turn_steps: int
     batch_size: int
     batches_per_call: int
 
 
-class ReplayPace:
-    def __init__(self, plan: ReplayPlan, actors: int) -> None:
+class StreamPace:
+    """Actors play turns of a set length, held back by the replay ratio and by the queue's bound."""
+
+    def __init__(self, plan: StreamPlan, actors: int) -> None:
         self._plan, self._call_samples = plan, plan.batch_size * plan.batches_per_call
-        ratio = plan.settings.samples_per_insert
+        ratio = plan.settings.samples_per_insert if plan.shards else None
         self.limiter = RateLimiter(ratio, self._call_samples, plan.turn_steps, actors)
         self.shards = [ShardStatus(index, 0, 0, 0.0, 0, 0) for index in range(plan.shards)]
         self.open_turns: dict[int, int] = {}
         """The steps that each was given."""
         self._open_lessons = 0
+        self._queue: list[Chunk] = []
+        self._longest_queue = 2 * actors
 
     @property
     def is_warm(self) -> bool:
-        return self.limiter.started
+        return self.limiter.started or not self.shards
 
     @property
     def owes_lesson(self) -> bool:
-        has_ratio = self._plan.settings.samples_per_insert is not None
-        return has_ratio and (self._open_lessons > 0 or self._batches() > 0)
+        if self.shards and self._plan.settings.samples_per_insert is None:
+            return bool(self._queue)
+        return bool(self._queue or self._open_lessons or self._batches())
 
     def open_turn(self, actor: int, steps_left: float) -> int | None:
         under_way = sum(self.open_turns.values())
         steps = int(min(self._plan.turn_steps, steps_left - under_way))
-        if steps <= 0 or not self.limiter.may_step(under_way + steps):
+        is_full = len(self._queue) >= self._longest_queue
+        if steps <= 0 or is_full or not self.limiter.may_step(under_way + steps):
             return None
         self.open_turns[actor] = steps
         return steps
@@ -75,16 +82,18 @@ class ReplayPace:
         self.open_turns.pop(report.actor, None)
         self.limiter.stepped(report.steps)
         self._note([report.shard] if report.shard else [])
+        self._queue += [report.chunk] if report.chunk else []
         inserted = sum(shard.inserted for shard in self.shards)
         if not self.is_warm and inserted >= max(1, self._plan.settings.warmup):
             self.limiter.start()
 
     def open_lesson(self, env_steps: int) -> Lesson | None:
-        if not (batches := self._batches()):
+        batches, chunks, self._queue = self._batches(), self._queue, []
+        if not batches and not chunks:
             return None
         self.limiter.sampled(batches * self._plan.batch_size)
         self._open_lessons += 1
-        return Lesson(env_steps, batches, [shard.mass for shard in self.shards])
+        return Lesson(env_steps, batches, [shard.mass for shard in self.shards], chunks)
 
     def close_lesson(self, report: LessonReport) -> None:
         self._open_lessons -= 1

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from distrl.arrays import Array
+from distrl.arrays import Array, Changes
 
 
 class Store(Protocol):
@@ -28,31 +28,34 @@ class LocalStore:
 @dataclass(frozen=True)
 class Weights:
     version: int = 0
-    """The updates made so far."""
+    """The updates that went into them."""
+    serial: int = 0
+    """How often the learner has published."""
     arrays: dict[str, tuple[int, Any]] = field(default_factory=dict)
-    """For each name: how often it has been published, and its handle."""
+    """For each name: the serial at which it last changed, and its handle."""
 
-    def updated(self, version: int, changed: dict[str, Array], store: Store) -> "Weights":
-        arrays = dict(self.arrays)
-        for name, array in changed.items():
-            arrays[name] = (arrays.get(name, (0, None))[0] + 1, store.put(array))
-        return Weights(version, arrays)
+    def updated(self, version: int, changes: Changes, store: Store) -> "Weights":
+        serial = self.serial + 1
+        arrays = {name: held for name, held in self.arrays.items() if name not in changes}
+        for name, array in changes.items():
+            if array is not None:
+                arrays[name] = (serial, store.put(array))
+        return Weights(version, serial, arrays)
 
 
 class Follower:
-    """Keeps a model at the weights that it is shown."""
+    """Keeps a model at the weights that it is shown, be they newer or older than its own."""
 
-    def __init__(self, receive: Callable[[dict[str, Array]], None], store: Store) -> None:
+    def __init__(self, receive: Callable[[Changes], None], store: Store) -> None:
         self._receive, self._store = receive, store
         self._held: dict[str, int] = {}
         self.version = 0
 
     def follow(self, weights: Weights) -> None:
-        changed = [
-            name for name, (count, _) in weights.arrays.items() if self._held.get(name) != count
-        ]
-        if changed:
+        wanted = {name: serial for name, (serial, _) in weights.arrays.items()}
+        if wanted != self._held:
+            changed = [name for name, serial in wanted.items() if self._held.get(name) != serial]
             arrays = self._store.get([weights.arrays[name][1] for name in changed])
-            self._receive(dict(zip(changed, arrays, strict=True)))
-            self._held |= {name: weights.arrays[name][0] for name in changed}
-        self.version = weights.version
+            changes: Changes = dict.fromkeys(self._held.keys() - wanted.keys())
+            self._receive(changes | dict(zip(changed, arrays, strict=True)))
+        self._held, self.version = wanted, weights.version

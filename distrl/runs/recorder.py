@@ -51,7 +51,8 @@ class Recorder:
         self._curve: Curve = []
         self._model = plan.agent.model()
         self._follower: Follower | None = None
-        self._recorded = self._saved_last = time.monotonic()
+        self._recorded = time.monotonic()
+        self._last_is_due = self._recorded + SECONDS_BETWEEN_LAST_POLICIES
         self._publish(self._summarizer.summary("starting"))
 
     @property
@@ -75,13 +76,15 @@ class Recorder:
             self.log.info(
                 "best score %.6g, at update %d", snapshot.best_score, snapshot.best.version
             )
-        last_is_due = self._recorded - self._saved_last >= SECONDS_BETWEEN_LAST_POLICIES
+        last_is_due = self._recorded >= self._last_is_due
         if snapshot.latest and (final or last_is_due):
             self._save(LAST, snapshot.latest, store)
-            self._saved_last = self._recorded
             # Training scores mix many weights with exploration, so they cannot pick a policy.
             if self._plan.evaluator is None:
                 self._save(BEST, snapshot.latest, store)
+            # A policy with large dictionaries is saved more seldom.
+            took = time.monotonic() - self._recorded
+            self._last_is_due = self._recorded + max(SECONDS_BETWEEN_LAST_POLICIES, 50 * took)
         if not final:
             self._publish(summary)
             self._call_back(summary)

@@ -52,6 +52,7 @@ class Inline:
                 self._stopping()
             for actor in self.actors:
                 coordinator.finish_turn(actor.finish())
+            coordinator.finish_learning(self.learner.finish())
             self._evaluate(coordinator.next_evaluation())
         finally:
             self._recorder.record(coordinator.snapshot(), self._store, final=True)

@@ -31,7 +31,7 @@ def run(plan: Plan, recorder: Recorder) -> None:
     _check_sendable(plan)
     recorder.processes = [Process("driver", 0, os.getpid(), socket.gethostname())]
     # Weights are held by each role and in flight, and samples while two lessons overlap.
-    store_bytes = 2**28 + 12 * plan.footprint.nbytes + 4 * plan.call_bytes
+    store_bytes = 2**28 + 12 * plan.footprint.nbytes + 4 * (plan.call_bytes + plan.dictionary_bytes)
     kind, _, index = plan.learner.device.partition(":")
     gpu = int(index or 0) if kind == "cuda" else None
     # Ray shows the learner its GPU alone, as the first.

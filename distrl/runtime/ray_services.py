@@ -83,6 +83,10 @@ class CoordinatorProcess(RoleProcess):
         self._coordinator.start(report)
         self._announce()
 
+    async def finish_learning(self, report: LessonReport) -> None:
+        self._coordinator.finish_learning(report)
+        self._announce()
+
     async def report(self, report: TurnReport | LessonReport | EvaluationReport | None) -> None:
         match report:
             case TurnReport():

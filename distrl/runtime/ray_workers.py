@@ -113,6 +113,7 @@ def learn(spec: LearnerSpec, coordinator: Handle, shards: list[Handle]) -> None:
         ray.get(reported)
         reported = coordinator.report.remote(report)
     ray.get(reported)
+    ray.get(coordinator.finish_learning.remote(learner.finish()))
 
 
 class Prefetcher:

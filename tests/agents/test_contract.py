@@ -40,7 +40,8 @@ def test_it_learns_from_every_kind_of_observation_and_repeats_from_a_seed(train,
     assert (first.path / "last.safetensors").read_bytes() == (
         second.path / "last.safetensors"
     ).read_bytes()
-    untrained = train(settings | {"learner.lr": 0, "stop.steps": 1}, env_for(kind), name)
+    idle = {"learner.lr": 0, "stop.steps": 1, "actors.count": 1, "actors.envs_total": 1}
+    untrained = train(settings | idle, env_for(kind), name)
     before, after = (distrl.evaluate(run, 60, env=env_for(kind)).mean for run in (untrained, first))
     assert after > before + 0.02
 
@@ -48,7 +49,11 @@ def test_it_learns_from_every_kind_of_observation_and_repeats_from_a_seed(train,
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind", "more"),
-    [("naf", "continuous", {}), ("reinforce", "discrete", {"agent.max_lag_rounds": 2})],
+    [
+        ("naf", "continuous", {}),
+        ("nec", "discrete", {}),
+        ("reinforce", "discrete", {"agent.max_lag_rounds": 2}),
+    ],
 )
 def test_it_trains_on_ray(train, name, kind, more):
     run = train(settings_for(name) | more | {"runtime": "ray"}, env_for(kind), name)
@@ -58,9 +63,9 @@ def test_it_trains_on_ray(train, name, kind, more):
         assert "replay" not in {process["role"] for process in run.summary["processes"]}
 
 
-@pytest.mark.parametrize(("name", "kind"), KINDS)
+@pytest.mark.parametrize(("name", "kind"), [one for one in KINDS if one[0] not in ("mfec", "nec")])
 def test_its_gradient_stays_on_the_device(name, kind):
-    """`meta` tensors raise when they are read, or mixed with the CPU's."""
+    """`meta` tensors raise when they are read, or mixed with the CPU's. Search needs the CPU."""
     plan, meta = make_plan(name, QUICK, env_for(kind)), torch.device("meta")
     model = plan.agent.model(meta)
     trainer = plan.agent.trainer(model, plan.config.learner)

@@ -39,3 +39,14 @@ def test_the_flat_buffer_holds_buffers_and_frozen_parameters_but_does_not_train_
     flat.trained.fill_(1)
     assert module[0].weight.unique().tolist() == [1]
     assert module[0].bias.tolist() == module[1].running_mean.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize(("inside", "root"), [(False, 3 + 16), (True, 5)])
+def test_rmsprops_epsilon_goes_inside_the_root_if_asked(inside, root):
+    flat = Flat(torch.nn.Linear(1, 1, bias=False))
+    before = flat.values[0].item()
+    settings = {"square_decay": 0, "epsilon": 16, "epsilon_inside_root": inside}
+    optimizer = Optimizer(flat, LearnerSettings(optimizer="rmsprop", **settings))
+    optimizer.gradient[0] = 3
+    optimizer.step(1.0)
+    assert before - flat.values[0].item() == pytest.approx(3 / root)

@@ -18,16 +18,20 @@ from distrl.roles.messages import (
     Turn,
     TurnReport,
 )
-from distrl.roles.pace import ReplayPlan
+from distrl.roles.pace import StreamPlan
 from distrl.roles.weights import Weights
+
+
+def learned(updates):
+    return LessonReport(updates, Weights(updates, updates))
 
 
 def started(actors=1, shards=1, ratio=8, warmup=100, every=None, rounds=None, **stop):
     replay = ReplaySettings(samples_per_insert=ratio, warmup=warmup)
-    pace = rounds or ReplayPlan(replay, shards, turn_steps=50, batch_size=32, batches_per_call=4)
+    pace = rounds or StreamPlan(replay, shards, turn_steps=50, batch_size=32, batches_per_call=4)
     spec = CoordinatorSpec(actors, 1, pace, EvalSettings(every_steps=every), StopSettings(**stop))
     coordinator = Coordinator(spec)
-    coordinator.start(LessonReport(Weights()))
+    coordinator.start(learned(0))
     return coordinator
 
 
@@ -52,7 +56,7 @@ def test_the_ratio_holds_whichever_side_is_slow(actors, shards, step_seconds, up
         now, role, job = heapq.heappop(busy)
         if role < 0:
             updates += job.batches
-            coordinator.finish_lesson(LessonReport(Weights(updates)))
+            coordinator.finish_lesson(learned(updates))
         else:
             inserted[role % shards] += job.steps
             coordinator.finish_turn(report(job.steps, inserted[role % shards], role, role % shards))
@@ -76,7 +80,7 @@ def test_policy_lag_is_the_updates_made_since_the_weights_acted_on():
     coordinator = started(ratio=None, warmup=1)
     coordinator.finish_turn(report(1, inserted=1))
     coordinator.next_lesson()
-    coordinator.finish_lesson(LessonReport(Weights(9)))
+    coordinator.finish_lesson(learned(9))
     coordinator.snapshot()
     coordinator.finish_turn(report(10, inserted=11, version=4))
     assert coordinator.snapshot().policy_lag == 5
@@ -87,7 +91,7 @@ def test_the_best_weights_are_those_that_were_evaluated_and_the_last_are_evaluat
 
     def learn(version):
         coordinator.next_lesson()
-        coordinator.finish_lesson(LessonReport(Weights(version)))
+        coordinator.finish_lesson(learned(version))
 
     coordinator.finish_turn(report(9, inserted=9))
     assert coordinator.next_evaluation() is None
@@ -99,7 +103,9 @@ def test_the_best_weights_are_those_that_were_evaluated_and_the_last_are_evaluat
     assert coordinator.next_evaluation() is None
     assert coordinator.snapshot().best.version == 1
     coordinator.stop("stop.steps", hurried=False)
-    assert coordinator.next_evaluation() == Evaluation(Weights(2), 34)
+    assert coordinator.next_evaluation() is None
+    coordinator.finish_learning(learned(2))
+    assert coordinator.next_evaluation() == Evaluation(Weights(2, 2), 34)
     assert coordinator.next_evaluation() is Stop.STOP
 
 
@@ -120,7 +126,7 @@ def test_rounds_wait_for_a_late_actor_and_bound_the_lag(lag):
     deliver(0, "late")
     assert coordinator.next_lesson().chunks == ["quick 0", "late"]
     assert coordinator.next_turn(0) is None
-    coordinator.finish_lesson(LessonReport(Weights(1)))
+    coordinator.finish_lesson(learned(1))
     assert coordinator.next_turn(0).weights.version == 1
 
 
@@ -131,3 +137,13 @@ def test_a_restored_coordinator_goes_on_counting():
     assert second.state_dict() == first.state_dict()
     assert second.next_turn(0).position[:2] == (30, 10)
     assert second.snapshot().best_score == 2
+
+
+def test_the_queue_is_bounded_and_gives_each_chunk_once():
+    coordinator, sent = started(shards=0), []
+    while coordinator.next_turn(0):
+        sent.append(f"chunk {len(sent)}")
+        coordinator.finish_turn(TurnReport(0, 50, [], 0, 0.0, chunk=sent[-1]))
+    assert coordinator.next_lesson().chunks == sent == ["chunk 0", "chunk 1"]
+    assert coordinator.next_lesson() is None
+    assert coordinator.next_turn(0)

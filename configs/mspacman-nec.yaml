@@ -1,0 +1,25 @@
+# NEC on Ms. Pac-Man without sticky actions, with small frames and a small network for a few cores.
+# Needs: the atari extra
+# Reaches: not measured
+extends: nec
+env:
+  id: MsPacmanNoFrameskip-v4
+  resize: [42, 42]
+agent:
+  key_size: 64
+  capacity: 500_000
+  reward_scale: 0.01
+network:
+  convolutions: [[16, 6, 3], [32, 3, 2]]
+  hidden: [256]
+actors:
+  envs_total: 8
+replay:
+  warmup: 5000
+learner:
+  batch_size: 32
+  lr: 1e-4
+eval:
+  every_steps: 50_000
+stop:
+  steps: 250_000

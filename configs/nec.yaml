@@ -1,0 +1,23 @@
+# Neural episodic control, with sound defaults for an unknown env with discrete actions.
+# Needs: env.id
+# Reaches: 450 on CartPole
+agent:
+  name: nec
+  key_size: 32
+  capacity: 50_000
+network:
+  hidden: [64]
+replay:
+  capacity: 100_000
+  warmup: 1000
+  samples_per_insert: 2
+  alpha: 0
+learner:
+  batch_size: 64
+  optimizer: rmsprop
+  square_decay: 0.95
+  epsilon: 0.01
+  epsilon_inside_root: true
+  lr: 1e-3
+stop:
+  steps: 200_000

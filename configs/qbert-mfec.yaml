@@ -1,0 +1,16 @@
+# MFEC on Q*bert without sticky actions, as in its paper.
+# Needs: the atari extra
+# Reaches: not measured
+extends: mfec
+env:
+  id: QbertNoFrameskip-v4
+  frame_stack: 1
+agent:
+  gamma: 1
+  epsilon: 0.005
+actors:
+  envs_total: 8
+eval:
+  every_steps: 100_000
+stop:
+  steps: 500_000
