@@ -8,6 +8,8 @@ env:
 agent:
   key_size: 64
   capacity: 500_000
+  n_step: 100
+  epsilon: {start: 1.0, end: 0.01, steps: 10_000}
   reward_scale: 0.01
 network:
   convolutions: [[16, 6, 3], [32, 3, 2]]

@@ -3,8 +3,10 @@
 # Reaches: 450 on CartPole
 agent:
   name: nec
-  key_size: 32
-  capacity: 50_000
+  key_size: 16
+  capacity: 20_000
+  n_step: 30
+  epsilon: {start: 1.0, end: 0.1, steps: 10_000}
 network:
   hidden: [64]
 replay:
@@ -18,6 +20,6 @@ learner:
   square_decay: 0.95
   epsilon: 0.01
   epsilon_inside_root: true
-  lr: 1e-3
+  lr: 3e-4
 stop:
   steps: 200_000

@@ -32,9 +32,11 @@ Estimate = Callable[[Dictionary, Array, Array, Array], Array]
 class EpisodicSettings(AgentSettings):
     epsilon: Epsilon = Linear(start=1.0, end=0.005, steps=10_000)
     """As for `dqn`."""
-    exact_entries: Count = 4096
+    exact_entries: Count = 2048
     """The newest entries of an action, up to about this many, are searched exactly. Older ones go
     into an approximate index."""
+    probes: Count = 48
+    """Cells of the index that a search looks into. More are slower, and miss fewer neighbours."""
     key_size: Count
     neighbours: Count
     capacity: Count
@@ -54,7 +56,9 @@ class EpisodicModel(NeuralModel[Network]):
         self._parts = [part.key for part in codec.parts]
         has_head = isinstance(self.network.head, torch.nn.Linear)
         self._key_size = settings.key_size if has_head else self.network.encoder.width
-        self.dictionaries = [Dictionary(self._key_size) for _ in range(codec.actions.size)]
+        self.dictionaries = [
+            Dictionary(self._key_size, settings.probes) for _ in range(codec.actions.size)
+        ]
         self.moved = 0
         """Entries that gradients have changed since the last publication."""
         self._has_published = False
@@ -111,8 +115,8 @@ class EpisodicModel(NeuralModel[Network]):
         return network._replace(
             description=f"{keys}; {count} dictionaries, with keys of {self._key_size}",
             entries=count * self._settings.capacity,
-            # A key is in its column and in the index, beside a value, a hash and a slot.
-            entry_bytes=8 * self._key_size + 20,
+            # A key is in its column, and at half the size in the index. The rest is small.
+            entry_bytes=6 * self._key_size + 20,
         )
 
     def state_dict(self) -> dict[str, Array]:

@@ -31,6 +31,8 @@ from distrl.replay.episodes import Episodes
 class NecSettings(EpisodicSettings):
     epsilon: Epsilon = Linear(start=1.0, end=0.001, steps=10_000)
     """As for `dqn`."""
+    probes: Count = 16
+    """Cells of the index that a search looks into."""
     key_size: Count = 128
     """The width of the network's output."""
     neighbours: Count = 50

@@ -19,7 +19,7 @@ import torch
 import distrl
 from distrl.agents.dictionary.keeper import Keeper, Visits
 from distrl.agents.dictionary.table import Dictionary
-from distrl.agents.mfec import highest_return
+from distrl.agents.mfec import MfecSettings, highest_return
 from distrl.roles.weights import Follower, LocalStore, Weights
 
 BATCH, WRITE, ROUND = 8, 512, 6144
@@ -41,10 +41,10 @@ def compare(dictionary: Dictionary, queries: np.ndarray, count: int) -> tuple[fl
             threshold,
             faiss.cvar.distance_compute_blas_threshold,
         )
-        true, micros = timed(lambda some: faiss.knn(some, keys, count)[1], queries[::16])
+        true, micros = timed(lambda some: faiss.knn(some, keys, count)[1], queries[::32])
         faiss.cvar.distance_compute_blas_threshold = usual
         times.append(micros)
-    recall = np.mean([np.isin(a, b).mean() for a, b in zip(true, found[::16], strict=True)])
+    recall = np.mean([np.isin(a, b).mean() for a, b in zip(true, found[::32], strict=True)])
     return float(recall), ours, min(times)
 
 
@@ -58,9 +58,13 @@ def row(size: int, rounds: list[tuple[float, ...]]) -> str:
 
 
 def mfec(sizes: list[int]) -> None:
-    keys, store, weights = frames.keys(max(sizes) + 3 * ROUND), LocalStore(), Weights()
-    written, copy = Dictionary(64), Dictionary(64)
-    keeper, follower = Keeper(written, len(keys), 4096), Follower(copy.receive, store)
+    keys, store, weights = frames.keys(max(sizes) + 3 * ROUND + 2 * WRITE), LocalStore(), Weights()
+    settings = MfecSettings(name="mfec")
+    written, copy = (Dictionary(64, settings.probes) for _ in range(2))
+    keeper, follower = (
+        Keeper(written, len(keys), settings.exact_entries),
+        Follower(copy.receive, store),
+    )
 
     def write() -> None:
         numbers = np.arange(len(written), len(written) + WRITE)

@@ -29,7 +29,7 @@ def visits(states, returns=None):
 
 
 def filled(count, capacity=10**6, exact_entries=10**6, batch=100):
-    dictionary = Dictionary(4)
+    dictionary = Dictionary(4, probes=8)
     keeper = Keeper(dictionary, capacity, exact_entries)
     for first in range(0, count, batch):
         keeper.write(visits(range(first, min(count, first + batch))), highest_return, False)
@@ -70,7 +70,7 @@ BATCHES = st.lists(
 @given(BATCHES, st.integers(1, 30))
 def test_writes_and_evictions_match_a_plain_dict(agent, batches, capacity):
     rule, plain_rule = RULES[agent]
-    dictionary, expected = Dictionary(4), {}
+    dictionary, expected = Dictionary(4, probes=8), {}
     keeper = Keeper(dictionary, capacity, exact_entries=100)
     for batch in batches:
         keeper.write(visits(*zip(*batch, strict=True)), rule, agent == "nec")
@@ -134,7 +134,7 @@ def test_followers_hold_what_was_published_also_if_late_or_sent_back(batches):
         patch.setattr(columns, "SMALLEST_BLOCK", 4)
         patch.setattr(columns, "LARGEST_BLOCK", 64)
         (dictionary, keeper), store = filled(0, capacity=200, exact_entries=24), LocalStore()
-        steady, late, loaded, first = (Dictionary(4) for _ in range(4))
+        steady, late, loaded, first = (Dictionary(4, probes=8) for _ in range(4))
         follower, history = Follower(steady.receive, store), [Weights()]
         for number, (state, count) in enumerate(batches):
             keeper.write(
@@ -165,6 +165,15 @@ def test_a_write_sends_only_the_blocks_that_it_changed():
     assert len(dictionary.publish()["keys/19456"]) == 545
 
 
+@pytest.mark.parametrize("size", [1e-9, 1, 1e9])
+def test_a_segment_finds_each_of_its_own_keys_whatever_their_size(size):
+    keys = KEYS[:2000] * np.float32(size)
+    distances, slots = Segment.build(keys, np.arange(2000)).search(keys, 2, probes=100)
+    assert slots[:, 0].tolist() == list(range(2000))
+    true = ((keys - keys[slots[:, 1]]) ** 2).sum(axis=1)
+    np.testing.assert_allclose(distances[:, 1], true, rtol=0.05)
+
+
 def test_a_segment_is_searched_where_it_lies():
     segment = Segment.build(KEYS[:1000], np.arange(1000))
     keys = int(segment._index.invlists.get_codes(0))
@@ -175,4 +184,4 @@ def test_a_segment_is_searched_where_it_lies():
 def test_a_state_that_does_not_add_up_is_refused(name):
     state = filled(1000, exact_entries=300)[0].state_dict()
     with pytest.raises(ValueError, match=r"dictionary|broadcast"):
-        Dictionary(4).load_state_dict(state | {name: state[name][:-1]})
+        Dictionary(4, probes=8).load_state_dict(state | {name: state[name][:-1]})

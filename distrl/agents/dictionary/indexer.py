@@ -9,7 +9,7 @@ from distrl.agents.dictionary.segment import Segment
 from distrl.agents.dictionary.table import Dictionary
 from distrl.arrays import Array
 
-GROWTH = 3
+GROWTH = 4
 """A new segment takes in the older ones that are at most this much larger, so there are few."""
 SLOTS_PER_WRITE = 64
 """A segment of n slots has until n / 64 more entries were written to be ready."""

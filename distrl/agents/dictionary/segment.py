@@ -7,15 +7,18 @@ import numpy as np
 
 from distrl.arrays import Array
 
-CELLS_PER_ROOT = 2.0
+CELLS_PER_ROOT = 4.0
 """n keys are sorted into this many times √n cells."""
-PROBES = 10
-"""The cells that a query searches, at least."""
 TRAINING_KEYS_PER_CELL, TRAINING_ROUNDS = 24, 4
+CANDIDATES_PER_NEIGHBOUR = 4
+"""A search covers cells that hold, on average, at least this many keys for each that it wants."""
+SCALED_SIZE = 2**12
+"""A cell holds each key's offset from its centre as float16, which ends at 65,504. So keys are
+scaled until their largest number is about this."""
 
 
 class Segment:
-    """`data` is the index in faiss's own form, which is published but never stored in a file.
+    """`data` is the index in faiss's own form, and then its scale. It is never stored in a file.
 
     `members` has a bit for each slot, set while the slot still holds the entry that was indexed.
     """
@@ -24,33 +27,42 @@ class Segment:
         faiss = _faiss()
         self.data = data
         self._index = faiss.read_index(faiss.ZeroCopyIOReader(faiss.swig_ptr(data), data.size))
+        self._scale = data[-4:].view("<f4")[0]
         self.set_members(members)
 
     @staticmethod
     def build(keys: Array, slots: Array) -> "Segment":
-        faiss, cells = _faiss(), min(len(keys), math.ceil(CELLS_PER_ROOT * math.sqrt(len(keys))))
-        clusters = faiss.Kmeans(
-            keys.shape[1],
-            cells,
-            niter=TRAINING_ROUNDS,
-            min_points_per_centroid=1,
-            max_points_per_centroid=TRAINING_KEYS_PER_CELL,
-        )
-        clusters.train(keys)
-        return Segment._filled(clusters.centroids, keys, slots, clusters.assign(keys)[1])
+        cells = min(len(keys), math.ceil(CELLS_PER_ROOT * math.sqrt(len(keys))))
+        index = _empty_index(keys.shape[1], cells)
+        index.cp.niter, index.cp.min_points_per_centroid = TRAINING_ROUNDS, 1
+        index.cp.max_points_per_centroid = TRAINING_KEYS_PER_CELL
+        scale = SCALED_SIZE / 2.0 ** math.frexp(max(keys.max(), -keys.min(), 1e-20))[1]
+        keys = keys * np.float32(scale)
+        index.train(keys)
+        index.add_with_ids(keys, slots)
+        return Segment._of(index, slots, scale)
 
     @staticmethod
-    def from_arrays(centroids: Array, sizes: Array, slots: Array, keys: Array) -> "Segment":
+    def from_arrays(
+        centres: Array, sizes: Array, slots: Array, offsets: Array, scale: Array
+    ) -> "Segment":
         """The inverse of `to_arrays`. Faiss trusts its input, so this checks it."""
-        cells = np.arange(len(centroids)).repeat(sizes)
-        if not len(centroids) or keys.shape != (len(slots), centroids.shape[1]):
-            raise ValueError("a dictionary's index does not fit its keys")
-        if cells.shape != slots.shape:
-            raise ValueError("a dictionary's index does not fit its cells")
-        return Segment._filled(centroids, keys, slots, cells)
+        cells, key_size = centres.shape
+        adds_up = sizes.shape == (cells,) and sizes.min() >= 0 and slots.shape == (sizes.sum(),)
+        if not adds_up or offsets.shape != (len(slots), key_size):
+            raise ValueError("a dictionary's index does not add up")
+        index, pointer = _empty_index(key_size, cells), _faiss().swig_ptr
+        index.quantizer.add(centres)
+        index.is_trained, index.ntotal = True, len(slots)
+        slots, codes = slots.astype(np.int64), offsets.astype("<f2", order="C").view(np.uint8)
+        for cell, (size, end) in enumerate(zip(sizes.tolist(), sizes.cumsum(), strict=True)):
+            if size:
+                own = slice(end - size, end)
+                index.invlists.add_entries(cell, size, pointer(slots[own]), pointer(codes[own]))
+        return Segment._of(index, slots, scale.item())
 
     def to_arrays(self) -> dict[str, Array]:
-        """The centroids and sizes of its cells, and its members' slots and keys in that order."""
+        """The centres and sizes of its cells, and its members' slots and offsets, cell by cell."""
         from faiss.contrib.inspect_tools import get_invlist
 
         index = self._index
@@ -59,12 +71,13 @@ class Segment:
         )
         cells = np.arange(index.nlist).repeat(list(map(len, slots)))
         all_slots = np.concatenate(slots)
-        kept = np.unpackbits(self.members, bitorder="little")[all_slots].astype(bool)
+        kept = np.isin(all_slots, self.slots())
         return {
-            "centroids": index.quantizer.reconstruct_n(),
+            "centres": index.quantizer.reconstruct_n(),
             "sizes": np.bincount(cells[kept], minlength=index.nlist),
             "slots": all_slots[kept],
-            "keys": np.concatenate(codes).view(np.float32)[kept],
+            "offsets": np.concatenate(codes).view("<f2")[kept],
+            "scale": np.array([self._scale]),
         }
 
     def set_members(self, members: Array) -> None:
@@ -84,26 +97,26 @@ class Segment:
                 bits[slots] = 0
                 self.set_members(np.packbits(bits, bitorder="little"))
 
-    def search(self, queries: Array, count: int) -> tuple[Array, Array]:
+    def search(self, queries: Array, count: int, probes: int) -> tuple[Array, Array]:
         """Squared distances and slots, [B, count]. A slot of −1 is padding."""
         _faiss()
         cell_size = max(1, self.size) / self._index.nlist
-        self._parameters.nprobe = max(PROBES, math.ceil(8 * count / cell_size))
-        found: tuple[Array, Array] = self._index.search(queries, count, params=self._parameters)
-        return found
+        needed = math.ceil(CANDIDATES_PER_NEIGHBOUR * count / cell_size)
+        self._parameters.nprobe = min(self._index.nlist, max(probes, needed))
+        distances, slots = self._index.search(queries * self._scale, count, params=self._parameters)
+        return np.where(slots < 0, np.inf, distances) / self._scale / self._scale, slots
 
     @staticmethod
-    def _filled(centroids: Array, keys: Array, slots: Array, cells: Array) -> "Segment":
-        from faiss.contrib.ivf_tools import add_preassigned
-
-        faiss = _faiss()
-        index = faiss.index_factory(keys.shape[1], f"IVF{len(centroids)},Flat")
-        index.quantizer.add(centroids)
-        index.is_trained = True
-        slots, cells = (np.ascontiguousarray(array, np.int64) for array in (slots, cells))
-        add_preassigned(index, np.ascontiguousarray(keys, np.float32), cells, slots)
+    def _of(index: Any, slots: Array, scale: float) -> "Segment":
         members = np.packbits(np.bincount(slots, minlength=1) > 0, bitorder="little")
-        return Segment(faiss.serialize_index(index), members)
+        return Segment(
+            np.append(_faiss().serialize_index(index), np.array([scale], "<f4").view(np.uint8)),
+            members,
+        )
+
+
+def _empty_index(key_size: int, cells: int) -> Any:
+    return _faiss().index_factory(key_size, f"IVF{cells},SQfp16")
 
 
 def _faiss() -> Any:

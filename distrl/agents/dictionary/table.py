@@ -15,7 +15,8 @@ class Dictionary:
     the keys that it was built from, so it still finds an entry whose key has moved a little.
     """
 
-    def __init__(self, key_size: int) -> None:
+    def __init__(self, key_size: int, probes: int) -> None:
+        self._key_size, self._probes = key_size, probes
         self.keys = Column((key_size,), np.float32)
         self.values = Column((), np.float32)
         self.hashes = Column((), np.int64)
@@ -32,7 +33,7 @@ class Dictionary:
 
     def nearest(self, queries: Array, count: int) -> Array:
         """[B, at most count]: the slots nearest to each query. A slot of −1 is padding."""
-        found = [segment.search(queries, count) for segment in self.segments]
+        found = [segment.search(queries, count, self._probes) for segment in self.segments]
         if len(self.fresh):
             if self._exact is None or self._exact.slots is not self.fresh:
                 self._exact = _Exact(self.fresh, self.keys.take(self.fresh))
@@ -80,10 +81,7 @@ class Dictionary:
     def state_dict(self) -> dict[str, Array]:
         state = {name: column.rows() for name, column in self._columns.items()}
         for level, segment in enumerate(self.segments):
-            arrays = segment.to_arrays()
-            if np.array_equal(arrays["keys"], state["keys"][arrays["slots"]]):
-                del arrays["keys"]
-            state |= prefixed(f"segments/{level}", arrays)
+            state |= prefixed(f"segments/{level}", segment.to_arrays())
         return state
 
     def load_state_dict(self, state: dict[str, Array]) -> None:
@@ -94,7 +92,8 @@ class Dictionary:
         self.segments, is_fresh = [], np.ones(len(self), bool)
         while arrays := under(f"segments/{len(self.segments)}", state):
             is_fresh[arrays["slots"]] = False
-            arrays = {"keys": state["keys"][arrays["slots"]]} | arrays
+            if arrays["centres"].shape[1:] != (self._key_size,):
+                raise ValueError("a dictionary's index does not fit its keys")
             self.segments.append(Segment.from_arrays(**arrays))
         self.fresh = is_fresh.nonzero()[0]
 
