@@ -8,7 +8,7 @@ from distrl.errors import DistrlError, InputError, RunError
 if TYPE_CHECKING:
     from distrl.policy import EvalResult, Policy, evaluate, load_policy
     from distrl.runs.run import Run, load_run
-    from distrl.training import train
+    from distrl.training import resume, train
 
 __all__ = [
     "DistrlError",
@@ -20,6 +20,7 @@ __all__ = [
     "evaluate",
     "load_policy",
     "load_run",
+    "resume",
     "train",
 ]
 
@@ -31,6 +32,7 @@ _HOMES = {
     "load_policy": "policy",
     "Run": "runs.run",
     "load_run": "runs.run",
+    "resume": "training",
     "train": "training",
 }
 

@@ -11,6 +11,7 @@ from distrl.envs.probe import Trial, play_randomly
 from distrl.envs.watchdog import interrupting
 from distrl.networks.devices import torch_state
 from distrl.plan import Plan, make_plan
+from distrl.runs.starts import first_checkpoint
 from distrl.runs.wording import number
 
 TRIAL_EPISODES = 64
@@ -22,6 +23,7 @@ Findings = dict[str, Any]
 def check(source: Source, overrides: Overrides) -> Findings:
     plan = make_plan(source, overrides)
     config, pace, codec = plan.config, plan.coordinator, plan.env.recipe.codec
+    first_checkpoint(plan)
     trial, native = _try(plan)
     scores = [episode.score for episode in trial.episodes]
     rounds = plan.agent.diet.rounds
@@ -60,6 +62,7 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "replay_bytes": plan.replay_memory,
             "replay_disk_bytes": plan.replay_disk,
             "dictionary_bytes": plan.dictionary_memory,
+            "checkpoint_bytes": plan.checkpoint_bytes,
             "free_bytes": machine.free_memory(),
         },
     }
@@ -115,6 +118,7 @@ def _plan_lines(findings: Findings) -> dict[str, str]:
         "processes": f"runtime {config['runtime']}: {', '.join(processes)}",
         "updates": updates,
         "memory": memory_line,
+        "checkpoints": f"at least {size(memory['checkpoint_bytes'])} of disk in the end",
     }
 
 

@@ -20,6 +20,10 @@ class RunError(DistrlError, RuntimeError):
     """A run that could not go on."""
 
 
+class UserCodeError(RunError):
+    """The user's own code raised. The message holds its traceback."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence with the nearest known names, led by a space; empty if none is near."""
     by_lowercase = {candidate.lower(): candidate for candidate in known}

@@ -1,5 +1,6 @@
 """From settings to a plan: every `auto` decided, every check made, and each role's own spec."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +81,17 @@ class Plan:
         """The learner's own, what it has published, and what is being published or saved."""
         return 3 * self.dictionary_bytes
 
-    def shard(self, index: int, run_dir: Path) -> ShardSpec:
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The least that the checkpoints take in the end. Old ones may need old chunks too."""
+        config, capacity = self.config, self.config.replay.capacity
+        filled = min(1.0, (config.stop.steps or capacity) / capacity) * config.checkpoint.replay
+        learner = 4 * self.footprint.nbytes + self.dictionary_bytes
+        return (
+            int(filled * (self.replay_memory + self.replay_disk)) + learner * config.checkpoint.keep
+        )
+
+    def shard(self, index: int, run_dir: Path, restart: int = 0) -> ShardSpec:
         assert isinstance(self.coordinator.pace, StreamPlan)
         replay, count = self.config.replay, self.coordinator.shards
         return ShardSpec(
@@ -90,6 +101,7 @@ class Plan:
             rule=self.agent.diet.rule,
             stack=self.env.recipe.codec.stack,
             seed=self.config.seed,
+            restart=restart,
             rows_each=_rows_each(self.actor.layout, self.coordinator.pace, self.actor.envs),
             folder=run_dir.absolute() / "replay" if replay.storage == "disk" else None,
         )
@@ -98,15 +110,19 @@ class Plan:
 def make_plan(
     source: Source, overrides: Overrides = (), env: catalog.Factory | None = None
 ) -> Plan:
+    return plan_for(read_config(source, overrides, agents.SETTINGS), env)
+
+
+def plan_for(config: Config, env: catalog.Factory | None = None) -> Plan:
     """Raises `InputError` for whatever would stop the run and can be known without starting it."""
-    config = read_config(source, overrides, agents.SETTINGS)
     if env is not None:
         named = config.env.model_copy(update={"id": catalog.name_of(env)})
         config = config.model_copy(update={"env": named})
     device = devices.choose_device(config.learner.device)
     with interrupting(config.step_timeout) as stopwatch:
         found = probe(EnvSource(config.env, env), config.seed, stopwatch)
-    recipe, codec = found.recipe, found.recipe.codec
+    recipe = dataclasses.replace(found.recipe, max_restarts=config.max_restarts)
+    codec = recipe.codec
     blueprint = Blueprint(config.agent, config.network, codec)
     agent = agents.build(blueprint, recipe.source.name, found.action_space)
     with torch.random.fork_rng(devices=[]):
@@ -115,7 +131,13 @@ def make_plan(
     actors, envs_each = _actors(config)
     pace = agent.diet.rounds or _stream_plan(config, agent, actors, envs_each)
     coordinator = CoordinatorSpec(
-        actors, envs_each, pace, config.eval, config.stop, config.env.exclusive
+        actors,
+        envs_each,
+        pace,
+        config.eval,
+        config.stop,
+        config.env.exclusive,
+        config.checkpoint.snapshot_every_steps,
     )
     diet = agent.diet
     layout = ChunkLayout(
@@ -266,9 +288,13 @@ def _check_room(plan: Plan) -> None:
             f"replay needs about {size(plan.replay_memory)} and {size(free)} is free. "
             f"Lower replay.capacity{other}."
         )
-    free_disk = machine.free_disk(Path(plan.config.run_dir or "runs").expanduser())
-    if plan.replay_disk > free_disk:
+    run_dir = Path(plan.config.run_dir or "runs").expanduser()
+    free_disk = machine.free_disk(run_dir)
+    saved = sum(file.stat().st_size for file in run_dir.glob("checkpoints/*/*"))
+    needed = plan.replay_disk + max(0, plan.checkpoint_bytes - saved)
+    if needed > free_disk:
         raise InputError(
-            f"replay needs about {size(plan.replay_disk)} of disk and {size(free_disk)} is free. "
-            "Lower replay.capacity, or put run_dir on a larger disk."
+            f"replay and checkpoints need about {size(needed)} of disk and {size(free_disk)} is "
+            "free. Lower replay.capacity, set checkpoint.replay=false, or put run_dir on a larger "
+            "disk."
         )

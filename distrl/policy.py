@@ -95,13 +95,16 @@ class EvalResult:
     lengths: list[int]
 
 
-def save_policy(file: Path, agent: Agent, model: Model, env: EnvSettings) -> None:
+def save_policy(
+    file: Path, agent: Agent, model: Model, env: EnvSettings, score: float | None = None
+) -> None:
     header = {
         "format_version": FORMAT_VERSION,
         "agent": agent.blueprint.settings.model_dump(mode="json"),
         "network": agent.blueprint.network.model_dump(mode="json"),
         "env": env.model_dump(mode="json"),
         "codec": agent.blueprint.codec.to_json(),
+        "score": score,
     }
     with files.replacing(file) as partial:
         safetensors.numpy.save_file(model.state_dict(), partial, {"distrl": json.dumps(header)})
@@ -120,8 +123,8 @@ def load_policy(
     `trust_code`. `env` makes the env in place of the saved `env.id`.
     """
     place = Path(path).expanduser()
-    file, trusted = _find(place, last), trust_code or place.is_dir()
-    header, arrays = _read(file)
+    file, trusted = find_policy(place, last), trust_code or place.is_dir()
+    header, arrays = read_policy(file)
     try:
         blueprint = Blueprint(
             agents.SETTINGS[header["agent"]["name"]].model_validate(header["agent"]),
@@ -176,7 +179,7 @@ def evaluate(
     return EvalResult(float(np.mean(returns)), float(np.std(returns)), returns, lengths)
 
 
-def _find(place: Path, last: bool) -> Path:
+def find_policy(place: Path, last: bool = False) -> Path:
     if not place.exists():
         raise InputError(f"{place} does not exist. Give a run directory or a .safetensors file.")
     if not place.is_dir():
@@ -189,19 +192,19 @@ def _find(place: Path, last: bool) -> Path:
     raise InputError(f"{place} holds no policy. Give the directory of a run that has trained.")
 
 
-def _read(file: Path) -> tuple[dict[str, Any], dict[str, Array]]:
+def read_policy(file: Path, arrays: bool = True) -> tuple[dict[str, Any], dict[str, Array]]:
     try:
         with safetensors.safe_open(file, "numpy") as opened:
             header = json.loads(opened.metadata()["distrl"])
             version = int(header["format_version"])
-            arrays = opened.get_tensors()
+            tensors = opened.get_tensors() if arrays else {}
     except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError):
         raise InputError(
             f"{file} is not a distrl policy, or is damaged. Give a run's {BEST} or {LAST}."
         ) from None
     if version > FORMAT_VERSION:
         raise InputError(f"{file} has format {version}, from a newer distrl. Upgrade distrl.")
-    return header, arrays
+    return header, tensors
 
 
 def _untrusted(names: list[str]) -> InputError:

@@ -1,13 +1,17 @@
-"""Training: from a config to a finished run."""
+"""Training: from a config, or from a run's checkpoint, to a finished run."""
 
+import os
 from pathlib import Path
 
-import torch
-
+from distrl import agents, files
+from distrl.checkpoints.shelf import Checkpoint
 from distrl.config.entries import Overrides, Source
-from distrl.plan import make_plan
+from distrl.config.reader import read_config
+from distrl.errors import InputError
+from distrl.plan import Plan, plan_for
 from distrl.policy import EnvFactory
-from distrl.runs import directory, display
+from distrl.roles.coordinator import Coordinator
+from distrl.runs import directory, display, starts
 from distrl.runs.recorder import Callback, Recorder
 from distrl.runs.run import Run
 from distrl.runtime import signals
@@ -20,6 +24,7 @@ def train(
     env: EnvFactory | None = None,
     callback: Callback | None = None,
     progress: bool = True,
+    resume: bool = False,
 ) -> Run:
     """Trains until a `stop` setting is reached. An interrupt saves, and returns the run.
 
@@ -29,30 +34,97 @@ def train(
         env: A class or function that makes the env, in place of `env.id`.
         callback: Called with each new summary, about once a second. `False` stops the run.
         progress: Whether to show progress.
+        resume: If `run_dir` holds a run, continues that as `distrl.resume` does.
 
     Raises:
         InputError: The settings or the env cannot be used.
-        RunError: The run failed. Its policies so far are kept.
+        RunError: The run failed. Its policies and checkpoints are kept.
     """
-    plan = make_plan(config, overrides or (), env)
+    settings = read_config(config, overrides or (), agents.SETTINGS)
+    if resume and settings.run_dir is None:
+        raise InputError("--resume needs to know which run. Add run_dir=FOLDER.")
+    if resume and directory.holds_run(path := Path(str(settings.run_dir)).expanduser()):
+        return _resume(path, overrides or (), env, callback, progress)
+    plan = plan_for(settings, env)
+    start = [starts.first_checkpoint(plan)]
+    with directory.claim(settings.run_dir, Path(config).stem) as path:
+        return _run(plan, path, start, [], callback, progress)
+
+
+def resume(
+    path: str | os.PathLike[str],
+    overrides: Overrides | None = None,
+    *,
+    env: EnvFactory | None = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+) -> Run:
+    """Continues a run from its newest checkpoint, with its saved settings and `overrides` on top.
+
+    A run that has finished, and still has reached a `stop` setting, is returned as it is. The other
+    arguments are those of `train`.
+    """
+    return _resume(Path(path).expanduser(), overrides or (), env, callback, progress)
+
+
+def _resume(
+    path: Path,
+    overrides: Overrides,
+    env: EnvFactory | None,
+    callback: Callback | None,
+    progress: bool,
+) -> Run:
+    with directory.reclaim(path) as path:
+        saved = read_config(path / directory.CONFIG, (), agents.SETTINGS)
+        settings = read_config(path / directory.CONFIG, overrides, agents.SETTINGS)
+        starts.refuse_changes(saved, settings)
+        if Path(settings.run_dir or path).expanduser().resolve() != path.resolve():
+            raise InputError("a run is resumed where it is. Copy its folder, and resume the copy.")
+        if settings.env.id is None and env is None:
+            raise InputError(
+                "this run's env was defined in a script or notebook. In Python, pass its class or "
+                "factory as env=; or set env.id=file.py:Class."
+            )
+        plan, warnings = (
+            plan_for(settings.model_copy(update={"run_dir": str(path)}), env),
+            list[str](),
+        )
+        start = [starts.latest_checkpoint(plan, path, warnings.append)]
+        reached = Coordinator(plan.coordinator, start[0].coordinator).reached()
+        if reached and directory.has_finished(path):
+            if progress:
+                print(f"{path} has reached {reached}. To go on, raise that or set it to null.")
+            return Run(path)
+        files.remove_partial(path)
+        return _run(plan, path, start, warnings, callback, progress)
+
+
+def _run(
+    plan: Plan,
+    path: Path,
+    start: list[Checkpoint],
+    warnings: list[str],
+    callback: Callback | None,
+    progress: bool,
+) -> Run:
+    """The runtime takes the checkpoint out of `start`, so that it is freed once it is used."""
     if plan.config.runtime == "ray":
         from distrl.runtime.ray_runtime import run
     else:
         from distrl.runtime.inline import run
-
     title = f"{plan.config.agent.name} on {plan.env.recipe.source.name}"
-    with directory.claim(plan.config.run_dir, Path(config).stem) as path:
-        shown = display.choose(path, title) if progress else display.Silent()
-        with torch.random.fork_rng(devices=[]):
-            recorder = Recorder(plan, path, shown, callback)
-        with signals.stop_requests(recorder.request_stop):
-            try:
-                run(plan, recorder)
-                recorder.require_score()
-            except KeyboardInterrupt:
-                recorder.request_stop("SIGINT")
-            except BaseException as error:
-                recorder.close(error)
-                raise
-            recorder.close()
+    shown = display.choose(path, title) if progress else display.Silent()
+    recorder = Recorder(plan, path, start[0], shown, callback)
+    for warning in warnings:
+        recorder.log.alert(warning)
+    with signals.stop_requests(recorder.request_stop):
+        try:
+            run(plan, recorder, start.pop)
+            recorder.require_score()
+        except KeyboardInterrupt:
+            recorder.request_stop("SIGINT")
+        except BaseException as error:
+            recorder.close(error)
+            raise
+        recorder.close()
     return Run(path)

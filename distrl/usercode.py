@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from distrl.errors import DistrlError, InputError, RunError, did_you_mean
+from distrl.errors import DistrlError, InputError, UserCodeError, did_you_mean
 
 _PLUMBING = (
     f"{Path(__file__).parent}{os.sep}",
@@ -48,7 +48,7 @@ def user_error(error: Exception, doing: str) -> DistrlError:
     report.stack = own_frames(report.stack)
     if not report.stack and not isinstance(error, SyntaxError):
         return InputError(f"{doing} failed: {type(error).__name__}: {error}")
-    return RunError(f"{doing} raised an exception.\n{''.join(report.format()).rstrip()}")
+    return UserCodeError(f"{doing} raised an exception.\n{''.join(report.format()).rstrip()}")
 
 
 @contextmanager

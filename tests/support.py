@@ -15,6 +15,7 @@ from distrl.plan import make_plan
 from distrl.replay.writer import ChunkLayout, ChunkWriter
 from distrl.runs.display import Silent
 from distrl.runs.recorder import Recorder
+from distrl.runs.starts import latest_checkpoint
 from distrl.runtime.inline import Inline
 
 ROOT = Path(__file__).parent.parent
@@ -52,12 +53,14 @@ def distrl_command(*arguments, **options):
 
 
 def run_inline(folder, settings=None, env=None, preset="dqn", before=lambda system: None):
-    """Trains in one process, and returns the system with all its roles."""
+    """Trains in one process, from the folder's checkpoint if it has one. Returns all the roles."""
     plan = make_plan(preset, QUICK | (settings or {}), env)
     folder.mkdir(exist_ok=True)
-    recorder = Recorder(plan, folder, Silent(), None)
+    recorder = Recorder(
+        plan, folder, start := latest_checkpoint(plan, folder, print), Silent(), None
+    )
     with ExitStack() as cleanup:
-        system = Inline(plan, recorder, cleanup)
+        system = Inline(plan, recorder, cleanup, start)
         before(system)
         system.run()
     recorder.close()
@@ -115,7 +118,10 @@ class LiveCommand:
         return wait_until(met)
 
     def pid(self, role):
-        return next(one["pid"] for one in self.summary()["processes"] if one["role"] == role)
+        first = (
+            one for one in self.summary()["processes"] if (one["role"], one["index"]) == (role, 0)
+        )
+        return next((one["pid"] for one in first), None)
 
     def finish(self):
         """The exit status, and what it printed."""

@@ -36,7 +36,8 @@ class EpisodicSettings(AgentSettings):
     """The newest entries of an action, up to about this many, are searched exactly. Older ones go
     into an approximate index."""
     probes: Count = 48
-    """Cells of the index that a search looks into. More are slower, and miss fewer neighbours."""
+    """Cells that a search looks into, in an index of a million entries; fewer in a smaller one.
+    More are slower, and miss fewer neighbours."""
     key_size: Count
     neighbours: Count
     capacity: Count

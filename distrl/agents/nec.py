@@ -32,7 +32,7 @@ class NecSettings(EpisodicSettings):
     epsilon: Epsilon = Linear(start=1.0, end=0.001, steps=10_000)
     """As for `dqn`."""
     probes: Count = 16
-    """Cells of the index that a search looks into."""
+    """As for `mfec`."""
     key_size: Count = 128
     """The width of the network's output."""
     neighbours: Count = 50

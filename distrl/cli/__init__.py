@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from distrl.cli import check, evaluate, presets, status, train
+from distrl.cli import check, evaluate, presets, resume, status, train
 from distrl.errors import DistrlError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("train")(train.command)
+app.command("resume")(resume.command)
 app.command("check")(check.command)
 app.command("presets")(presets.command)
 app.command("eval")(evaluate.command)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -15,7 +16,14 @@ ConfigArgument = Annotated[
 OverridesArgument = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings on top of it.")
 ]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+
+
+def exit_as(summary: dict[str, Any]) -> None:
+    """A run that a signal stopped exits as if the signal had killed it."""
+    if summary["status"] == "interrupted":
+        raise typer.Exit(128 + signal.Signals[summary["stop_reason"]])
 
 
 def print_json(value: Any) -> None:

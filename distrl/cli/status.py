@@ -1,15 +1,8 @@
-from typing import Annotated
-
-import typer
-
 from distrl.cli import shared
-from distrl.cli.shared import JsonOption
+from distrl.cli.shared import JsonOption, RunArgument
 
 
-def command(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")],
-    json: JsonOption = False,
-) -> None:
+def command(run: RunArgument, json: JsonOption = False) -> None:
     """Show how a live or ended run stands."""
     from distrl.runs import directory, wording
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -105,5 +106,8 @@ def _with_absolute_files(entry: Entry) -> Any:
             return {anchor(name): arguments for name, arguments in value.items()}
         return value
 
+    if entry.key == ("init_from",) and isinstance(entry.value, str):
+        place = Path(entry.value).expanduser()
+        return str((entry.folder / place if (entry.folder / place).exists() else place).absolute())
     names_code = entry.key in (("env", "id"), ("env", "wrappers"), ("network", "encoder"))
     return copy.deepcopy(anchor(entry.value) if names_code else entry.value)

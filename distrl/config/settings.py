@@ -54,6 +54,8 @@ class EnvSettings(Section):
 class AgentSettings(Section):
     """What every agent has. Each agent's module adds its own."""
 
+    fixed = ("name", "reward_scale")
+
     name: str
     """The algorithm."""
     gamma: Fraction = 0.99
@@ -67,6 +69,8 @@ class AgentSettings(Section):
 
 
 class NetworkSettings(Section):
+    fixed = ("convolutions", "hidden", "layer_norm", "normalize")
+
     encoder: str = "auto"
     """For images: `nature` (the Nature CNN), `grid` (for small grids) or `flat`; `auto` picks by
     size. Or your own module, for the whole observation: `file.py:Class`."""
@@ -126,6 +130,8 @@ class ActorSettings(Section):
 
 
 class ReplaySettings(Section):
+    fixed = ("alpha",)
+
     capacity: Count = 200_000
     """Transitions in all shards together."""
     shards: Count | Auto = "auto"
@@ -160,6 +166,8 @@ class ReplaySettings(Section):
 
 
 class LearnerSettings(Section):
+    fixed = ("optimizer",)
+
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     gpu_fraction: Annotated[Positive, Field(le=1)] = 1.0
@@ -207,6 +215,8 @@ class LearnerSettings(Section):
 
 
 class EvalSettings(Section):
+    fixed = ("metric",)
+
     every_steps: Count | None = 10_000
     """Steps between evaluations; `null` turns them off."""
     episodes: Count = 10
@@ -229,6 +239,17 @@ class StopSettings(Section):
     episodes."""
 
 
+class CheckpointSettings(Section):
+    every_seconds: Positive | None = 120.0
+    """Seconds from one checkpoint to the next. With `null`, one is made only when the run ends."""
+    keep: Count = 2
+    """How many of the newest are kept."""
+    replay: bool = True
+    """Saves the replay too. Without it, a resumed run collects `replay.warmup` steps anew."""
+    snapshot_every_steps: Count | None = None
+    """Steps between numbered policies in `snapshots/`, all of which are kept."""
+
+
 class Config(Section):
     seed: Whole = 0
     """The root of all randomness."""
@@ -236,6 +257,10 @@ class Config(Section):
     """Where the run is written. By default, a new folder under `runs/`."""
     runtime: Literal["ray", "inline"] = "ray"
     """`inline` runs every role in one process: repeatable, and open to a debugger."""
+    init_from: str | None = None
+    """A policy, or a run, whose weights a new run starts from."""
+    max_restarts: Whole = 10
+    """How often in a row one process, or one env, is replaced before the run saves and fails."""
     env: EnvSettings = EnvSettings()
     agent: SerializeAsAny[AgentSettings]
     network: NetworkSettings = NetworkSettings()
@@ -244,6 +269,7 @@ class Config(Section):
     learner: LearnerSettings = LearnerSettings()
     eval: EvalSettings = EvalSettings()
     stop: StopSettings = StopSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
 
     @model_validator(mode="after")
     def _one_exclusive_env(self) -> Self:

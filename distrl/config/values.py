@@ -24,6 +24,8 @@ class Section(BaseModel):
 
     alternatives: ClassVar[tuple[str, ...]] = ()
     """Settings that do one job: giving one turns off the others that a config inherited."""
+    fixed: ClassVar[tuple[str, ...]] = ()
+    """Settings that give saved state its meaning, and so cannot change when a run is resumed."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 """Several envs as one, in the terms of the rest of distrl."""
 
 import contextlib
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,15 @@ import numpy as np
 
 from distrl.arrays import MASK, Array, Observation
 from distrl.envs.codec import Codec
+from distrl.envs.mending import Mender
 from distrl.envs.records import Episode, Outcome
-from distrl.envs.source import EnvSource
+from distrl.envs.source import Env, EnvSource
 from distrl.envs.steppers import Loop, Native, Raw, Stepper
 from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
 from distrl.errors import RunError
+
+STEPS_TO_FORGIVE = 100
+"""An env's faults are forgiven when it ends an episode or, if it need not, lasts this long."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,8 @@ class EnvRecipe:
 
     source: EnvSource
     codec: Codec
+    max_restarts: int = 0
+    """How often in a row an env that raises is made anew."""
 
     def open(
         self,
@@ -33,30 +40,44 @@ class EnvRecipe:
         stopwatch: Stopwatch | None = None,
     ) -> "EnvBatch":
         stopwatch = stopwatch or Stopwatch()
-        vector = None if self.codec.mask_source else self.source.make_vector(count, must_end)
-        if vector is not None:
-            return EnvBatch(Native(vector, self.codec, stopwatch), self.codec, count, rng)
-        with contextlib.ExitStack() as unless_all_are_made:
-            envs = []
-            for index in range(count):
-                with stopwatch.timing(SECONDS_TO_MAKE):
-                    envs.append(self.source.make(actor_index, index, must_end=must_end))
-                unless_all_are_made.callback(envs[-1].close)
-            unless_all_are_made.pop_all()
-        return EnvBatch(Loop(envs, self.codec, stopwatch), self.codec, count, rng)
+        mender = Mender(count, self.max_restarts, rng.spawn(1)[0])
+        make_vector = functools.partial(self.source.make_vector, count, must_end)
+
+        def make(index: int) -> Env:
+            with stopwatch.timing(SECONDS_TO_MAKE):
+                return self.source.make(actor_index, index, must_end=must_end)
+
+        stepper: Stepper
+        if not self.codec.mask_source and (vector := make_vector()) is not None:
+            stepper = Native(vector, self.codec, stopwatch, mender, make_vector)
+        else:
+            with contextlib.ExitStack() as unless_all_are_made:
+                envs = []
+                for index in range(count):
+                    envs.append(make(index))
+                    unless_all_are_made.callback(envs[-1].close)
+                unless_all_are_made.pop_all()
+            stepper = Loop(envs, self.codec, stopwatch, mender, make)
+        return EnvBatch(stepper, self.codec, count, rng, must_end)
 
 
 class EnvBatch:
     """Call `reset`, then `step` with an action for each row of `observation`.
 
     Where `ended` is set, the row is an episode's last observation. Its action is ignored, and the
-    env starts a new episode instead.
+    env starts a new episode instead. An env that raises is made anew, and its row counts as such a
+    one: the episode is cut, but not terminated, and has no score.
     """
 
     def __init__(
-        self, stepper: Stepper, codec: Codec, count: int, rng: np.random.Generator
+        self,
+        stepper: Stepper,
+        codec: Codec,
+        count: int,
+        rng: np.random.Generator,
+        must_end: bool = False,
     ) -> None:
-        self.count, self.codec = count, codec
+        self.count, self.codec, self._must_end = count, codec, must_end
         self.frames: Observation = {}
         """The newest frame of each env."""
         self.observation: Observation = {}
@@ -86,6 +107,9 @@ class EnvBatch:
         """An env that is left out of `playing` is of no more use until the next `reset`."""
         playing = self._everyone if playing is None else playing
         raw = self._stepper.step(self.codec.actions.decode(actions), self.ended, playing)
+        if raw.remade is not None:
+            self.ended = self.ended | raw.remade
+            self._scores[raw.remade], self._lengths[raw.remade] = 0, 0
         stepped = playing & ~self.ended
         reward = np.where(stepped, raw.reward, 0.0)
         if not math.isfinite(reward.sum()):
@@ -97,8 +121,15 @@ class EnvBatch:
         self._lengths += stepped
         self.first, self.ended = self.ended, terminated | truncated
         episodes = [self._finish(index, raw) for index in self.ended.nonzero()[0].tolist()]
+        if self._stepper.mender.has_streaks:
+            has_lasted = (self._lengths >= STEPS_TO_FORGIVE) & (not self._must_end)
+            self._stepper.mender.forgive(self.ended | has_lasted)
         self._show(raw)
         return Outcome(stepped, reward, terminated, truncated, life_lost, episodes)
+
+    def take_faults(self) -> list[str]:
+        """What the envs that were made anew have raised since the last call."""
+        return self._stepper.mender.take_faults()
 
     def close(self) -> None:
         self._stepper.close()

@@ -12,11 +12,13 @@ from distrl.arrays import MASK, Observation
 from distrl.envs import steppers
 from distrl.envs.batch import EnvBatch, EnvRecipe
 from distrl.envs.codec import Choices, Codec
+from distrl.envs.mending import Mender
 from distrl.envs.records import Episode
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.spaces import action_codec, observation_parts
 from distrl.envs.steppers import Loop
 from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
+from distrl.errors import UserCodeError
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ def probe(source: EnvSource, seed: int, stopwatch: Stopwatch | None = None) -> P
             raise steppers.explain(error, "reset") from None
         masked = source.settings.use_action_mask and isinstance(actions, Choices)
         codec = Codec(parts, actions, source.stack, _mask_source(env, info) if masked else None)
-        frames = _sample_frames(EnvBatch(Loop([env], codec, stopwatch), codec, 1, rng), rng)
+        loop = Loop([env], codec, stopwatch, Mender(1, 0, rng), source.make)
+        frames = _sample_frames(EnvBatch(loop, codec, 1, rng), rng)
         shown = _brief(env.observation_space), _brief(env.action_space)
         return Probe(EnvRecipe(source, codec), *shown, source.has_limit(env), frames)
     finally:
@@ -86,7 +89,12 @@ def _sample_frames(envs: EnvBatch, rng: np.random.Generator) -> Observation:
     envs.reset()
     seen, deadline = [envs.frames], time.monotonic() + 0.5
     for _ in range(steps):
-        envs.step(envs.codec.actions.random(rng, 1, envs.observation.get(MASK)))
+        try:
+            envs.step(envs.codec.actions.random(rng, 1, envs.observation.get(MASK)))
+        except UserCodeError:
+            if len(seen) == 1:
+                raise
+            break  # An env that raises only now and then can be trained on.
         seen.append(envs.frames)
         if time.monotonic() > deadline:
             break

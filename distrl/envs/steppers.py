@@ -5,6 +5,7 @@ other, and both copy what the env returns before anything can overwrite it.
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -15,9 +16,10 @@ from gymnasium.vector import VectorEnv
 from distrl import seeds, usercode
 from distrl.arrays import MASK, Array, Observation
 from distrl.envs.codec import Codec
+from distrl.envs.mending import Mender
 from distrl.envs.source import PORTING, Env
 from distrl.envs.watchdog import Stopwatch
-from distrl.errors import DistrlError, InputError
+from distrl.errors import DistrlError, InputError, UserCodeError
 
 
 class Raw(NamedTuple):
@@ -29,9 +31,13 @@ class Raw(NamedTuple):
     truncated: Array
     lives: Array
     info: Callable[[int], dict[str, Any]]
+    remade: Array | None = None
+    """The envs that raised, and so were made anew and reset; None if there are none."""
 
 
 class Stepper(Protocol):
+    mender: Mender
+
     def reset(self, rng: np.random.Generator | None) -> Raw:
         """Starts an episode in every env, seeded from `rng` if that is given."""
 
@@ -44,7 +50,16 @@ class Stepper(Protocol):
 class Loop:
     """Separate envs, one after another."""
 
-    def __init__(self, envs: list[Env], codec: Codec, stopwatch: Stopwatch) -> None:
+    def __init__(
+        self,
+        envs: list[Env],
+        codec: Codec,
+        stopwatch: Stopwatch,
+        mender: Mender,
+        make: Callable[[int], Env],
+    ) -> None:
+        self.mender, self._make = mender, make
+        self._remade: list[int] = []
         self._envs, self._codec, self._stopwatch = envs, codec, stopwatch
         self._parts: list[list[Array]] = [[] for _ in envs]
         self._masks: list[Any] = [None for _ in envs]
@@ -73,6 +88,19 @@ class Loop:
 
     def _call(self, index: int, action: Any, seed: int | None = None) -> tuple[float, bool, bool]:
         """Steps one env, or with no action resets it."""
+        try:
+            return self._attempt(index, action, seed)
+        except UserCodeError as error:
+            self._remade.append(index)
+            return self.mender.mend(index, error, functools.partial(self._remake, index))
+
+    def _remake(self, index: int, seed: int) -> tuple[float, bool, bool]:
+        with contextlib.suppress(Exception), self._stopwatch.timing():
+            self._envs[index].close()
+        self._envs[index] = self._make(index)
+        return self._attempt(index, None, seed)
+
+    def _attempt(self, index: int, action: Any, seed: int | None) -> tuple[float, bool, bool]:
         env = self._envs[index]
         self._stopwatch.since = time.monotonic()
         try:
@@ -113,30 +141,53 @@ class Loop:
             frames[MASK] = np.array(self._masks)
         reward, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
         lives = np.array([_lives(info) for info in self._infos])
-        return Raw(frames, reward, terminated, truncated, lives, self._infos.__getitem__)
+        remade = np.isin(np.arange(len(lives)), self._remade) if self._remade else None
+        self._remade = []
+        return Raw(frames, reward, terminated, truncated, lives, self._infos.__getitem__, remade)
 
 
 class Native:
     """A vector env that resets on the next step."""
 
     def __init__(
-        self, vector: VectorEnv[Any, Any, Any], codec: Codec, stopwatch: Stopwatch
+        self,
+        vector: VectorEnv[Any, Any, Any],
+        codec: Codec,
+        stopwatch: Stopwatch,
+        mender: Mender,
+        make: Callable[[], Any],
     ) -> None:
+        self.mender, self._make = mender, make
         self._vector, self._codec, self._stopwatch = vector, codec, stopwatch
         self._no_lives = np.zeros(vector.num_envs, int)
 
     def reset(self, rng: np.random.Generator | None) -> Raw:
         # Its envs take the seeds s, s + 1, ..., which must all stay within 31 bits.
-        seed = seeds.draw_seed(rng) // 2 if rng else None
+        try:
+            return self._reset(seeds.draw_seed(rng) // 2 if rng else None)
+        except UserCodeError as error:
+            return self.mender.mend(slice(None), error, self._remake)
+
+    def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
+        try:
+            return self._raw(*self._call("step", actions))
+        except UserCodeError as error:
+            return self.mender.mend(slice(None), error, self._remake)
+
+    def close(self) -> None:
+        self._call("close")
+
+    def _reset(self, seed: int | None) -> Raw:
         observation, info = self._call("reset", seed=seed)
         zeros = np.zeros(self._vector.num_envs)
         return self._raw(observation, zeros, zeros, zeros, info)
 
-    def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
-        return self._raw(*self._call("step", actions))
-
-    def close(self) -> None:
-        self._call("close")
+    def _remake(self, seed: int) -> Raw:
+        with contextlib.suppress(DistrlError):
+            self.close()
+        with usercode.running("making the env"):
+            self._vector = self._make()
+        return self._reset(seed)._replace(remade=np.ones(self._vector.num_envs, bool))
 
     def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         self._stopwatch.since = time.monotonic()

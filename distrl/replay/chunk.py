@@ -1,11 +1,12 @@
 """The chunk: raw steps as columns, and the transitions that are derived from them."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from distrl.arrays import Array
+from distrl.arrays import Array, prefixed, under
 from distrl.replay.frames import Blocks
 
 FLAGS = ("stepped", "terminated", "truncated", "life_lost", "owned")
@@ -42,6 +43,10 @@ class Chunk:
     columns: dict[str, Array]
     """The agent's own."""
 
+    @property
+    def transitions(self) -> int:
+        return int(np.count_nonzero(self.owned))
+
     def ages(self) -> Array:
         """For each row, how many rows of the same episode lie right before it."""
         rows = np.arange(len(self.stepped))
@@ -54,6 +59,37 @@ class Chunk:
             key: frames.unpack() if isinstance(frames, Blocks) else frames
             for key, frames in self.frames.items()
         }
+
+    def repacked(self, packed: frozenset[str]) -> "Chunk":
+        """The same, with these frames compressed and the others not."""
+        if packed == {key for key, frames in self.frames.items() if isinstance(frames, Blocks)}:
+            return self
+        frames: dict[str, Array | Blocks] = {
+            key: Blocks.pack(plain) if key in packed else plain
+            for key, plain in self.plain_frames().items()
+        }
+        return dataclasses.replace(self, frames=frames)
+
+    def to_arrays(self) -> dict[str, Array]:
+        """The form in which it is stored. A `layout` has no rows, only a frame's shape and type."""
+        arrays = {"id": np.array(self.id)} | {name: getattr(self, name) for name in STEP_COLUMNS}
+        for key, frames in self.frames.items():
+            if isinstance(frames, Blocks):
+                arrays[f"blocks/{key}"], arrays[f"bounds/{key}"] = frames.data, frames.bounds
+                arrays[f"layout/{key}"] = np.zeros((0, *frames.frame_shape), frames.dtype)
+            else:
+                arrays[f"frames/{key}"] = frames
+        return arrays | prefixed("columns", self.columns)
+
+    @staticmethod
+    def from_arrays(arrays: dict[str, Array]) -> "Chunk":
+        frames: dict[str, Array | Blocks] = dict(under("frames", arrays))
+        for key, layout in under("layout", arrays).items():
+            data, bounds = arrays[f"blocks/{key}"], arrays[f"bounds/{key}"]
+            frames[key] = Blocks(data, bounds, layout.shape[1:], str(layout.dtype))
+        steps = {name: arrays[name] for name in STEP_COLUMNS}
+        identity = ChunkId(*arrays["id"].tolist())
+        return Chunk(identity, frames, columns=under("columns", arrays), **steps)
 
 
 class Windows(NamedTuple):

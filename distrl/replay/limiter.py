@@ -12,13 +12,17 @@ class RateLimiter:
     """
 
     def __init__(
-        self, ratio: float | None, samples_per_call: int, turn_steps: int, actors: int
+        self, ratio: float | None, samples_per_call: int, turn_steps: int, actors: int = 1
     ) -> None:
-        self._ratio = ratio
-        self.slack = samples_per_call + 2 * (ratio or 0) * turn_steps * actors
+        self._ratio, self._samples_per_call, self._turn_steps = ratio, samples_per_call, turn_steps
+        self.actors = actors
         self.started = False
         self._steps = 0
         self._samples = 0
+
+    @property
+    def slack(self) -> float:
+        return self._samples_per_call + 2 * (self._ratio or 0) * self._turn_steps * self.actors
 
     @property
     def balance(self) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distrl.arrays import MASK, Array, Observation
-from distrl.replay.chunk import ChunkId
+from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.frames import PackedSelection
 
 
@@ -33,6 +33,21 @@ class ShardStatus(NamedTuple):
     """The sum of its priorities, each to the power α."""
     inserted: int
     dropped_updates: int
+    restart: int = 0
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """The next of a shard's chunks that are not yet saved."""
+
+    status: ShardStatus
+    chunks: list[Chunk]
+    weights: Array
+    """Of their transitions."""
+    end: int
+    """The number of the transition after their last."""
+    all_weights: Array | None
+    """Of all that the shard holds, if they were asked for and no chunk is left."""
 
 
 @dataclass(frozen=True)

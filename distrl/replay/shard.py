@@ -7,16 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from distrl import machine, seeds
-from distrl.arrays import Array, State
+from distrl.arrays import Array
 from distrl.errors import RunError
 from distrl.replay.chunk import Chunk, ReturnRule, stack_rows
-from distrl.replay.samples import Keys, PriorityUpdate, Sample, ShardStatus
+from distrl.replay.samples import Backlog, Keys, PriorityUpdate, Sample, ShardStatus
 from distrl.replay.storage import Storage
 
 _SLOT = np.dtype([("row", "i8"), ("reward", "f4"), ("discount", "f4"), ("length", "u2")])
 BYTES_PER_SLOT = _SLOT.itemsize + 10
 """With its share of the tree."""
 BYTES_BETWEEN_CHECKS = 2**25
+PACK_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,13 @@ class Shard:
         self._storage = Storage(int(spec.capacity * spec.rows_each) + 1024, spec.folder)
         self._tree = SumTree(spec.capacity)
         self._slots = np.empty(spec.capacity, _SLOT)
-        self._inserted = 0
+        self._first = self._inserted = 0
         self._dropped_updates = self._checked_bytes = 0
         self._last_sequence: dict[tuple[int, int], int] = {}
 
     @property
     def size(self) -> int:
-        return min(self._inserted, self.spec.capacity)
+        return min(self._inserted - self._first, self.spec.capacity)
 
     def status(self) -> ShardStatus:
         nbytes = self._storage.nbytes + self.size * BYTES_PER_SLOT
@@ -63,6 +64,7 @@ class Shard:
             self._tree.total,
             self._inserted,
             self._dropped_updates,
+            self.spec.restart,
         )
 
     def insert(self, chunk: Chunk, priorities: Array) -> ShardStatus:
@@ -106,29 +108,26 @@ class Shard:
         frames = {key: storage.frames(key, rows) for key in storage.names("frames")}
         return Sample(self.status(), keys, self._tree.leaves[slots] / total, frames, fields)
 
-    def chunks(self) -> list[Chunk]:
-        """The chunks that hold its transitions, oldest first. The oldest may be partly evicted."""
-        return self._storage.chunks()
+    def backlog(self, since: int, with_weights: bool, most_bytes: float = PACK_BYTES) -> Backlog:
+        """For whoever has saved the transitions up to number `since`."""
+        chunks, end = self._storage.chunks(since, most_bytes)
+        weights = self._weights_of(end - sum(chunk.transitions for chunk in chunks), end)
+        is_all = with_weights and end == self._inserted
+        all_weights = self._weights_of(end - self.size, end) if is_all else None
+        return Backlog(self.status(), chunks, weights, end, all_weights)
 
-    def state_dict(self) -> State:
-        """All but the chunks, which never change and so can be saved apart."""
-        return {
-            "inserted": self._inserted,
-            "dropped_updates": self._dropped_updates,
-            "weights": self._tree.leaves[self._live_slots()],
-            "rng": self._rng.bit_generator.state,
-        }
+    def begin_at(self, serial: int, dropped_updates: int) -> None:
+        """Makes a new shard number its transitions as the one did whose chunks it will get."""
+        self._first = self._inserted = serial
+        self._dropped_updates = dropped_updates
 
-    def load_state_dict(self, state: State, chunks: list[Chunk]) -> None:
-        """Restores a new shard."""
-        self._inserted = state["inserted"] - sum(int(chunk.owned.sum()) for chunk in chunks)
-        first = self._inserted
-        for chunk in chunks:
-            self._last_sequence[chunk.id[:2]] = chunk.id.sequence
-            self._add(chunk, np.ones(int(chunk.owned.sum())), oldest=first)
-        self._tree.set(self._live_slots(), state["weights"])
-        self._dropped_updates = state["dropped_updates"]
-        self._rng.bit_generator.state = state["rng"]
+    def restore(self, saved: list[tuple[Chunk, Array]]) -> None:
+        """Adds saved chunks, each with its transitions' weights."""
+        for chunk, weights in saved:
+            sender = chunk.id[:2]
+            self._last_sequence[sender] = max(chunk.id.sequence, self._last_sequence.get(sender, 0))
+            self._add(chunk, weights)
+        self._check_memory()
 
     def _check_memory(self) -> None:
         """Frames may compress less well than the estimate before the start had it."""
@@ -143,21 +142,21 @@ class Shard:
                 f"{self.spec.index}. Lower replay.capacity, or set replay.storage=disk."
             )
 
-    def _live_slots(self) -> Array:
-        return np.arange(self._inserted - self.size, self._inserted) % self.spec.capacity
+    def _weights_of(self, first: int, end: int) -> Array:
+        return self._tree.leaves[np.arange(first, end) % self.spec.capacity]
 
     def _weights(self, priorities: Array) -> Array:
         return np.asarray(priorities, np.float64) ** self.spec.alpha
 
-    def _add(self, chunk: Chunk, weights: Array, oldest: int = 0) -> None:
+    def _add(self, chunk: Chunk, weights: Array) -> None:
         capacity, windows = self.spec.capacity, self.spec.rule.windows(chunk)
         entries = np.empty(len(windows.row), _SLOT)
         for name, values in windows._asdict().items():
             entries[name] = values
-        entries["row"] += self._storage.append(chunk)
+        entries["row"] += self._storage.append(chunk, self._inserted + len(entries))
         slots = np.arange(self._inserted, self._inserted + len(entries))[-capacity:] % capacity
         self._slots[slots] = entries[-capacity:]
         self._tree.set(slots, weights[-capacity:])
         self._inserted += len(entries)
-        oldest = max(oldest, self._inserted - capacity)
+        oldest = self._inserted - self.size
         self._storage.release(int(self._slots["row"][oldest % capacity]))

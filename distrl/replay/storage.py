@@ -1,6 +1,7 @@
 """The rows of a shard's chunks, laid end to end so that a batch is one gather per column."""
 
 from collections import deque
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,6 +53,14 @@ class Ring:
         self._size = size
 
 
+class _Entry(NamedTuple):
+    id: ChunkId
+    first_row: int
+    end_row: int
+    end: int
+    """The number of the transition after its last."""
+
+
 class _Packed(NamedTuple):
     log: Log
     frame_shape: tuple[int, ...]
@@ -65,8 +74,7 @@ class Storage:
         self._ring = Ring(expected_rows)
         self._folder = folder
         self._packed: dict[str, _Packed] = {}
-        self._chunks: deque[tuple[ChunkId, int, int]] = deque()
-        """Each chunk's id, first row and end row."""
+        self._chunks: deque[_Entry] = deque()
 
     @property
     def nbytes(self) -> int:
@@ -77,8 +85,8 @@ class Storage:
         plain = [name for owner, name in self._ring.columns if owner == group]
         return [*plain, *self._packed] if group == "frames" else plain
 
-    def append(self, chunk: Chunk) -> int:
-        """Copies the chunk in, and returns the number of its first row."""
+    def append(self, chunk: Chunk, end: int) -> int:
+        """Copies in a chunk whose transitions reach up to `end`. Returns its first row."""
         first, rows = self._ring.end, len(chunk.owned)
         columns = {("steps", name): getattr(chunk, name) for name in STEP_COLUMNS}
         columns["steps", "age"] = chunk.ages().clip(max=255).astype(np.uint8)
@@ -89,14 +97,14 @@ class Storage:
             else:
                 columns["frames", key] = frames
         self._ring.append(columns, rows)
-        self._chunks.append((chunk.id, first, first + rows))
+        self._chunks.append(_Entry(chunk.id, first, first + rows, end))
         return first
 
     def release(self, row: int) -> None:
         """Drops the chunks that end before `row`."""
-        while self._chunks[0][2] <= row:
+        while self._chunks[0].end_row <= row:
             self._chunks.popleft()
-        self._ring.start = self._chunks[0][1]
+        self._ring.start = self._chunks[0].first_row
         for key, packed in self._packed.items():
             packed.log.release(int(self._ring.take(("offset", key), np.array(self._ring.start))))
 
@@ -109,9 +117,17 @@ class Storage:
         blocks, block = self._read_blocks(key, rows.ravel())
         return PackedSelection(blocks, block.reshape(rows.shape), self.take("position", key, rows))
 
-    def chunks(self) -> list[Chunk]:
-        """The chunks as they came."""
-        return [self._rebuild(chunk_id, np.arange(*rows)) for chunk_id, *rows in self._chunks]
+    def chunks(self, since: int, most_bytes: float) -> tuple[list[Chunk], int]:
+        """The first chunks that reach past transition `since`, as they came, and where they end."""
+        newer = list(takewhile(lambda entry: entry.end > since, reversed(self._chunks)))[::-1]
+        row_bytes = self.nbytes / max(1, self._ring.end - self._ring.start)
+        taken = [
+            entry
+            for entry in newer
+            if (entry.first_row - newer[0].first_row) * row_bytes <= most_bytes
+        ]
+        chunks = [self._rebuild(one.id, np.arange(one.first_row, one.end_row)) for one in taken]
+        return chunks, taken[-1].end if taken else since
 
     def _rebuild(self, chunk_id: ChunkId, rows: Array) -> Chunk:
         frames: dict[str, Array | Blocks] = {

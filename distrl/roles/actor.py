@@ -19,8 +19,8 @@ from distrl.replay.writer import ChunkLayout, ChunkWriter
 from distrl.roles.messages import Interrupted, Turn, TurnReport
 from distrl.roles.weights import Follower, Store
 
-Insert = Callable[[Chunk, Array], ShardStatus]
-"""Puts a chunk, with its first priorities, into a shard."""
+Insert = Callable[[Chunk, Array], ShardStatus | None]
+"""Puts a chunk, with its first priorities, into a shard. None if that has died at the run's end."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,14 @@ class Actor:
             chunk = dataclasses.replace(chunk, frames={}) if diet.queue else None
         seconds = time.perf_counter() - started
         return TurnReport(
-            self._index, steps, episodes, self._follower.version, seconds, shard, chunk
+            self._index,
+            steps,
+            episodes,
+            self._follower.version,
+            seconds,
+            shard,
+            chunk,
+            self.envs.take_faults(),
         )
 
 

@@ -1,31 +1,35 @@
 """The coordinator: decides who may work next, and counts what was done.
 
-It holds the run's one rate limiter, or its queue, and the handles of the newest weights. It stands
+It holds the run's one rate limiter, its queue, and the handles of the newest weights. It stands
 beside the learner, so that the learner's work does not grow with the actors. No method waits:
 `None` in place of a job means "not yet".
 """
 
+import bisect
+import dataclasses
 import math
-import time
 from dataclasses import dataclass
 
 from distrl.arrays import State
 from distrl.config.settings import EvalSettings, StopSettings
 from distrl.envs.records import Position
 from distrl.replay.diet import Rounds
+from distrl.replay.samples import ShardStatus
 from distrl.roles.messages import (
     Evaluation,
     EvaluationReport,
     Lesson,
     LessonReport,
-    Metric,
+    Saved,
     Snapshot,
     Stop,
     Turn,
     TurnReport,
 )
 from distrl.roles.pace import Pace, RoundPace, StreamPace, StreamPlan
-from distrl.roles.scores import Means, Scores
+from distrl.roles.schedule import Schedule
+from distrl.roles.scores import Scores
+from distrl.roles.tally import Tally
 from distrl.roles.weights import Weights
 
 CURVE_POINTS = 200
@@ -40,6 +44,7 @@ class CoordinatorSpec:
     eval: EvalSettings
     stop: StopSettings
     actor_evaluates: bool = False
+    snapshot_every_steps: int | None = None
 
     @property
     def shards(self) -> int:
@@ -47,173 +52,217 @@ class CoordinatorSpec:
 
 
 class Coordinator:
-    def __init__(self, spec: CoordinatorSpec) -> None:
+    def __init__(self, spec: CoordinatorSpec, state: State | None = None) -> None:
         self._spec = spec
         self.pace: Pace = (
-            RoundPace(spec.pace, spec.actors)
-            if isinstance(spec.pace, Rounds)
-            else StreamPace(spec.pace, spec.actors)
+            RoundPace(spec.pace) if isinstance(spec.pace, Rounds) else StreamPace(spec.pace)
         )
-        self._scores, self._means = Scores(spec.eval), Means()
-        self._metrics: list[Metric] = []
+        self._tally, self._scores = Tally(), Scores(spec.eval)
+        self._schedule = Schedule(spec.eval.every_steps, spec.snapshot_every_steps)
         self._weights: Weights | None = None
-        self._env_steps = self._episodes = self._logged_steps = 0
-        self._policy_lag: float | None = None
-        self._busy = dict.fromkeys(("actors", "replay", "learner", "evaluator"), 0.0)
-        self._updates, self._is_learning = 0, True
-        self._evaluated: Evaluation | None = None
-        self._began: float | None = None
-        self._warmed_up: tuple[int, float] | None = None
+        self._present: list[int] = []
+        """The actors that are at work, in order. The ε ladder runs over their envs."""
+        self._is_learning, self._wants_state = True, False
+        self._saved: Saved | None = None
         self._ended_at: float | None = None
         self.stop_reason: str | None = None
         self.hurried = False
         """Whether the run ends at once, and not after a last evaluation."""
+        self.holds_actors = False
+        """Set while the disk is too far behind the replay."""
+        self.scale(spec.actors)
+        if state is not None:
+            self.load_state_dict(state)
+
+    def scale(self, actors: int) -> None:
+        """Those numbered from `actors` up are told to stop when they next ask for a turn."""
+        self._wanted = actors
+        self.pace.resize(actors, len(self._present))
+
+    def join(self, actor: int) -> None:
+        place = bisect.bisect_left(self._present, actor)
+        if self._present[place : place + 1] != [actor]:
+            self._present.insert(place, actor)
+            self.scale(self._wanted)
+
+    def leave(self, actor: int) -> None:
+        """Its open turn, if it died in one, goes to another."""
+        self._present = [other for other in self._present if other != actor]
+        self.pace.cancel_turn(actor)
+        self.scale(self._wanted)
+        if self._spec.actor_evaluates:
+            self.cancel_evaluation()
 
     def next_turn(self, actor: int) -> Turn | Evaluation | Stop | None:
-        spec = self._spec
+        spec, tally = self._spec, self._tally
         if spec.actor_evaluates:
             evaluation = self.next_evaluation()
             if evaluation or self.stop_reason:
                 return evaluation
         if self.stop_reason:
             return Stop.STOP
-        steps_left = (spec.stop.steps or math.inf) - self._env_steps
-        if self._weights is None or not (steps := self.pace.open_turn(actor, steps_left)):
+        if actor >= self._wanted:
+            self.leave(actor)
+            return Stop.STOP
+        self.join(actor)
+        steps_left = (spec.stop.steps or math.inf) - tally.env_steps
+        if self._weights is None or self.holds_actors:
             return None
-        first_env, total_envs = actor * spec.envs_each, spec.actors * spec.envs_each
-        position = Position(self._env_steps, self._episodes, first_env, total_envs)
-        return Turn(steps, self._weights, position)
+        if not (steps := self.pace.open_turn(actor, steps_left)):
+            return None
+        first_env = bisect.bisect_left(self._present, actor) * spec.envs_each
+        total_envs = len(self._present) * spec.envs_each
+        return Turn(
+            steps, self._weights, Position(tally.env_steps, tally.episodes, first_env, total_envs)
+        )
 
     def finish_turn(self, report: TurnReport) -> None:
+        tally = self._tally
         self.pace.close_turn(report)
-        self._env_steps += report.steps
-        self._episodes += len(report.episodes)
-        self._busy["actors"] += report.seconds / self._spec.actors
+        tally.env_steps += report.steps
+        tally.episodes += len(report.episodes)
+        tally.busy["actors"] += report.seconds / max(1, len(self._present))
+        tally.env_faults.update(report.env_faults)
         self._note_warmth()
         if self._weights is not None:
-            self._means.add({"policy_lag": self._updates - report.version}, report.steps)
+            self._schedule.stepped(tally.env_steps - report.steps, tally.env_steps, self._weights)
+            tally.means.add({"actors/policy_lag": tally.updates - report.version}, report.steps)
             if report.episodes:
-                metrics = self._scores.trained(report.episodes)
-                self._means.add(metrics, len(report.episodes))
+                tally.means.add(self._scores.trained(report.episodes), len(report.episodes))
         budget = self._spec.stop.steps
-        if budget and self._env_steps - self._logged_steps >= budget / CURVE_POINTS:
-            self._log_means()
+        if budget and tally.env_steps - tally.logged_steps >= budget / CURVE_POINTS:
+            tally.log_means()
         self._check_budgets()
+
+    def shard_restored(self, status: ShardStatus) -> None:
+        self.pace.replace_shard(status)
+
+    def start(self, report: LessonReport) -> None:
+        """Takes the learner's first weights. The run's clock starts here."""
+        self._weights = report.weights
+        self._tally.start()
+        self._note_warmth()
+
+    def ask_to_save(self) -> None:
+        """A later snapshot will carry the learner's state, and the coordinator's of that moment."""
+        self._wants_state = True
 
     def next_lesson(self) -> Lesson | Stop | None:
         if self.stop_reason:
             return Stop.STOP
-        return self.pace.open_lesson(self._env_steps)
-
-    def start(self, report: LessonReport) -> None:
-        """Takes the learner's first weights. The run's clock starts here."""
-        self._updates, self._weights = report.updates, report.weights
-        self._began = time.monotonic()
-        self._note_warmth()
+        lesson = self.pace.open_lesson(self._tally.env_steps)
+        if self._wants_state:
+            self._wants_state = False
+            return dataclasses.replace(lesson or Lesson(self._tally.env_steps), save=True)
+        return lesson
 
     def finish_lesson(self, report: LessonReport) -> None:
-        self._updates, self._weights = report.updates, report.weights
-        self._busy["learner"] += report.seconds
-        self._busy["replay"] += report.fetch_seconds
-        self.pace.close_lesson(report)
-        self._means.add({f"learner/{name}": value for name, value in report.metrics.items()})
+        tally = self._tally
+        tally.updates, self._weights = report.updates, report.weights
+        if report.has_learned:
+            tally.busy["learner"] += report.seconds
+            tally.busy["replay"] += report.fetch_seconds
+            self.pace.close_lesson(report)
+            tally.means.add({f"learner/{name}": value for name, value in report.metrics.items()})
+        if report.state is not None:
+            tally.log_means()
+            self._saved = Saved(self.state_dict(), report.state)
         self._check_budgets()
 
     def finish_learning(self, report: LessonReport) -> None:
-        """Takes the learner's last weights."""
-        self._updates, self._weights, self._is_learning = report.updates, report.weights, False
+        """Takes the learner's last weights and state."""
+        self._is_learning = False
+        self.finish_lesson(report)
 
     def next_evaluation(self) -> Evaluation | Stop | None:
-        """The newest weights, whenever a period has passed, and once more at the end."""
-        period, last = self._spec.eval.every_steps, self._evaluated
-        if period is None or self.hurried:
-            return Stop.STOP if self.stop_reason else None
-        if self._weights is None or (self.stop_reason and self._is_learning):
+        is_last, env_steps = self.stop_reason is not None, self._tally.env_steps
+        if self._schedule.evaluation_steps is None or self.hurried:
+            return Stop.STOP if is_last else None
+        is_ending = is_last or env_steps >= (self._spec.stop.steps or math.inf)
+        if self._weights is None or (is_ending and self._is_learning):
             return None
-        if self.stop_reason:
-            if last and last.weights.serial == self._weights.serial:
-                return Stop.STOP
-        elif self._env_steps // period <= (last.env_steps if last else 0) // period:
-            return None
-        self._evaluated = Evaluation(self._weights, self._env_steps)
-        return self._evaluated
+        job = self._schedule.evaluation(self._weights, env_steps, is_last)
+        return job or (Stop.STOP if is_last else None)
 
     def finish_evaluation(self, report: EvaluationReport) -> None:
-        self._busy["evaluator"] += report.seconds
+        self._tally.busy["evaluator"] += report.seconds
+        self._tally.env_faults.update(report.env_faults)
+        self._schedule.close_evaluation(is_complete=bool(report.episodes))
         if report.episodes:
             metrics = self._scores.evaluated(report.episodes, report.job.weights)
-            self._log(metrics, report.job.env_steps)
+            self._tally.log(metrics, report.job.env_steps)
             self._check_budgets()
+
+    def cancel_evaluation(self) -> None:
+        self._schedule.close_evaluation(is_complete=False)
 
     def stop(self, reason: str, hurried: bool = True) -> None:
         if self.stop_reason is None:
-            self._ended_at = self._seconds()
+            self._ended_at = self._tally.seconds
         if self.stop_reason is None or (hurried and not self.hurried):
             self.stop_reason, self.hurried = reason, hurried
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, final: bool = False) -> Snapshot:
+        """The learner's last state is kept for the `final` one, after the last evaluation."""
+        tally, saved = self._tally, None
         self._check_budgets()
-        self._log_means()
-        metrics, self._metrics = self._metrics, []
+        tally.log_means()
+        if self._is_learning:
+            saved, self._saved = self._saved, None
+        elif final and self._saved is not None:
+            saved = self._saved._replace(coordinator=self.state_dict())
+        metrics, env_faults = tally.take_news()
         return Snapshot(
-            env_steps=self._env_steps,
-            updates=self._updates,
-            episodes=self._episodes,
-            seconds=self._seconds(),
-            warmed_up=self._warmed_up,
-            training_seconds=self._seconds() if self._ended_at is None else self._ended_at,
+            env_steps=tally.env_steps,
+            updates=tally.updates,
+            episodes=tally.episodes,
+            seconds=tally.seconds,
+            warmed_up=tally.warmed_up,
+            training_seconds=tally.seconds if self._ended_at is None else self._ended_at,
             score=self._scores.score,
             best_score=self._scores.best_score,
-            policy_lag=self._policy_lag,
+            policy_lag=tally.policy_lag,
             shards=list(self.pace.shards),
-            busy=dict(self._busy),
+            busy=dict(tally.busy),
             metrics=metrics,
             latest=self._weights,
             best=self._scores.take_new_best(),
+            numbered=self._schedule.take_numbered(),
+            saved=saved,
+            env_faults=env_faults,
             stop_reason=self.stop_reason,
         )
 
     def state_dict(self) -> State:
-        return {
-            "env_steps": self._env_steps,
-            "episodes": self._episodes,
+        return self._tally.state_dict() | {
             "scores": self._scores.state_dict(),
+            "schedule": self._schedule.state_dict(),
+            "pace": self.pace.state_dict(),
         }
 
     def load_state_dict(self, state: State) -> None:
-        self._env_steps = self._logged_steps = state["env_steps"]
-        self._episodes = state["episodes"]
+        self._tally.load_state_dict(state)
         self._scores.load_state_dict(state["scores"])
+        self._schedule.load_state_dict(state["schedule"])
+        self.pace.load_state_dict(state["pace"])
 
-    def _seconds(self) -> float:
-        return 0.0 if self._began is None else time.monotonic() - self._began
-
-    def _note_warmth(self) -> None:
-        if self._warmed_up is None and self.pace.is_warm:
-            self._warmed_up = (self._env_steps, self._seconds())
+    def reached(self) -> str | None:
+        """The `stop` setting that the run has reached, if any."""
+        stop, tally = self._spec.stop, self._tally
+        if stop.score is not None and self._scores.reaches(stop.score):
+            return "stop.score"
+        used = {"episodes": tally.episodes, "seconds": tally.seconds, "steps": tally.env_steps}
+        spent = (name for name, count in used.items() if count >= (getattr(stop, name) or math.inf))
+        return next((f"stop.{name}" for name in spent), None)
 
     def _check_budgets(self) -> None:
-        stop = self._spec.stop
-        if stop.score is not None and self._scores.reaches(stop.score):
-            self.stop("stop.score")
-        elif stop.episodes is not None and self._episodes >= stop.episodes:
-            self.stop("stop.episodes", hurried=False)
-        elif stop.seconds is not None and self._seconds() >= stop.seconds:
-            self.stop("stop.seconds", hurried=False)
-        elif stop.steps is not None and self._env_steps >= stop.steps and self._is_settled():
-            self.stop("stop.steps", hurried=False)
+        reason = self.reached()
+        # The learner makes all the updates that it owes, so their number never varies.
+        if reason == "stop.steps" and (self.pace.open_turns or self.pace.owes_lesson):
+            return
+        if reason is not None:
+            self.stop(reason, hurried=reason == "stop.score")
 
-    def _is_settled(self) -> bool:
-        """The learner makes all the updates that it owes, so their number never varies."""
-        return not (self.pace.open_turns or self.pace.owes_lesson)
-
-    def _log_means(self) -> None:
-        means = self._means.take()
-        if "policy_lag" in means:
-            self._policy_lag = means["actors/policy_lag"] = means.pop("policy_lag")
-        self._log(means, self._env_steps)
-        self._logged_steps = self._env_steps
-
-    def _log(self, values: dict[str, float], env_steps: int) -> None:
-        seconds = self._seconds()
-        self._metrics += [Metric(env_steps, seconds, *pair) for pair in values.items()]
+    def _note_warmth(self) -> None:
+        if self._tally.warmed_up is None and self.pace.is_warm:
+            self._tally.warmed_up = (self._tally.env_steps, self._tally.seconds)

@@ -51,7 +51,8 @@ class Evaluator:
         self._follower.follow(job.weights)
         count, epsilon = self._settings.episodes, self._settings.epsilon
         episodes = play(self._model, self._envs, count, epsilon, self._rng, interrupted)
-        return EvaluationReport(job, episodes, time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        return EvaluationReport(job, episodes, seconds, self._envs.take_faults())
 
     def close(self) -> None:
         if self._lent is None:

@@ -19,7 +19,8 @@ from distrl.replay.samples import Batches, Mixer, PriorityUpdate, Sample, ShardS
 from distrl.roles.messages import Lesson
 
 Draw = Callable[[list[int], list[list[PriorityUpdate]]], list[Sample]]
-"""Asks each shard for its count of items, handing it its priority updates on the way."""
+"""Asks each shard for its count of items, handing it its priority updates on the way.
+A shard that has died while the run stops gives nothing."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Drawn:
 
 @dataclass
 class Material:
-    env_steps: int
+    lesson: Lesson
     episodes: Episodes | None = None
     drawn: Drawn | None = None
     shards: list[ShardStatus] = field(default_factory=list)
@@ -58,16 +59,18 @@ class Feed:
         self._priorities: deque[PriorityUpdate] = deque()
 
     def fetch(self, lesson: Lesson) -> Material:
-        started, material = time.perf_counter(), Material(lesson.env_steps)
+        started, material = time.perf_counter(), Material(lesson)
         if lesson.chunks:
             stack = self._agent.blueprint.codec.stack
             material.episodes = Episodes(lesson.chunks, self._agent.diet.rule, stack)
         if lesson.batches:
             counts, shares = self._mixer.split(lesson.batches, lesson.masses)
             samples = self._draw(counts.tolist(), self._take_priorities(len(counts)))
-            beta = value_at(self._settings.beta, lesson.env_steps)
-            material.drawn = self._send(self._mixer.mix(samples, shares, beta))
             material.shards = [sample.status for sample in samples]
+            # A shard that was replaced may be empty. The next lesson will know.
+            if sum(len(sample.probability) for sample in samples) == counts.sum():
+                beta = value_at(self._settings.beta, lesson.env_steps)
+                material.drawn = self._send(self._mixer.mix(samples, shares, beta))
         material.seconds = time.perf_counter() - started
         return material
 
@@ -76,6 +79,11 @@ class Feed:
         if self._settings.alpha > 0:
             priorities = np.abs(errors) + self._settings.priority_epsilon
             self._priorities.extend(drawn.source.updates(priorities))
+
+    def flush(self) -> None:
+        """Sends the priorities that no sample call will come for."""
+        if shards := max((update.keys.shard + 1 for update in self._priorities), default=0):
+            self._draw([0] * shards, self._take_priorities(shards))
 
     def _take_priorities(self, shards: int) -> list[list[PriorityUpdate]]:
         updates: list[list[PriorityUpdate]] = [[] for _ in range(shards)]

@@ -31,42 +31,65 @@ class LearnerSpec:
 class Learner:
     """Call `start`; for each lesson `feed.fetch`, which may run ahead, and `learn`; `finish`."""
 
-    def __init__(self, spec: LearnerSpec, store: Store, draw: Draw, restart: int = 0) -> None:
+    def __init__(
+        self,
+        spec: LearnerSpec,
+        store: Store,
+        draw: Draw,
+        restart: int = 0,
+        state: State | None = None,
+    ) -> None:
+        """`state` is a learner's, or holds only the `model` to start from."""
         self._store = store
         rng = seeds.stream(spec.seed, seeds.Role.LEARNER, restart=restart)
         torch.manual_seed(seeds.draw_seed(rng))
         device = torch.device(spec.device)
         self.model = spec.agent.model(device)
         self.model.use_precision(spec.settings.precision, spec.settings.batch_size)
-        self.trainer = spec.agent.trainer(self.model, spec.settings)
+        if state is not None:
+            self.model.load_state_dict(state["model"])
+        self.trainer, self.updates = spec.agent.trainer(self.model, spec.settings), 0
+        if state is not None and "trainer" in state:
+            self.trainer.load_state_dict(state["trainer"])
+            self.updates = state["updates"]
         self.feed = Feed(spec.agent, spec.replay, spec.settings.batch_size, device, draw, rng)
         self._weights, self._is_ahead = Weights(), False
         self._has_replay = spec.agent.diet.replay
-        self.updates = 0
 
     def start(self) -> LessonReport:
         return LessonReport(self.updates, self._publish())
 
     def learn(self, material: Material, interrupted: Interrupted) -> LessonReport:
-        started = time.perf_counter()
+        started, lesson, metrics = time.perf_counter(), material.lesson, {}
         if material.episodes is not None:
-            cast(EpisodeTrainer, self.trainer).learn(material.episodes, material.env_steps)
+            cast(EpisodeTrainer, self.trainer).learn(material.episodes, lesson.env_steps)
             self.updates += not self._has_replay
         if material.drawn is not None:
-            self._replay(material.drawn, material.env_steps, interrupted)
-        metrics = self.trainer.metrics()
-        for name, value in metrics.items():
-            self._require_finite(name.replace("_", " "), math.isfinite(value))
-        self._is_ahead = not self.model.is_due()
-        weights = self._weights if self._is_ahead else self._publish()
-        seconds = time.perf_counter() - started
+            self._replay(material.drawn, lesson.env_steps, interrupted)
+        if material.episodes or material.drawn:
+            metrics = self.trainer.metrics()
+            for name, value in metrics.items():
+                self._require_finite(name.replace("_", " "), math.isfinite(value))
+            self._is_ahead = not self.model.is_due()
+            if not self._is_ahead:
+                self._publish()
         return LessonReport(
-            self.updates, weights, metrics, material.shards, seconds, material.seconds
+            self.updates,
+            self._weights,
+            metrics,
+            material.shards,
+            time.perf_counter() - started,
+            material.seconds,
+            has_learned=bool(lesson.batches or lesson.chunks),
+            state=self._store.put(self.state_dict()) if lesson.save else None,
         )
 
     def finish(self) -> LessonReport:
-        """Publishes whatever it has held back."""
-        return LessonReport(self.updates, self._publish() if self._is_ahead else self._weights)
+        """Hands over whatever it has held back, and its state."""
+        self.feed.flush()
+        weights = self._publish() if self._is_ahead else self._weights
+        state = self._store.put(self.state_dict())
+        return LessonReport(self.updates, weights, has_learned=False, state=state)
 
     def state_dict(self) -> State:
         return {
@@ -74,11 +97,6 @@ class Learner:
             "model": self.model.state_dict(),
             "trainer": self.trainer.state_dict(),
         }
-
-    def load_state_dict(self, state: State) -> None:
-        self.updates = state["updates"]
-        self.model.load_state_dict(state["model"])
-        self.trainer.load_state_dict(state["trainer"])
 
     def _replay(self, drawn: Drawn, env_steps: int, interrupted: Interrupted) -> None:
         self.model.observe(drawn.observations)

@@ -5,10 +5,12 @@ actor, a `Lesson` for the learner, an `Evaluation` for the evaluator.
 """
 
 import enum
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from distrl.arrays import State
 from distrl.envs.records import Episode, Position
 from distrl.replay.chunk import Chunk
 from distrl.replay.samples import ShardStatus
@@ -43,6 +45,7 @@ class TurnReport:
     """Of the shard that took its chunk."""
     chunk: Chunk | None = None
     """Its chunk itself, for the queue."""
+    env_faults: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Lesson:
     """Of each shard."""
     chunks: list[Chunk] = field(default_factory=list)
     """From the queue."""
+    save: bool = False
+    """Whether the report should carry the learner's state. There may be nothing else to it."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,9 @@ class LessonReport:
     shards: list[ShardStatus] = field(default_factory=list)
     seconds: float = 0.0
     fetch_seconds: float = 0.0
+    has_learned: bool = True
+    state: Any = None
+    """The handle of the learner's state."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,7 @@ class EvaluationReport:
     episodes: list[Episode]
     """Empty if it was cut short."""
     seconds: float
+    env_faults: list[str] = field(default_factory=list)
 
 
 class Metric(NamedTuple):
@@ -87,28 +96,38 @@ class Metric(NamedTuple):
     value: float
 
 
+class Saved(NamedTuple):
+    coordinator: State
+    learner: Any
+    """The handle of its state."""
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """The run as the driver sees it."""
 
-    env_steps: int
-    updates: int
-    episodes: int
-    seconds: float
-    """Since the learner's first weights."""
-    warmed_up: tuple[int, float] | None
+    env_steps: int = 0
+    updates: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+    """Since the learner's first weights, over all resumes."""
+    warmed_up: tuple[int, float] | None = None
     """The steps and seconds at which the warm-up ended."""
-    training_seconds: float
+    training_seconds: float = 0.0
     """`seconds`, but it stands still once training has ended."""
-    score: float | None
-    best_score: float | None
-    policy_lag: float | None
-    shards: list[ShardStatus]
-    busy: dict[str, float]
+    score: float | None = None
+    best_score: float | None = None
+    policy_lag: float | None = None
+    shards: list[ShardStatus] = field(default_factory=list)
+    busy: dict[str, float] = field(default_factory=dict)
     """Seconds that each role has worked; for the actors, the mean."""
-    metrics: list[Metric]
-    """Those that are new since the last snapshot."""
-    latest: Weights | None
-    best: Weights | None
-    """Only if it is new since the last snapshot."""
-    stop_reason: str | None
+    latest: Weights | None = None
+    stop_reason: str | None = None
+
+    # The rest is what is new since the last snapshot.
+    metrics: list[Metric] = field(default_factory=list)
+    best: Weights | None = None
+    numbered: dict[int, Weights] = field(default_factory=dict)
+    """By env steps."""
+    saved: Saved | None = None
+    env_faults: Counter[str] = field(default_factory=Counter)

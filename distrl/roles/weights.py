@@ -4,24 +4,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from distrl.arrays import Array, Changes
+from distrl.arrays import Changes
 
 
 class Store(Protocol):
-    """Where published arrays live. Only their handles pass through the coordinator."""
+    """Where published arrays and states live. Only their handles pass through the coordinator."""
 
-    def put(self, array: Array) -> Any: ...
+    def put(self, value: Any) -> Any: ...
 
-    def get(self, handles: list[Any]) -> list[Array]: ...
+    def get(self, handles: list[Any]) -> list[Any]: ...
 
 
 class LocalStore:
     """Within one process, an array is its own handle."""
 
-    def put(self, array: Array) -> Any:
-        return array
+    def put(self, value: Any) -> Any:
+        return value
 
-    def get(self, handles: list[Any]) -> list[Array]:
+    def get(self, handles: list[Any]) -> list[Any]:
         return handles
 
 

@@ -25,23 +25,71 @@ def claim(run_dir: str | None, name: str) -> Iterator[Path]:
     try:
         path = Path(run_dir).expanduser() if run_dir else _new_folder(name)
         path.mkdir(parents=True, exist_ok=True)
-        lock = (path / _LOCK).open("a")
     except OSError as error:
         raise InputError(
             f"cannot write to {run_dir or 'runs'}: {error.strerror}. Set another run_dir."
         ) from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+    with _locked(path, "Set another run_dir."):
+        if holds_run(path):
             raise InputError(
-                f"another command is training in {path}. Set another run_dir."
-            ) from None
-        for taken in (SUMMARY, CONFIG, METRICS, LOG):
+                f"{path} already holds a run. Set another run_dir, or add --resume to continue it."
+            )
+        for taken in (CONFIG, METRICS, LOG, "checkpoints"):
             if (path / taken).exists():
-                held = "a run" if taken == SUMMARY else f"{taken}, which a run would overwrite"
-                raise InputError(f"{path} already holds {held}. Set another run_dir.")
+                raise InputError(
+                    f"{path} already holds {taken}, which a run would overwrite. "
+                    "Set another run_dir."
+                )
         yield path.absolute()
+
+
+@contextmanager
+def reclaim(path: Path) -> Iterator[Path]:
+    """The directory of a run that is to be resumed, locked likewise."""
+    if not holds_run(path):
+        raise InputError(f"{path} is not a run. Give a folder such as runs/NAME.")
+    if not (path / CONFIG).is_file():
+        raise InputError(f"{path} has lost its {CONFIG}. Restore it.")
+    with _locked(path, "Stop it first."):
+        yield path.absolute()
+
+
+def holds_run(path: Path) -> bool:
+    return (path / SUMMARY).exists() or ((path / CONFIG).exists() and (path / LOG).exists())
+
+
+def has_finished(path: Path) -> bool:
+    return _known(path).get("status") == "finished"
+
+
+def known_restarts(path: Path) -> int:
+    return int(_known(path).get("restarts", 0))
+
+
+def _known(path: Path) -> Summary:
+    """A run can be resumed without its summary."""
+    try:
+        return _read_summary(path)
+    except InputError:
+        return {}
+
+
+@contextmanager
+def _locked(path: Path, remedy: str) -> Iterator[None]:
+    try:
+        lock = (path / _LOCK).open("a")
+    except OSError as error:
+        raise InputError(f"cannot write to {path}: {error.strerror}. Use another folder.") from None
+    with lock:
+        for _ in range(10):  # `status` holds the lock for an instant.
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(0.02)
+        else:
+            raise InputError(f"another command is training in {path}. {remedy}")
+        yield
 
 
 def read_summary(path: str | os.PathLike[str]) -> Summary:

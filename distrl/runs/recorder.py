@@ -1,30 +1,32 @@
 """The driver's own work: writing the run directory as the run goes."""
 
+import contextlib
 import json
-import logging
-import platform
 import time
-from collections.abc import Callable
-from importlib import metadata
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from distrl import files
+from distrl.arrays import State
+from distrl.checkpoints.shelf import Checkpoint
 from distrl.config import yamltext
-from distrl.errors import InputError
+from distrl.errors import InputError, RunError
 from distrl.plan import Plan
-from distrl.policy import BEST, LAST, save_policy
+from distrl.roles.coordinator import Coordinator
 from distrl.roles.messages import Snapshot
-from distrl.roles.weights import Follower, Store, Weights
+from distrl.roles.weights import Store
 from distrl.runs import directory
 from distrl.runs.directory import Summary
 from distrl.runs.display import Display
-from distrl.runs.metrics import MetricsWriter
+from distrl.runs.log import Log
+from distrl.runs.metrics import MetricsWriter, read_curve
+from distrl.runs.policies import PolicyWriter
 from distrl.runs.summary import Summarizer
-from distrl.runs.wording import Curve
 
 SECONDS_BETWEEN_SNAPSHOTS = 1.0
-SECONDS_BETWEEN_LAST_POLICIES = 10.0
 
 Callback = Callable[[Summary], Any]
 
@@ -39,21 +41,19 @@ class Process(NamedTuple):
 class Recorder:
     """A runtime calls `record` whenever `due`, and once more with `final` before it goes."""
 
-    def __init__(self, plan: Plan, path: Path, display: Display, callback: Callback | None) -> None:
+    def __init__(
+        self, plan: Plan, path: Path, start: Checkpoint, display: Display, callback: Callback | None
+    ) -> None:
         self.path, self._plan, self._display, self._callback = path, plan, display, callback
         self.processes: list[Process] = []
         self.stop_request: str | None = None
         """Why the run should stop now: a signal's name, or "callback"."""
-        self.log = _open_log(path / directory.LOG)
+        self.restarts: int = max(start.run.get("restarts", 0), directory.known_restarts(path))
+        self._lives: int = start.run.get("lives", 0)
         files.write_text(path / directory.CONFIG, yamltext.dump(plan.config.saved()))
-        self._metrics = MetricsWriter(path)
-        self._summarizer = Summarizer(plan.config)
-        self._curve: Curve = []
-        self._model = plan.agent.model()
-        self._follower: Follower | None = None
+        self.log = Log(path / directory.LOG)
         self._recorded = time.monotonic()
-        self._last_is_due = self._recorded + SECONDS_BETWEEN_LAST_POLICIES
-        self._publish(self._summarizer.summary("starting"))
+        self._go_to(start)
 
     @property
     def due(self) -> bool:
@@ -62,31 +62,30 @@ class Recorder:
     def request_stop(self, reason: str) -> None:
         self.stop_request = self.stop_request or reason
 
+    def new_life(self) -> int:
+        """A restart number that no role has had, for its seeds and its chunks' ids."""
+        self._lives += 1
+        return self._lives - 1
+
+    def rewind(self, start: Checkpoint) -> None:
+        """Forgets what came after a checkpoint, since every role starts again from it."""
+        self._metrics.close()
+        self._go_to(start)
+
     def record(self, snapshot: Snapshot, store: Store, final: bool = False) -> None:
         self._recorded = time.monotonic()
-        if snapshot.updates and not self._summarizer.latest.updates:
-            self.log.info("learning has begun")
-        self._metrics.add(snapshot.metrics + self._summarizer.add(snapshot))
+        self._log_news(snapshot)
+        metrics = snapshot.metrics + self._summarizer.add(snapshot)
         summary = self._summarizer.summary("running" if snapshot.latest else "starting")
-        for metric in snapshot.metrics:
-            if metric.name == summary["score_metric"]:
-                self._curve.append((metric.env_steps, metric.value))
-        if snapshot.best:
-            self._save(BEST, snapshot.best, store)
-            self.log.info(
-                "best score %.6g, at update %d", snapshot.best_score, snapshot.best.version
-            )
-        last_is_due = self._recorded >= self._last_is_due
-        if snapshot.latest and (final or last_is_due):
-            self._save(LAST, snapshot.latest, store)
-            # Training scores mix many weights with exploration, so they cannot pick a policy.
-            if self._plan.evaluator is None:
-                self._save(BEST, snapshot.latest, store)
-            # A policy with large dictionaries is saved more seldom.
-            took = time.monotonic() - self._recorded
-            self._last_is_due = self._recorded + max(SECONDS_BETWEEN_LAST_POLICIES, 50 * took)
+        name = summary["score_metric"]
+        self._curve += [(one.env_steps, one.value) for one in metrics if one.name == name]
+        with self._tolerating(not final):
+            self._metrics.add(metrics)
+        with self._tolerating(not final):
+            self._policies.write(snapshot, store, final)
         if not final:
-            self._publish(summary)
+            with self._tolerating():
+                self._publish(summary)
             self._call_back(summary)
 
     def require_score(self) -> None:
@@ -110,20 +109,57 @@ class Recorder:
             "%s after %d steps (%s)", *map(summary.get, ("status", "env_steps", "stop_reason"))
         )
         try:
-            self._publish(summary)
+            with self._tolerating(error is not None):
+                self._publish(summary)
         finally:
             self._metrics.close()
-            for handler in self.log.handlers:
-                handler.close()
+            self.log.close()
         if error is None:
             self._call_back(summary)
 
-    def _save(self, name: str, weights: Weights, store: Store) -> None:
-        self._follower = self._follower or Follower(self._model.receive, store)
-        self._follower.follow(weights)
-        save_policy(self.path / name, self._plan.agent, self._model, self._plan.config.env)
+    def state_dict(self) -> State:
+        codec = self._plan.env.recipe.codec.to_json()
+        return {"restarts": self.restarts, "lives": self._lives, "codec": codec}
+
+    def _go_to(self, start: Checkpoint) -> None:
+        then = Coordinator(self._plan.coordinator, start.coordinator).snapshot()
+        if start.coordinator is not None:
+            self.log.info("going on from the checkpoint at %d steps", then.env_steps)
+        self._metrics = MetricsWriter(self.path, then.env_steps, then.seconds)
+        self._summarizer = Summarizer(self._plan.config, then)
+        with torch.random.fork_rng(devices=[]):
+            self._policies = PolicyWriter(self._plan, self.path)
+        summary = self._summarizer.summary("starting")
+        self._curve = read_curve(self.path, summary["score_metric"])
+        self._publish(summary)
+
+    def _log_news(self, snapshot: Snapshot) -> None:
+        if snapshot.updates and not self._summarizer.latest.updates:
+            self.log.info("learning has begun")
+        if snapshot.best:
+            score, version = snapshot.best_score, snapshot.best.version
+            self.log.info("best score %.6g, at update %d", score, version)
+        if snapshot.env_faults:
+            self.restarts += snapshot.env_faults.total()
+            self.log.info("envs made anew: %d", snapshot.env_faults.total())
+            for fault in snapshot.env_faults:
+                # Its text may differ each time, so the same place counts as a repeat.
+                place = next((one for one in fault.splitlines()[::-1] if ' File "' in one), "")
+                where = place.strip().removeprefix("File ") or "its own code"
+                self.log.alert(f"an env raised at {where}, and was made anew.", fault)
+
+    @contextlib.contextmanager
+    def _tolerating(self, tolerates: bool = True) -> Iterator[None]:
+        """A disk that is full for a while must not cost the run."""
+        try:
+            yield
+        except (RunError, OSError) as error:
+            if not tolerates:
+                raise
+            self.log.alert(str(error))
 
     def _publish(self, summary: Summary) -> None:
+        summary["restarts"] = self.restarts
         summary["processes"] = [process._asdict() for process in self.processes]
         try:
             files.write_text(self.path / directory.SUMMARY, json.dumps(summary, indent=2) + "\n")
@@ -134,15 +170,3 @@ class Recorder:
         answer = self._callback(summary) if self._callback else None
         if answer is not None and not answer:
             self.request_stop("callback")
-
-
-def _open_log(file: Path) -> logging.Logger:
-    # A logger of its own, so that runs in one process stay out of each other's logs.
-    log = logging.Logger("distrl")
-    handler = logging.FileHandler(file, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    log.addHandler(handler)
-    packages = ("distrl", "torch", "ray", "gymnasium", "numpy")
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
-    log.info("%s; Python %s on %s", versions, platform.python_version(), platform.platform())
-    return log

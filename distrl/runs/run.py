@@ -33,10 +33,10 @@ class Run:
         return f"<Run {self.path}: {summary['status']}, {summary['env_steps']:,} steps>"
 
     def _repr_html_(self) -> str:
-        summary, rows = self.summary, self.metrics().to_pylist()
-        name = summary["score_metric"]
-        curve = [(row["env_steps"], row["value"]) for row in rows if row["name"] == name]
-        return as_html(self.path, summary, curve)
+        from distrl.runs.metrics import read_curve
+
+        summary = self.summary
+        return as_html(self.path, summary, read_curve(self.path, summary["score_metric"]))
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:

@@ -1,5 +1,6 @@
 """Working out `summary.json` and the speed metrics from the coordinator's snapshots."""
 
+import dataclasses
 from collections import deque
 
 from distrl.config.settings import Config
@@ -9,17 +10,17 @@ from distrl.runs.directory import Summary
 FORMAT_VERSION = 1
 WINDOW = 10
 """Snapshots over which the recent speed and the bottleneck are judged."""
-_NOTHING_YET = Snapshot(0, 0, 0, 0.0, None, 0.0, None, None, None, [], {}, [], None, None, None)
 
 
 class Summarizer:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._recent = deque([_NOTHING_YET], maxlen=WINDOW)
-        self.latest = _NOTHING_YET
+    def __init__(self, config: Config, first: Snapshot) -> None:
+        self._config, self.latest = config, first
+        self._recent = deque([first], maxlen=WINDOW)
 
     def add(self, snapshot: Snapshot) -> list[Metric]:
         """Takes the next snapshot, and returns the metrics of the time since the one before."""
+        # The weights that it names must not be kept alive.
+        snapshot = dataclasses.replace(snapshot, latest=None, best=None, numbered={}, saved=None)
         before, self.latest = self._recent[-1], snapshot
         seconds = snapshot.training_seconds - before.training_seconds
         if seconds <= 0 or snapshot.env_steps == before.env_steps:
@@ -61,7 +62,6 @@ class Summarizer:
             "replay_capacity": config.replay.capacity if now.shards else 0,
             "replay_bytes": sum(shard.nbytes for shard in now.shards),
             "bottleneck": self._bottleneck(),
-            "restarts": 0,
         }
 
     def _bottleneck(self) -> str | None:

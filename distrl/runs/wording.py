@@ -53,6 +53,8 @@ def facts(summary: Summary) -> dict[str, str]:
         lines["bottleneck"] = _BOTTLENECKS.get(summary["bottleneck"], "none: each side runs free")
         if summary["bottleneck"] == "learner" and summary["replay_capacity"]:
             lines["bottleneck"] += ". A lower replay.samples_per_insert would"
+    if summary["restarts"]:
+        lines["restarts"] = f"{summary['restarts']:,}; {LOG} has the causes"
     return lines
 
 
@@ -89,12 +91,14 @@ def closing_lines(path: Path, summary: Summary) -> list[str]:
         f"in {duration(summary['seconds'])}.{best}",
         f"It is in {shown}",
     ]
-    if summary["status"] == "failed":
-        return [*lines, f"Its log: {shown / LOG}"]
-    if not any(path.glob("*.safetensors")):
-        return lines
     quoted = shlex.quote(str(shown))
-    return [*lines, f"Score it:  {command()} eval {quoted}"]
+    if summary["status"] == "failed":
+        lines.append(f"Its log: {shown / LOG}")
+    elif any(path.glob("*.safetensors")):
+        lines.append(f"Score it:  {command()} eval {quoted}")
+    if summary["status"] != "finished" and any(path.glob("checkpoints/*/*.json")):
+        lines.append(f"Resume it: {command()} resume {quoted}")
+    return lines
 
 
 def command() -> str:

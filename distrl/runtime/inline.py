@@ -2,10 +2,14 @@
 
 import os
 import socket
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
 
 from distrl.arrays import Array
+from distrl.checkpoints.shelf import Checkpoint
 from distrl.envs.watchdog import Stopwatch
+from distrl.errors import DistrlError
 from distrl.networks.devices import torch_state
 from distrl.plan import Plan
 from distrl.replay.chunk import Chunk
@@ -18,29 +22,41 @@ from distrl.roles.learner import Learner
 from distrl.roles.messages import Evaluation, Lesson, Stop, Turn
 from distrl.roles.weights import LocalStore
 from distrl.runs.recorder import Process, Recorder
+from distrl.runs.saver import Saver
 
 
-def run(plan: Plan, recorder: Recorder) -> None:
+def run(plan: Plan, recorder: Recorder, take_start: Callable[[], Checkpoint]) -> None:
     recorder.processes = [Process("driver", 0, os.getpid(), socket.gethostname())]
     with torch_state(plan.learner.threads, plan.config.seed), ExitStack() as cleanup:
-        Inline(plan, recorder, cleanup).run()
+        Inline(plan, recorder, cleanup, take_start()).run()
 
 
 class Inline:
-    def __init__(self, plan: Plan, recorder: Recorder, cleanup: ExitStack) -> None:
-        self._recorder, self._store = recorder, LocalStore()
-        self._exclusive = plan.config.env.exclusive
-        self.coordinator = Coordinator(plan.coordinator)
-        self.shards = [Shard(plan.shard(i, recorder.path)) for i in range(plan.coordinator.shards)]
-        self.learner = Learner(plan.learner, self._store, self._draw)
+    def __init__(
+        self, plan: Plan, recorder: Recorder, cleanup: ExitStack, start: Checkpoint
+    ) -> None:
+        self._recorder, self._store, life = recorder, LocalStore(), recorder.new_life()
+        self._exclusive, self._is_learner_sound = plan.config.env.exclusive, True
+        self.coordinator = Coordinator(plan.coordinator, start.coordinator)
+        self.shards = [
+            Shard(plan.shard(index, recorder.path, life))
+            for index in range(plan.coordinator.shards)
+        ]
+        self._saver = Saver(plan, recorder, start, self._call_shard, in_background=False)
+        for status in self._saver.restore().result():
+            self.coordinator.shard_restored(status)
+        self.learner = Learner(plan.learner, self._store, self._draw, life, start.learner)
         self.actors: list[Actor] = []
         for index in range(plan.coordinator.actors):
-            self.actors.append(Actor(plan.actor, index, self._store, self._insert, Stopwatch()))
+            self.actors.append(
+                Actor(plan.actor, index, self._store, self._insert, Stopwatch(), life)
+            )
             cleanup.callback(self.actors[-1].close)
+            self.coordinator.join(index)
         self.evaluator = None
         if plan.evaluator is not None:
             lent = self.actors[0].envs if plan.coordinator.actor_evaluates else None
-            self.evaluator = Evaluator(plan.evaluator, self._store, Stopwatch(), lent)
+            self.evaluator = Evaluator(plan.evaluator, self._store, Stopwatch(), lent, life)
             cleanup.callback(self.evaluator.close)
 
     def run(self) -> None:
@@ -54,8 +70,20 @@ class Inline:
                 coordinator.finish_turn(actor.finish())
             coordinator.finish_learning(self.learner.finish())
             self._evaluate(coordinator.next_evaluation())
+        except Exception:
+            if self._is_learner_sound:
+                coordinator.finish_learning(self.learner.finish())
+            with suppress(DistrlError):
+                self._save_last()
+            raise
+        self._save_last()
+
+    def _save_last(self) -> None:
+        snapshot = self.coordinator.snapshot(final=True)
+        try:
+            self._recorder.record(snapshot, self._store, final=True)
         finally:
-            self._recorder.record(coordinator.snapshot(), self._store, final=True)
+            self._saver.finish(snapshot.saved, self._store)
 
     def _round(self) -> None:
         coordinator = self.coordinator
@@ -67,9 +95,10 @@ class Inline:
                 self._evaluate(job)
         lesson = coordinator.next_lesson()
         if isinstance(lesson, Lesson):
-            coordinator.finish_lesson(
-                self.learner.learn(self.learner.feed.fetch(lesson), self._stopping)
-            )
+            self._is_learner_sound = False
+            report = self.learner.learn(self.learner.feed.fetch(lesson), self._stopping)
+            self._is_learner_sound = True
+            coordinator.finish_lesson(report)
         if not coordinator.stop_reason:
             self._evaluate(coordinator.next_evaluation())
 
@@ -86,10 +115,16 @@ class Inline:
     def _stopping(self, may_record: bool = True) -> bool:
         """Does the driver's work, if it is due."""
         if may_record and self._recorder.due:
-            self._recorder.record(self.coordinator.snapshot(), self._store)
+            self._recorder.record(snapshot := self.coordinator.snapshot(), self._store)
+            self._saver.follow(snapshot, self._store)
+            if self._saver.takes_checkpoint():
+                self.coordinator.ask_to_save()
         if self._recorder.stop_request:
             self.coordinator.stop(self._recorder.stop_request)
         return self.coordinator.stop_reason is not None
+
+    def _call_shard(self, index: int, method: str, *arguments: Any) -> Any:
+        return getattr(self.shards[index], method)(*arguments)
 
     def _insert(self, chunk: Chunk, priorities: Array) -> ShardStatus:
         return self.shards[shard_for(chunk.id, len(self.shards))].insert(chunk, priorities)

@@ -6,14 +6,13 @@ import gc
 import os
 import socket
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import psutil
 
-from distrl.arrays import Array
-from distrl.errors import DistrlError, RunError
-from distrl.replay.chunk import Chunk
-from distrl.replay.samples import PriorityUpdate, Sample, ShardStatus
+from distrl.arrays import State
+from distrl.replay.samples import ShardStatus
 from distrl.replay.shard import Shard, ShardSpec
 from distrl.roles.coordinator import Coordinator, CoordinatorSpec
 from distrl.roles.messages import (
@@ -26,11 +25,14 @@ from distrl.roles.messages import (
     Turn,
     TurnReport,
 )
+from distrl.runtime.ray_links import Handle, Key
 
 LONGEST_WAIT = 2.0
 """Seconds. A caller that got no job by then gets None, and asks again."""
 
-Job = TypeVar("Job")
+Job = Turn | Lesson | Evaluation
+Report = TurnReport | LessonReport | EvaluationReport
+Found = TypeVar("Found")
 
 
 class RoleProcess:
@@ -56,28 +58,32 @@ class WorkerProcess(RoleProcess):
         loop(*arguments)
 
 
+@dataclass(frozen=True)
+class Orders:
+    """What the driver sends along when it asks for a snapshot."""
+
+    save: bool = False
+    hold_actors: bool = False
+    final: bool = False
+
+
 class CoordinatorProcess(RoleProcess):
-    """Lets callers wait for their next job."""
+    """Lets callers wait for their next job, and tells them where the shards are."""
 
-    def __init__(self, spec: CoordinatorSpec) -> None:
-        self._coordinator = Coordinator(spec)
+    def __init__(self, spec: CoordinatorSpec, state: State | None) -> None:
+        self._coordinator = Coordinator(spec, state)
         self._changed = asyncio.Event()
-        self._failure: DistrlError | None = None
+        self._shards: list[Handle] = [None] * spec.shards
+        self._heard: dict[Key, str | None] = {}
+        self._dismissed: set[Key] = set()
+        """A killed process may have calls under way, which must not count."""
 
-    async def next_turn(
-        self, actor: int, report: TurnReport | EvaluationReport | None
-    ) -> Turn | Evaluation | Stop | None:
-        await self.report(report)
-        return await self._wait_for(lambda: self._coordinator.next_turn(actor))
-
-    async def next_lesson(self) -> Lesson | Stop | None:
-        lesson = await self._wait_for(self._coordinator.next_lesson)
-        self._announce()
-        return lesson
-
-    async def next_evaluation(self, report: EvaluationReport | None) -> Evaluation | Stop | None:
-        await self.report(report)
-        return await self._wait_for(self._coordinator.next_evaluation)
+    async def next_job(self, key: Key, report: Report | None) -> Job | Stop | None:
+        await self.report(key, report)
+        job = await self._wait_for(lambda: self._job_for(key))
+        if key[0] == "learner":
+            self._announce()
+        return job
 
     async def start(self, report: LessonReport) -> None:
         self._coordinator.start(report)
@@ -87,7 +93,9 @@ class CoordinatorProcess(RoleProcess):
         self._coordinator.finish_learning(report)
         self._announce()
 
-    async def report(self, report: TurnReport | LessonReport | EvaluationReport | None) -> None:
+    async def report(self, key: Key, report: Report | None) -> None:
+        if report is None or key in self._dismissed:
+            return
         match report:
             case TurnReport():
                 self._coordinator.finish_turn(report)
@@ -95,13 +103,36 @@ class CoordinatorProcess(RoleProcess):
                 self._coordinator.finish_lesson(report)
             case EvaluationReport():
                 self._coordinator.finish_evaluation(report)
-            case None:
-                return
         self._announce()
 
-    async def fail(self, message: str) -> None:
-        """For a process that cannot raise, because its main thread is stuck."""
-        self._failure = self._failure or RunError(message)
+    async def beat(self, key: Key, trouble: str | None = None) -> None:
+        """`trouble` is for a process that cannot raise, because its main thread is stuck."""
+        self._heard[key] = self._heard.get(key) or trouble
+
+    async def dismiss(self, key: Key) -> None:
+        self._dismissed.add(key)
+        match key:
+            case "actor", index, _:
+                self._coordinator.leave(index)
+            case "evaluator", _, _:
+                self._coordinator.cancel_evaluation()
+            case "replay", index, _:
+                self._shards[index] = None
+        self._announce()
+
+    async def offer_shard(self, handle: Handle, status: ShardStatus) -> None:
+        if ("replay", status.shard, status.restart) not in self._dismissed:
+            self._shards[status.shard] = handle
+            self._coordinator.shard_restored(status)
+            self._announce()
+
+    async def count_shards(self) -> int:
+        return len(self._shards)
+
+    async def find_shard(self, index: int) -> Handle | Stop | None:
+        return await self._wait_for(
+            lambda: self._shards[index] or (Stop.STOP if self._coordinator.stop_reason else None)
+        )
 
     async def stop(self, reason: str) -> None:
         self._coordinator.stop(reason)
@@ -111,17 +142,30 @@ class CoordinatorProcess(RoleProcess):
         """With `hurried`: so that even an evaluation should be dropped."""
         return self._coordinator.hurried if hurried else bool(self._coordinator.stop_reason)
 
-    async def snapshot(self) -> tuple[Snapshot, DistrlError | None]:
-        snapshot = self._coordinator.snapshot()
+    async def snapshot(self, orders: Orders) -> tuple[Snapshot, dict[Key, str | None]]:
+        """Also gives the workers that were heard from since the last one."""
+        if orders.save:
+            self._coordinator.ask_to_save()
+        self._coordinator.holds_actors = orders.hold_actors
+        snapshot, heard, self._heard = self._coordinator.snapshot(orders.final), self._heard, {}
         self._announce()
-        return snapshot, self._failure
+        return snapshot, heard
 
-    async def _wait_for(self, next_job: Callable[[], Job | None]) -> Job | None:
+    def _job_for(self, key: Key) -> Job | Stop | None:
+        role, index, _ = key
+        if key in self._dismissed:
+            return Stop.STOP
+        if role == "actor":
+            return self._coordinator.next_turn(index)
+        coordinator = self._coordinator
+        return coordinator.next_lesson() if role == "learner" else coordinator.next_evaluation()
+
+    async def _wait_for(self, find: Callable[[], Found | None]) -> Found | None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LONGEST_WAIT):
-                while (job := next_job()) is None:
+                while (found := find()) is None:
                     await self._changed.wait()
-                return job
+                return found
         return None
 
     def _announce(self) -> None:
@@ -133,8 +177,5 @@ class ShardProcess(RoleProcess):
     def start(self, spec: ShardSpec) -> None:
         self._shard = Shard(spec)
 
-    def insert(self, chunk: Chunk, priorities: Array) -> ShardStatus:
-        return self._shard.insert(chunk, priorities)
-
-    def sample(self, count: int, updates: list[PriorityUpdate]) -> Sample:
-        return self._shard.sample(count, updates)
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._shard, method)(*arguments)

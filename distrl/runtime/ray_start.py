@@ -36,6 +36,8 @@ _THRIFTY = {
     # glibc would hand an update's tensors back to the kernel, and fault them in for the next.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**27),
+    # A killed actor's env must not leave its children behind.
+    "RAY_process_group_cleanup_enabled": "1",
     # Each role sets its own.
     "RAY_worker_niceness": "0",
     # Ray's own libraries would each start a thread for every core.

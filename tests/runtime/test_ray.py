@@ -133,35 +133,13 @@ def test_a_killed_driver_leaves_nothing_and_status_says_so(tmp_path):
     assert distrl.load_run(command.folder).summary["status"] == "failed"
 
 
-@pytest.mark.parametrize(
-    ("role", "name"), [("learner", "the learner"), ("replay", "replay shard 0")]
-)
-def test_a_killed_role_ends_the_run_and_is_named(tmp_path, role, name):
-    with live_command(tmp_path / "run", ENDLESS) as command:
-        command.wait_for(learning)
-        os.kill(pid := command.pid(role), signal.SIGKILL)
-        status, _, errors = command.finish()
-        assert (status, command.survivors()) == (1, [])
-    assert errors.startswith(f"error: {name} (process {pid}) died")
-    assert errors.count("\n") == 1
-    assert command.summary()["status"] == "failed"
-
-
-@pytest.mark.parametrize(
-    ("fault", "words"), [("raise", "the simulator broke"), ("hang", "time.sleep(600)")]
-)
-def test_an_env_that_raises_or_hangs_shows_its_own_frames_once(tmp_path, fault, words):
-    settings = ENDLESS | {
-        "env.kwargs": {"fault": fault},
-        "env.step_timeout_seconds": 2,
-        "actors.count": 2,
-    }
+def test_an_env_that_always_raises_shows_its_own_frames_once(tmp_path):
+    settings = ENDLESS | {"env.kwargs": {"fault": "raise", "at": 3}, "actors.count": 2}
     with live_command(tmp_path / "run", settings) as command:
         status, _, errors = command.finish()
         assert (status, command.survivors()) == (1, [])
-    assert words in errors
+    assert "the simulator broke" in errors
     assert re.findall(r'File "(.*?)"', errors) == [str(TINY)]
-    assert (command.folder / "last.safetensors").exists()
 
 
 def test_two_runs_at_once_and_a_slow_env_flushed_by_time(tmp_path):

@@ -10,6 +10,8 @@ from distrl.arrays import Array
 CELLS_PER_ROOT = 4.0
 """n keys are sorted into this many times √n cells."""
 TRAINING_KEYS_PER_CELL, TRAINING_ROUNDS = 24, 4
+PROBES_POWER = 1 / 8
+"""For the same recall on Atari frames, the cells to search grow as this power of the keys."""
 CANDIDATES_PER_NEIGHBOUR = 4
 """A search covers cells that hold, on average, at least this many keys for each that it wants."""
 SCALED_SIZE = 2**12
@@ -101,8 +103,9 @@ class Segment:
         """Squared distances and slots, [B, count]. A slot of −1 is padding."""
         _faiss()
         cell_size = max(1, self.size) / self._index.nlist
+        usual = round(probes * (self._index.ntotal / 1e6) ** PROBES_POWER)
         needed = math.ceil(CANDIDATES_PER_NEIGHBOUR * count / cell_size)
-        self._parameters.nprobe = min(self._index.nlist, max(probes, needed))
+        self._parameters.nprobe = min(self._index.nlist, max(usual, needed))
         distances, slots = self._index.search(queries * self._scale, count, params=self._parameters)
         return np.where(slots < 0, np.inf, distances) / self._scale / self._scale, slots
 

@@ -1,0 +1,118 @@
+"""The replay's copy on the driver's disk: pulling new chunks from shards, and serving them back."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrl.arrays import Array, State
+from distrl.checkpoints.packs import Pack, read_pack, write_pack
+from distrl.replay.chunk import Chunk
+from distrl.replay.samples import Backlog
+
+Call = Callable[..., Any]
+"""`call(shard, method, *arguments)` calls a `Shard`'s method, or raises `ShardGone`."""
+
+
+class ShardGone(Exception):
+    """The shard has died, or is not yet restored."""
+
+
+@dataclass
+class Holding:
+    """What is saved of one shard."""
+
+    packs: list[Pack] = field(default_factory=list)
+    weights: Array = field(default_factory=lambda: np.zeros(0))
+    weights_end: int = 0
+    """`weights` are those of the transitions up to this number, and are newer than the packs'."""
+    dropped_updates: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.packs[-1].end if self.packs else 0
+
+    def state_dict(self) -> State:
+        return dict(vars(self))
+
+    @staticmethod
+    def from_state(state: State) -> "Holding":
+        return dataclasses.replace(Holding(**state), packs=[Pack(*one) for one in state["packs"]])
+
+    def newest_weights(self, pack: Pack, weights: Array) -> Array:
+        places = np.arange(pack.first, pack.end) - (self.weights_end - len(self.weights))
+        known = (places >= 0) & (places < len(self.weights))
+        weights = weights.copy()
+        weights[known] = self.weights[places[known]]
+        return weights
+
+
+class Archive:
+    """One thread at a time may use it. A pack at a time passes through memory."""
+
+    def __init__(self, folder: Path, packed: frozenset[str], call: Call) -> None:
+        self._folder, self._packed, self._call = folder, packed, call
+        self.holdings: list[Holding] = []
+
+    def pull(self, shard: int, with_weights: bool = False) -> None:
+        """Saves the chunks that a shard has taken since the last time. A dead one has none."""
+        with contextlib.suppress(ShardGone):
+            while True:
+                holding = self.holdings[shard]
+                backlog: Backlog = self._call(shard, "backlog", holding.end, with_weights)
+                self.holdings[shard] = self._extended(holding, backlog)
+                if backlog.end == backlog.status.inserted:
+                    break
+
+    def restore_all(self, saved: list[Holding], shards: int) -> None:
+        """Fills new shards. If they are not the ones that were saved, it deals the chunks anew."""
+        has_gaps = any(a.end != b.first for one in saved for a, b in pairwise(one.packs))
+        if len(saved) == shards and not has_gaps:
+            self.holdings = list(saved)
+            for shard in range(shards):
+                self.restore(shard)
+            return
+        sizes = np.zeros(shards, int)
+        by_age = [(pack, holding) for holding in saved for pack in holding.packs]
+        for pack, holding in sorted(by_age, key=lambda pair: pair[0].end - pair[1].end):
+            hands: dict[int, list[tuple[Chunk, Array]]] = {}
+            for chunk, weights in self._read(holding, pack):
+                sizes[shard := int(sizes.argmin())] += len(weights)
+                hands.setdefault(shard, []).append((chunk, weights))
+            for shard, hand in hands.items():
+                self._call(shard, "restore", hand)
+        self.holdings = [Holding() for _ in range(shards)]
+
+    def restore(self, shard: int) -> None:
+        """Fills a new shard with what is saved of the one that it replaces."""
+        holding = self.holdings[shard]
+        # It will give the numbers after its last pack to new transitions.
+        spare = max(0, holding.weights_end - holding.end)
+        holding.weights = holding.weights[: max(0, len(holding.weights) - spare)]
+        holding.weights_end -= spare
+        first = holding.packs[0].first if holding.packs else 0
+        self._call(shard, "begin_at", first, holding.dropped_updates)
+        for pack in holding.packs:
+            self._call(shard, "restore", list(self._read(holding, pack)))
+
+    def _extended(self, holding: Holding, backlog: Backlog) -> Holding:
+        status, packs = backlog.status, holding.packs
+        if backlog.chunks:
+            packs = [*packs, write_pack(self._folder, backlog.chunks, backlog.weights, backlog.end)]
+        packs = [pack for pack in packs if pack.end > status.inserted - status.size]
+        holding = dataclasses.replace(holding, packs=packs, dropped_updates=status.dropped_updates)
+        if backlog.all_weights is not None:
+            holding.weights, holding.weights_end = backlog.all_weights.copy(), status.inserted
+        return holding
+
+    def _read(self, holding: Holding, pack: Pack) -> Iterator[tuple[Chunk, Array]]:
+        chunks, weights = read_pack(self._folder, pack)
+        weights, start = holding.newest_weights(pack, weights), 0
+        for chunk in chunks:
+            yield chunk.repacked(self._packed), weights[start : start + chunk.transitions]
+            start += chunk.transitions

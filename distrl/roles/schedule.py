@@ -1,0 +1,47 @@
+"""When weights are evaluated, and when they are kept as a numbered snapshot."""
+
+from distrl.arrays import State
+from distrl.roles.messages import Evaluation
+from distrl.roles.weights import Weights
+
+
+class Schedule:
+    def __init__(self, evaluation_steps: int | None, snapshot_steps: int | None) -> None:
+        self.evaluation_steps, self._snapshot_steps = evaluation_steps, snapshot_steps
+        self._evaluated_steps = 0
+        self._evaluated_serial: int | None = None
+        self._open: Evaluation | None = None
+        self._numbered: dict[int, Weights] = {}
+
+    def evaluation(self, weights: Weights, env_steps: int, is_last: bool) -> Evaluation | None:
+        """One in each period, and a last. No step, and no weights at the end, get two."""
+        period, done = self.evaluation_steps, self._evaluated_steps
+        if period is None or self._open is not None:
+            return None
+        if is_last:
+            is_due = env_steps > done and weights.serial != self._evaluated_serial
+        else:
+            is_due = env_steps // period > done // period
+        self._open = Evaluation(weights, env_steps) if is_due else None
+        return self._open
+
+    def close_evaluation(self, is_complete: bool) -> None:
+        """One that was not completed is due again."""
+        if self._open is not None and is_complete:
+            self._evaluated_steps = self._open.env_steps
+            self._evaluated_serial = self._open.weights.serial
+        self._open = None
+
+    def stepped(self, before: int, after: int, weights: Weights) -> None:
+        if (period := self._snapshot_steps) and after // period > before // period:
+            self._numbered[after - after % period] = weights
+
+    def take_numbered(self) -> dict[int, Weights]:
+        numbered, self._numbered = self._numbered, {}
+        return numbered
+
+    def state_dict(self) -> State:
+        return {"evaluated_steps": self._evaluated_steps}
+
+    def load_state_dict(self, state: State) -> None:
+        self._evaluated_steps = state["evaluated_steps"]

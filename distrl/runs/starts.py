@@ -1,0 +1,81 @@
+"""What a run starts from: nothing, another policy's weights, or a checkpoint of its own."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from distrl.arrays import Array
+from distrl.checkpoints.shelf import Checkpoint, Shelf
+from distrl.config.settings import Config
+from distrl.envs.codec import Codec
+from distrl.errors import InputError
+from distrl.plan import Plan
+from distrl.policy import BEST, find_policy, read_policy
+
+
+def first_checkpoint(plan: Plan) -> Checkpoint:
+    """For a run that has none. Of `init_from` only arrays are read, so no code is imported."""
+    if plan.config.init_from is None:
+        return Checkpoint()
+    try:
+        header, arrays = read_policy(find_policy(Path(plan.config.init_from)))
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from None
+    remedy = "Give a policy with the same agent, network and spaces."
+    name = plan.config.agent.name
+    if not isinstance(header.get("agent"), dict) or header["agent"].get("name") != name:
+        raise InputError(f"init_from is not a policy of {name}. {remedy}")
+    if misfit := _misfit(plan, arrays):
+        raise InputError(f"the weights of init_from do not fit this run: {misfit}. {remedy}")
+    return Checkpoint(learner={"model": arrays})
+
+
+def latest_checkpoint(plan: Plan, run_dir: Path, warn: Callable[[str], None]) -> Checkpoint:
+    """Raises `InputError` if the plan cannot go on from it."""
+    checkpoint = Shelf(run_dir, warn).newest()
+    if checkpoint is None:
+        return first_checkpoint(plan)
+    assert checkpoint.learner is not None
+    assert checkpoint.coordinator is not None
+    remedy = "Leave it as it was, or start a new run."
+    if Codec.from_json(checkpoint.run["codec"]) != plan.env.recipe.codec:
+        raise InputError(
+            f"the env's spaces, masks or preprocessing differ from the checkpoint's. {remedy}"
+        )
+    if misfit := _misfit(plan, checkpoint.learner["model"]):
+        raise InputError(f"a setting changes the network, so the checkpoint {misfit}. {remedy}")
+    # The best policy may be newer than the checkpoint, and only a better one may replace it.
+    scores = checkpoint.coordinator["scores"]
+    known = [score for score in (scores["best_score"], _best_score(run_dir)) if score is not None]
+    scores["best_score"] = max(known, default=None)
+    return checkpoint
+
+
+def refuse_changes(before: Config, after: Config) -> None:
+    for group, section in before:
+        for name in getattr(section, "fixed", ()):
+            old, new = getattr(section, name), getattr(getattr(after, group), name)
+            if old != new:
+                raise InputError(
+                    f"{group}.{name} cannot change from {old} to {new}, since the saved state "
+                    "depends on it. Leave it as it was, or start a new run."
+                )
+
+
+def _misfit(plan: Plan, arrays: dict[str, Array]) -> str | None:
+    with torch.random.fork_rng(devices=[]):
+        model = plan.agent.model()
+    try:
+        model.load_state_dict(arrays)
+    except (RuntimeError, LookupError, TypeError, ValueError) as error:
+        return f"fails to load ({str(error).splitlines()[-1].strip():.200})"
+    return None
+
+
+def _best_score(run_dir: Path) -> float | None:
+    try:
+        score: float | None = read_policy(run_dir / BEST, arrays=False)[0].get("score")
+    except InputError:
+        return None
+    return score

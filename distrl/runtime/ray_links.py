@@ -1,0 +1,110 @@
+"""How a worker reaches the other processes, which may die at any moment."""
+
+import functools
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from distrl.arrays import Array
+from distrl.replay.chunk import Chunk
+from distrl.replay.samples import PriorityUpdate, Sample, ShardStatus, shard_for
+from distrl.roles.messages import Stop
+
+SECONDS_TO_ANSWER = 60.0
+"""After this much silence a process is taken for dead. Over a cut link, Ray itself would wait."""
+SECONDS_BETWEEN_PULSES = 0.5
+SECONDS_BETWEEN_BEATS = 5.0
+
+Handle = Any
+Key = tuple[str, int, int]
+"""A process's role, index and restart."""
+
+
+class ObjectStore:
+    """An array is serialised once, and all processes on a node read the same copy."""
+
+    def put(self, value: Any) -> Any:
+        return ray.put(value)
+
+    def get(self, handles: list[Any]) -> list[Any]:
+        return ray.get(handles, timeout=SECONDS_TO_ANSWER)
+
+
+class Pulse:
+    """Whether the run is stopping. It asks seldom, and never waits for the answer."""
+
+    def __init__(self, coordinator: Handle, hurried: bool = False) -> None:
+        self._ask = functools.partial(coordinator.is_stopping.remote, hurried)
+        self._answer, self._asked, self._stopping = self._ask(), time.monotonic(), False
+
+    def __call__(self) -> bool:
+        due = time.monotonic() - self._asked >= SECONDS_BETWEEN_PULSES
+        if due and not self._stopping and ray.wait([self._answer], timeout=0)[0]:
+            self._stopping = ray.get(self._answer)
+            self._answer, self._asked = self._ask(), time.monotonic()
+        return self._stopping
+
+
+@contextmanager
+def beating(coordinator: Handle, key: Key) -> Iterator[None]:
+    """Lets the driver know, from a thread, that this process still runs."""
+    done = threading.Event()
+
+    def beat() -> None:
+        coordinator.beat.remote(key)
+        while not done.wait(SECONDS_BETWEEN_BEATS):
+            coordinator.beat.remote(key)
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+class Shards:
+    """A call to a shard that has died goes to its successor, once the driver has restored that."""
+
+    def __init__(self, coordinator: Handle) -> None:
+        self._coordinator = coordinator
+        self._handles: list[Handle] = [None] * ray.get(coordinator.count_shards.remote())
+
+    def insert(self, chunk: Chunk, priorities: Array) -> ShardStatus | None:
+        index = shard_for(chunk.id, len(self._handles))
+        return next(iter(self._call("insert", {index: (chunk, priorities)})), None)
+
+    def draw(self, counts: list[int], updates: list[list[PriorityUpdate]]) -> list[Sample]:
+        return self._call("sample", dict(enumerate(zip(counts, updates, strict=True))))
+
+    def _call(self, method: str, requests: dict[int, tuple[Any, ...]]) -> list[Any]:
+        """The answers in order, less those of shards that are gone while the run stops."""
+        answers = {}
+        while requests:
+            calls = {
+                index: handle.call.remote(method, *arguments)
+                for index, arguments in requests.items()
+                if (handle := self._find(index)) is not None
+            }
+            for index, call in calls.items():
+                try:
+                    answers[index] = ray.get(call)
+                except RayTaskError:
+                    raise
+                except RayError:
+                    self._handles[index] = None
+                    time.sleep(0.2)
+            requests = {index: requests[index] for index in calls.keys() - answers.keys()}
+        return [answers[index] for index in sorted(answers)]
+
+    def _find(self, index: int) -> Handle:
+        while self._handles[index] is None:
+            found = ray.get(self._coordinator.find_shard.remote(index))
+            if found is Stop.STOP:
+                return None
+            self._handles[index] = found
+        return self._handles[index]

@@ -1,0 +1,289 @@
+"""Stopping and resuming, in one process."""
+
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import distrl
+from distrl import agents, files
+from distrl.errors import InputError, RunError
+from tests import tiny
+from tests.support import QUICK, ROOT, distrl_command, run_inline, words
+
+OWN = {
+    "dqn": {"replay.capacity": 700, "replay.shards": 2},
+    "naf": {"replay.capacity": 700},
+    "mfec": {"agent.exact_entries": 64, "agent.capacity": 300},
+    "nec": {"agent.exact_entries": 64, "agent.capacity": 300, "replay.samples_per_insert": 1},
+    "reinforce": {"agent.round_steps": 100},
+}
+RUN = {"run_dir": "run", "env.id": f"{ROOT}/tests/tiny.py:Counter", "stop.steps": 600}
+
+
+def resume(settings=None, path="run", **options):
+    return distrl.resume(path, settings, progress=False, **options)
+
+
+def replay_of(shards):
+    backlogs = [shard.backlog(0, True, np.inf) for shard in shards]
+    return [
+        [one.status[:2], one.end, one.all_weights, [chunk.to_arrays() for chunk in one.chunks]]
+        for one in backlogs
+    ]
+
+
+def everything(system):
+    coordinator = system.coordinator.state_dict()
+    del coordinator["seconds"]
+    return [system.learner.state_dict(), coordinator, replay_of(system.shards)]
+
+
+def priorities(shards):
+    """By each transition's observation, which in `Counter` only it has in its run."""
+    found = Counter()
+    for backlog in (shard.backlog(0, False, np.inf) for shard in shards):
+        seen = np.vstack([one.plain_frames()["observation"][one.owned] for one in backlog.chunks])
+        found.update(zip(map(tuple, seen.tolist()), backlog.weights.tolist(), strict=True))
+    return found
+
+
+def checkpoints():
+    return sorted(Path("run/checkpoints").glob("[0-9]*"))
+
+
+def cut_short(file):
+    file.write_bytes(file.read_bytes()[:-9])
+
+
+@pytest.mark.parametrize("name", agents.AGENTS)
+def test_five_resumes_each_begin_with_all_that_was_saved(tmp_path, name):
+    def env():
+        return tiny.Bowl() if name == "naf" else tiny.Noise((40, 40), "uint8")
+
+    folder, saved, configs = tmp_path / "run", None, set()
+    for life in range(1, 7):
+        settings = OWN[name] | {"stop.steps": 250 * life, "eval.every_steps": 250}
+        settings |= {"env.frame_stack": 2, "network.encoder": "flat", "eval.episodes": 2}
+
+        def check(system, saved=saved):
+            if saved is not None:
+                np.testing.assert_equal(everything(system), saved)
+
+        system = run_inline(folder, settings, env, name, before=check)
+        assert saved is None or system.learner.updates > saved[0]["updates"]
+        saved = everything(system)
+        configs.add((folder / "config.yaml").read_text().replace(f"  steps: {250 * life}\n", ""))
+    assert len(configs) == 1
+    assert len(list(folder.glob("checkpoints/0*"))) == 2
+
+
+def test_curves_go_on_with_no_gap_and_no_step_twice_even_from_an_older_checkpoint(train):
+    train(RUN | {"eval.every_steps": 200})
+    first = resume({"stop.steps": 1200}).summary
+    shutil.rmtree(checkpoints()[-1])
+    run = resume({"stop.steps": 1800})
+    rows = run.metrics().to_pylist()
+    assert max(Counter((row["name"], row["env_steps"]) for row in rows).values()) == 1
+    steps = [row["env_steps"] for row in rows if row["name"] == "eval/score"]
+    assert [step // 200 for step in steps] == list(range(1, 10))
+    assert [row["seconds"] for row in rows] == sorted(row["seconds"] for row in rows)
+    board = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    assert [point.step for point in board.Scalars("eval/score")] == steps
+    assert run.summary["episodes"] > first["episodes"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"replay.shards": 3, "actors.count": 3},
+        {"replay.shards": 1, "replay.capacity": 9000},
+        {"replay.storage": "disk"},
+    ],
+)
+def test_every_transition_keeps_its_priority_on_other_shards(tmp_path, change):
+    settings = {"replay.shards": 2, "stop.steps": 900}
+    before = priorities(run_inline(tmp_path, settings, tiny.Counter).shards)
+    assert before.total() >= 900
+
+    def check(system):
+        assert priorities(system.shards) == before
+
+    changed = run_inline(
+        tmp_path, settings | change | {"stop.steps": 1200}, tiny.Counter, before=check
+    )
+    before = priorities(changed.shards)
+    run_inline(tmp_path, settings | change | {"stop.steps": 1201}, tiny.Counter, before=check)
+
+
+def test_without_the_replay_it_is_refilled_before_the_next_update(train):
+    first = train(RUN | {"checkpoint.replay": False, "replay.warmup": 500}).summary
+    assert not list(Path("run").rglob("*.arrow"))
+    assert resume({"stop.steps": 1000}).summary["updates"] == first["updates"] > 0
+    assert resume({"stop.steps": 1700}).summary["updates"] > first["updates"]
+
+
+def test_each_chunk_is_written_once_and_goes_when_nothing_needs_it(train, monkeypatch):
+    monkeypatch.setattr("distrl.runs.recorder.SECONDS_BETWEEN_SNAPSHOTS", 0)
+    sizes, seen = [], set()
+
+    def look(_):
+        packs = {(file.name, file.stat().st_mtime_ns) for file in Path("run").rglob("*.arrow")}
+        sizes.append(len(packs))
+        seen.update(packs)
+
+    settings = {"replay.capacity": 256, "checkpoint.every_seconds": 1e-6, "checkpoint.keep": 3}
+    train(RUN | settings | {"stop.steps": 3000, "replay.samples_per_insert": 1}, callback=look)
+    assert 30 < len(seen) == len(dict(seen)) <= 3000 / 60
+    assert max(sizes) <= 10
+    assert len(checkpoints()) == 3
+
+
+def test_checkpoints_do_not_change_what_is_learned(train, monkeypatch):
+    plain = train({"env.id": "CartPole-v1", "stop.steps": 500})
+    monkeypatch.setattr("distrl.runs.recorder.SECONDS_BETWEEN_SNAPSHOTS", 0)
+    saving = train({"env.id": "CartPole-v1", "stop.steps": 500, "checkpoint.every_seconds": 1e-6})
+    np.testing.assert_equal(*(load_file(run.path / "last.safetensors") for run in (plain, saving)))
+
+
+@pytest.mark.parametrize("victim", ["checkpoint.json", "arrays.safetensors", "unfinished", "pack"])
+def test_the_newest_complete_checkpoint_is_used_and_the_log_says_so(train, victim, capsys):
+    train(RUN)
+    old_packs = set(Path("run").rglob("*.arrow"))
+    resume({"stop.steps": 1200})
+    if victim == "unfinished":
+        (checkpoints()[-1] / "checkpoint.json").unlink()
+    elif victim == "pack":
+        cut_short((set(Path("run").rglob("*.arrow")) - old_packs).pop())
+    else:
+        cut_short(checkpoints()[-1] / victim)
+    run = resume({"stop.steps": 700})
+    assert 700 <= run.summary["env_steps"] == run.summary["replay_size"] < 710
+    for text in (Path("run/train.log").read_text(), capsys.readouterr().err):
+        assert "checkpoint 000002 is not complete" in text
+        assert "checkpoint 000001 is the newest complete one" in text
+
+
+def test_a_damaged_pack_that_all_need_costs_only_its_own_transitions(train, capsys):
+    lost = train(RUN).summary["replay_size"]
+    oldest = list(Path("run").rglob("*.arrow"))
+    resume({"stop.steps": 1200})
+    for file in oldest:
+        cut_short(file)
+    summary = resume({"stop.steps": 1300}).summary
+    assert summary["replay_size"] == summary["env_steps"] - lost
+    assert f"less {lost} of its transitions" in capsys.readouterr().err
+
+
+def test_with_every_checkpoint_damaged_nothing_is_overwritten(train):
+    train(RUN)
+    cut_short(checkpoints()[0] / "arrays.safetensors")
+    before = {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
+    with pytest.raises(InputError, match=r"every checkpoint.*init_from"):
+        resume({"stop.steps": 900})
+    assert {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()} == before
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused(train):
+    train(RUN)
+    file = checkpoints()[0] / "checkpoint.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
+    with pytest.raises(InputError, match="Upgrade distrl"):
+        resume({"stop.steps": 900})
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"network.hidden": [8]}, "network.hidden cannot change"),
+        ({"agent.name": "mfec"}, "agent.name cannot change from dqn to mfec"),
+        ({"learner.optimizer": "rmsprop"}, "learner.optimizer cannot change"),
+        ({"agent.dueling": False}, "changes the network"),
+        ({"env.frame_stack": 2}, "spaces, masks or preprocessing"),
+        ({"run_dir": "elsewhere"}, "resumed where it is"),
+    ],
+)
+def test_a_change_that_the_state_cannot_take_is_refused(train, change, words):
+    config = (train(RUN | {"stop.steps": 200}).path / "config.yaml").read_text()
+    with pytest.raises(InputError, match=words):
+        resume(change | {"stop.steps": 900})
+    assert Path("run/config.yaml").read_text() == config
+
+
+def test_a_run_from_a_notebook_asks_for_its_env(train):
+    def env():
+        return tiny.Counter()
+
+    train({"run_dir": "run", "stop.steps": 200}, env)
+    with pytest.raises(InputError, match="env="):
+        resume({"stop.steps": 400})
+    assert resume({"stop.steps": 400}, env=env).summary["env_steps"] >= 400
+
+
+def test_a_failed_run_saves_and_a_diverged_learner_does_not(train):
+    faulty = {"env.id": f"{ROOT}/tests/tiny.py:Faulty", "env.kwargs": {"fault": "reward"}}
+    with pytest.raises(RunError, match="nan in its reward"):
+        train(RUN | faulty)
+    assert len(checkpoints()) == 1
+    with pytest.raises(RunError, match="no longer finite"):
+        resume({"env.kwargs": {}, "learner.lr": 1e30})
+    assert len(checkpoints()) == 1
+    assert resume({"learner.lr": 1e-3}).summary["status"] == "finished"
+
+
+def test_a_worse_policy_never_replaces_a_best_one_that_is_newer_than_the_checkpoint(train):
+    def paying(length):
+        return {"env.kwargs": {"lengths": [[length]]}, "eval.every_steps": 300}
+
+    train(RUN | paying(3))
+    resume(paying(9) | {"stop.steps": 900})
+    best = files.checksum(Path("run/best.safetensors"))
+    shutil.rmtree(checkpoints()[-1])
+    assert resume(paying(5) | {"stop.steps": 1200}).summary["best_score"] == 9
+    assert files.checksum(Path("run/best.safetensors")) == best
+
+
+@pytest.mark.parametrize("name", ["dqn", "nec"])
+def test_init_from_gives_a_new_run_its_weights(train, name):
+    first = train({"stop.steps": 500}, tiny.three_doors, name)
+    idle = {"init_from": first.path, "replay.warmup": 5000, "stop.steps": 8, "seed": 1}
+    second = train(idle, tiny.three_doors, name)
+    assert second.summary["updates"] == 0
+    assert distrl.evaluate(second, 30).mean == 1
+    with pytest.raises(InputError, match="init_from do not fit"):
+        train(idle | {"network.hidden": [5]}, tiny.three_doors, name)
+    with pytest.raises(InputError, match="not a policy of reinforce"):
+        train(idle, tiny.three_doors, "reinforce")
+
+
+def test_snapshots_are_numbered_policies_and_all_are_kept(train):
+    train(RUN | {"checkpoint.snapshot_every_steps": 250})
+    resume({"stop.steps": 1100})
+    found = sorted(Path("run/snapshots").iterdir())
+    assert [int(file.stem) for file in found] == [250, 500, 750, 1000]
+    values = [distrl.load_policy(file).value([0, 0, 0]) for file in found]
+    assert len(set(values)) == 4
+
+
+@pytest.mark.slow
+def test_the_commands_start_continue_and_leave_a_finished_run_alone():
+    command = ["train", "dqn", *words(QUICK | RUN), "--resume"]
+    assert distrl_command(*command).returncode == 0
+    summary = Path("run/summary.json").read_text()
+    again = distrl_command(*command)
+    assert (again.returncode, "has reached stop.steps" in again.stdout) == (0, True)
+    assert Path("run/summary.json").read_text() == summary
+    assert distrl_command("resume", "run", "stop.steps=900").returncode == 0
+    assert distrl.load_run("run").summary["replay_size"] >= 900
+
+
+def test_what_is_not_a_run_is_refused(train):
+    with pytest.raises(InputError, match="is not a run"):
+        resume(path="nowhere")
+    with pytest.raises(InputError, match="Add run_dir"):
+        train(resume=True)
