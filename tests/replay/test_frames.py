@@ -13,7 +13,6 @@ from distrl.plan import make_plan
 from distrl.replay import shard
 from distrl.replay.logs import DiskLog
 from distrl.replay.samples import Mixer
-from distrl.replay.shard import Shard
 from tests import tiny
 from tests.support import run_inline
 
@@ -66,13 +65,14 @@ def test_stacks_survive_episode_starts_chunk_edges_and_eviction(
         "stop.steps": 700,
     }
     settings |= {"replay.alpha": 0}
-    system = run_inline(
-        tmp_path, settings, lambda: Witness(tiny.Noise(shape, dtype, 20), stack, seen)
-    )
-    # Shards rebuilt from their chunks must hold the same.
-    rebuilt = [Shard(one.spec) for one in system.shards]
-    for new, old in zip(rebuilt, system.shards, strict=True):
-        new.load_state_dict(old.state_dict(), old.chunks())
+
+    def env():
+        return Witness(tiny.Noise(shape, dtype, 20), stack, seen)
+
+    system = run_inline(tmp_path, settings, env)
+    # Shards restored from a checkpoint must hold the same.
+    rebuilt = []
+    run_inline(tmp_path, settings, env, before=lambda resumed: rebuilt.extend(resumed.shards))
     for shards in (system.shards, rebuilt):
         batches = Mixer(400, np.random.default_rng(0)).mix(
             [one.sample(200) for one in shards], np.ones(2), 0

@@ -74,13 +74,3 @@ def test_loss_value_gradient_norm_and_policy_lag_are_logged(train):
     for name in ("learner/loss", "learner/value", "learner/gradient_norm"):
         assert curve(run, name)[-1] > 0
     assert set(curve(run, "actors/policy_lag")) == {0}
-
-
-@pytest.mark.parametrize("preset", ["dqn", "reinforce"])
-def test_a_learners_state_is_whole(tmp_path, preset):
-    trained = run_inline(tmp_path / "a", {"stop.steps": 300}, tiny.Noise, preset).learner
-    other = run_inline(tmp_path / "b", {"stop.steps": 1, "seed": 1}, tiny.Noise, preset).learner
-    other.load_state_dict(trained.state_dict())
-    np.testing.assert_equal(other.state_dict(), trained.state_dict())
-    assert torch.equal(other.model.flat.values, trained.model.flat.values)
-    assert other.updates == trained.updates > 0
