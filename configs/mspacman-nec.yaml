@@ -6,11 +6,14 @@ env:
   id: MsPacmanNoFrameskip-v4
   resize: [42, 42]
 agent:
-  key_size: 64
+  key_size: 32
   capacity: 500_000
-  n_step: 100
-  epsilon: {start: 1.0, end: 0.01, steps: 10_000}
-  reward_scale: 0.01
+  probes: 12
+  gamma: 0.95
+  n_step: 20
+  epsilon: {start: 1.0, end: 0.03, steps: 10_000}
+  reward_clip: 50
+  reward_scale: 0.05
 network:
   convolutions: [[16, 6, 3], [32, 3, 2]]
   hidden: [256]
@@ -20,7 +23,7 @@ replay:
   warmup: 5000
 learner:
   batch_size: 32
-  lr: 1e-4
+  lr: 5e-5
 eval:
   every_steps: 50_000
 stop:

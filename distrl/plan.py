@@ -40,8 +40,16 @@ BYTES_PER_PROCESS = 200 * 2**20
 
 
 @dataclass(frozen=True)
+class Hardware:
+    cores: int
+    gpus: int
+    is_cluster: bool = False
+
+
+@dataclass(frozen=True)
 class Plan:
     config: Config
+    hardware: Hardware
     env: Probe
     agent: Agent
     footprint: Footprint
@@ -118,7 +126,8 @@ def plan_for(config: Config, env: catalog.Factory | None = None) -> Plan:
     if env is not None:
         named = config.env.model_copy(update={"id": catalog.name_of(env)})
         config = config.model_copy(update={"env": named})
-    device = devices.choose_device(config.learner.device)
+    hardware = Hardware(machine.cores(), torch.cuda.device_count(), bool(config.cluster_address))
+    _device(config, hardware)
     with interrupting(config.step_timeout) as stopwatch:
         found = probe(EnvSource(config.env, env), config.seed, stopwatch)
     recipe = dataclasses.replace(found.recipe, max_restarts=config.max_restarts)
@@ -127,8 +136,42 @@ def plan_for(config: Config, env: catalog.Factory | None = None) -> Plan:
     agent = agents.build(blueprint, recipe.source.name, found.action_space)
     with torch.random.fork_rng(devices=[]):
         footprint = agent.model().footprint()
+    found = dataclasses.replace(found, recipe=recipe)
+    return _lay_out(config, hardware, found, agent, footprint)
 
-    actors, envs_each = _actors(config)
+
+def fitted(plan: Plan, cluster: Hardware) -> Plan:
+    """Decides each `auto` again, for a cluster that has been joined."""
+    return _lay_out(plan.config, cluster, plan.env, plan.agent, plan.footprint)
+
+
+def scaled(plan: Plan, actors: int) -> Plan:
+    """The plan of a live run, with another number of actors like those that it has."""
+    if plan.config.runtime == "inline":
+        raise InputError(
+            "an inline run has one process. Stop it, and resume it with runtime=ray "
+            f"actors.count={actors}."
+        )
+    if plan.config.env.exclusive and actors != 1:
+        raise InputError("this run's env is exclusive, so it can have only one actor.")
+    needed, free = (actors - plan.coordinator.actors) * BYTES_PER_PROCESS, machine.free_memory()
+    if needed > free and not plan.hardware.is_cluster:
+        size = machine.describe_bytes
+        raise InputError(
+            f"{actors} actors need about {size(needed)} more and {size(free)} is free. "
+            "Ask for fewer."
+        )
+    counts = {"count": actors, "envs_each": plan.coordinator.envs_each}
+    config = plan.config.model_copy(update={"actors": plan.config.actors.model_copy(update=counts)})
+    coordinator = dataclasses.replace(plan.coordinator, actors=actors)
+    return dataclasses.replace(plan, config=config, coordinator=coordinator)
+
+
+def _lay_out(
+    config: Config, hardware: Hardware, found: Probe, agent: Agent, footprint: Footprint
+) -> Plan:
+    recipe, codec = found.recipe, found.recipe.codec
+    actors, envs_each = _actors(config, hardware)
     pace = agent.diet.rounds or _stream_plan(config, agent, actors, envs_each)
     coordinator = CoordinatorSpec(
         actors,
@@ -161,6 +204,7 @@ def plan_for(config: Config, env: catalog.Factory | None = None) -> Plan:
     )
     plan = Plan(
         config,
+        hardware,
         found,
         agent,
         footprint,
@@ -174,20 +218,23 @@ def plan_for(config: Config, env: catalog.Factory | None = None) -> Plan:
             # An actor has a CPU, whatever the learner has.
             "fp32" if config.learner.precision == "fp32" else "auto",
             config.seed,
+            evaluator.actor_index if config.eval.every_steps else None,
         ),
         LearnerSpec(
             agent,
             config.learner,
             config.replay,
-            device,
-            _threads(config, actors, footprint),
+            _device(config, hardware),
+            _threads(config, hardware, actors, footprint),
             config.seed,
         ),
         evaluator if config.eval.every_steps else None,
         memory,
         disk,
     )
-    _check_room(plan)
+    if not hardware.is_cluster:
+        _check_memory(plan)
+    _check_disk(plan)
     return plan
 
 
@@ -206,7 +253,18 @@ def _stream_plan(config: Config, agent: Agent, actors: int, envs_each: int) -> S
     return StreamPlan(config.replay, shards, turn_steps, config.learner.batch_size, batches)
 
 
-def _actors(config: Config) -> tuple[int, int]:
+def _device(config: Config, hardware: Hardware) -> str:
+    name = config.learner.device
+    if not hardware.is_cluster:
+        return devices.choose_device(name)
+    if ":" in name:
+        raise InputError(
+            f"learner.device is {name}, but on a cluster Ray picks the GPU. Set it to cuda."
+        )
+    return name if name != "auto" else "cuda" if hardware.gpus else "cpu"
+
+
+def _actors(config: Config, hardware: Hardware) -> tuple[int, int]:
     """How many actors, and how many envs in each."""
     count, each, total = config.actors.count, config.actors.envs_each, config.actors.envs_total
     if config.env.exclusive:
@@ -214,7 +272,9 @@ def _actors(config: Config) -> tuple[int, int]:
     if count == "auto":
         # One core is the learner's, and one serves everything else. In one process more actors
         # gain nothing, and a seed should give the same run on any machine.
-        room = max(1, machine.cores() - 2) if config.runtime == "ray" else 1
+        room = max(1, hardware.cores - 2) if config.runtime == "ray" else 1
+        if hardware.is_cluster:
+            room = max(1, int((hardware.cores - 1) / (config.cluster.actor_cpus or 1)))
         if each == "auto":
             count = max(n for n in range(1, min(room, total) + 1) if total % n == 0)
         else:
@@ -222,12 +282,13 @@ def _actors(config: Config) -> tuple[int, int]:
     return count, math.ceil(total / count) if each == "auto" else each
 
 
-def _threads(config: Config, actors: int, footprint: Footprint) -> int:
+def _threads(config: Config, hardware: Hardware, actors: int, footprint: Footprint) -> int:
     if config.learner.threads != "auto":
         return config.learner.threads
-    if footprint.multiplications * config.learner.batch_size < 5 * devices.LARGE_UPDATE:
+    is_small = footprint.multiplications * config.learner.batch_size < 5 * devices.LARGE_UPDATE
+    if is_small or hardware.is_cluster:  # There, no node may have the cores that all of them have.
         return 1
-    return max(1, min(8, machine.cores() - (actors if config.runtime == "ray" else 0)))
+    return max(1, min(8, hardware.cores - (actors if config.runtime == "ray" else 0)))
 
 
 def _batch_bytes(codec: Codec, batch_size: int) -> int:
@@ -266,7 +327,7 @@ def _replay_bytes(
     return int(capacity * BYTES_PER_SLOT + rows * (plain + packed)) - on_disk, on_disk
 
 
-def _check_room(plan: Plan) -> None:
+def _check_memory(plan: Plan) -> None:
     size, free = machine.describe_bytes, machine.free_memory()
     if plan.config.runtime == "ray":
         needed = plan.processes * BYTES_PER_PROCESS
@@ -288,7 +349,10 @@ def _check_room(plan: Plan) -> None:
             f"replay needs about {size(plan.replay_memory)} and {size(free)} is free. "
             f"Lower replay.capacity{other}."
         )
-    run_dir = Path(plan.config.run_dir or "runs").expanduser()
+
+
+def _check_disk(plan: Plan) -> None:
+    size, run_dir = machine.describe_bytes, Path(plan.config.run_dir or "runs").expanduser()
     free_disk = machine.free_disk(run_dir)
     saved = sum(file.stat().st_size for file in run_dir.glob("checkpoints/*/*"))
     needed = plan.replay_disk + max(0, plan.checkpoint_bytes - saved)

@@ -1,6 +1,7 @@
 """Training: from a config, or from a run's checkpoint, to a finished run."""
 
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from distrl import agents, files
@@ -15,6 +16,7 @@ from distrl.runs import directory, display, starts
 from distrl.runs.recorder import Callback, Recorder
 from distrl.runs.run import Run
 from distrl.runtime import signals
+from distrl.runtime.contract import Runner
 
 
 def train(
@@ -44,11 +46,14 @@ def train(
     if resume and settings.run_dir is None:
         raise InputError("--resume needs to know which run. Add run_dir=FOLDER.")
     if resume and directory.holds_run(path := Path(str(settings.run_dir)).expanduser()):
-        return _resume(path, overrides or (), env, callback, progress)
+        return _resume(path, overrides or (), env, callback, progress, settings.ray_address)
     plan = plan_for(settings, env)
     start = [starts.first_checkpoint(plan)]
-    with directory.claim(settings.run_dir, Path(config).stem) as path:
-        return _run(plan, path, start, [], callback, progress)
+    with (
+        _prepared(plan) as (plan, runner),
+        directory.claim(settings.run_dir, Path(config).stem) as path,
+    ):
+        return _run(runner, plan, path, start, [], callback, progress)
 
 
 def resume(
@@ -73,6 +78,7 @@ def _resume(
     env: EnvFactory | None,
     callback: Callback | None,
     progress: bool,
+    ray_address: str | None = None,
 ) -> Run:
     with directory.reclaim(path) as path:
         saved = read_config(path / directory.CONFIG, (), agents.SETTINGS)
@@ -85,10 +91,8 @@ def _resume(
                 "this run's env was defined in a script or notebook. In Python, pass its class or "
                 "factory as env=; or set env.id=file.py:Class."
             )
-        plan, warnings = (
-            plan_for(settings.model_copy(update={"run_dir": str(path)}), env),
-            list[str](),
-        )
+        place = {"run_dir": str(path), "ray_address": settings.ray_address or ray_address}
+        plan, warnings = plan_for(settings.model_copy(update=place), env), list[str]()
         start = [starts.latest_checkpoint(plan, path, warnings.append)]
         reached = Coordinator(plan.coordinator, start[0].coordinator).reached()
         if reached and directory.has_finished(path):
@@ -96,10 +100,20 @@ def _resume(
                 print(f"{path} has reached {reached}. To go on, raise that or set it to null.")
             return Run(path)
         files.remove_partial(path)
-        return _run(plan, path, start, warnings, callback, progress)
+        with _prepared(plan) as (plan, runner):
+            return _run(runner, plan, path, start, warnings, callback, progress)
+
+
+def _prepared(plan: Plan) -> AbstractContextManager[tuple[Plan, Runner]]:
+    if plan.config.runtime == "ray":
+        from distrl.runtime.ray_runtime import prepared
+    else:
+        from distrl.runtime.inline import prepared
+    return prepared(plan)
 
 
 def _run(
+    runner: Runner,
     plan: Plan,
     path: Path,
     start: list[Checkpoint],
@@ -107,11 +121,6 @@ def _run(
     callback: Callback | None,
     progress: bool,
 ) -> Run:
-    """The runtime takes the checkpoint out of `start`, so that it is freed once it is used."""
-    if plan.config.runtime == "ray":
-        from distrl.runtime.ray_runtime import run
-    else:
-        from distrl.runtime.inline import run
     title = f"{plan.config.agent.name} on {plan.env.recipe.source.name}"
     shown = display.choose(path, title) if progress else display.Silent()
     recorder = Recorder(plan, path, start[0], shown, callback)
@@ -119,7 +128,7 @@ def _run(
         recorder.log.alert(warning)
     with signals.stop_requests(recorder.request_stop):
         try:
-            run(plan, recorder, start.pop)
+            runner(plan, recorder, start.pop)
             recorder.require_score()
         except KeyboardInterrupt:
             recorder.request_stop("SIGINT")

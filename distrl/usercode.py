@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -31,6 +32,9 @@ _PLUMBING = (
         )
     ),
 )
+_PLACES: dict[Path, Path] = {}
+JOB_FOLDER = re.compile(r"/runtime_resources/working_dir_files/[^/]+/")
+"""The copy of the current folder in which `ray job submit` runs. It ends with the cluster."""
 
 
 def own_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
@@ -77,6 +81,25 @@ def anchored(name: str, folder: Path) -> str:
     return f"{(folder / file if (folder / file).exists() else file).resolve()}:{attribute}"
 
 
+def relocate(original: Path, place: Path, is_package: bool) -> None:
+    """On another node: what the driver has in the folder `original` is in `place` here."""
+    _PLACES[original] = place
+    old_root, root = (folder.parent if is_package else folder for folder in (original, place))
+    if root != old_root:  # This node may have an older copy there.
+        sys.path[:] = [folder for folder in sys.path if folder != str(old_root)]
+    _search(root)
+
+
+def located(path: Path) -> Path:
+    """Where this process finds a path of the driver's, or of an earlier job's."""
+    for folder in (path, *path.parents):
+        if folder in _PLACES:
+            return _PLACES[folder] / path.relative_to(folder)
+    if (in_job := JOB_FOLDER.search(str(path))) and not path.exists():
+        return Path(str(path)[in_job.end() :]).absolute()
+    return path
+
+
 def load_callable(name: str, setting: str) -> Callable[..., Any]:
     """The class or function that `name` gives, which is the value of `setting`."""
     place, attribute = split_name(name)
@@ -97,7 +120,7 @@ def load_callable(name: str, setting: str) -> Callable[..., Any]:
 def import_place(place: str, setting: str) -> ModuleType:
     """Imports a file or a module. As under `python -m`, the current folder is searched too."""
     if place.endswith(".py"):
-        return _import_file(Path(place).expanduser().resolve(), setting)
+        return _import_file(located(Path(place).expanduser()).resolve(), setting)
     _search(Path.cwd())
     with running(f"importing {place}"):
         try:

@@ -19,6 +19,7 @@ def pytest_runtest_setup(item):
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("DISTRL_COMMAND", raising=False)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
     torch.manual_seed(0)
 
 

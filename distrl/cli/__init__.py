@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from distrl.cli import check, evaluate, presets, resume, status, train
+from distrl.cli import check, evaluate, presets, resume, scale, status, train
 from distrl.errors import DistrlError
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app.command("check")(check.command)
 app.command("presets")(presets.command)
 app.command("eval")(evaluate.command)
 app.command("status")(status.command)
+app.command("scale")(scale.command)
 
 
 def main() -> None:

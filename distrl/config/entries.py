@@ -20,7 +20,14 @@ SECTIONS: dict[str, type[Section]] = {
     for name, field in Config.model_fields.items()
     if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
 }
-_TEXT = {("run_dir",), ("init_from",), ("env", "id"), ("network", "encoder"), ("eval", "metric")}
+_TEXT = {
+    ("run_dir",),
+    ("ray_address",),
+    ("init_from",),
+    ("env", "id"),
+    ("network", "encoder"),
+    ("eval", "metric"),
+}
 """Settings whose value on a command line is never YAML: `run_dir=1e3` names a folder."""
 
 

@@ -1,5 +1,6 @@
 """Every setting that does not belong to one agent."""
 
+import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, SerializeAsAny, field_validator, model_validator
@@ -11,6 +12,7 @@ from distrl.config.values import (
     Fraction,
     FractionSchedule,
     Linear,
+    NonNegative,
     Number,
     Positive,
     Schedule,
@@ -250,6 +252,17 @@ class CheckpointSettings(Section):
     """Steps between numbered policies in `snapshots/`, all of which are kept."""
 
 
+class ClusterSettings(Section):
+    actor_cpus: NonNegative = 1.0
+    """The CPUs that each actor reserves on a cluster, and so what an autoscaler is asked for."""
+    stable_resources: dict[str, Positive] = Field(default_factory=dict)
+    """Ray resources that the learner and each shard reserve, such as `{on_demand: 0.01}`."""
+    stable_labels: dict[str, str] = Field(default_factory=dict)
+    """Ray labels that their nodes must have. With neither, they prefer the driver's node."""
+    wait_seconds: Positive = 60.0
+    """How long the learner, a shard or the first actor may wait for room on a cluster."""
+
+
 class Config(Section):
     seed: Whole = 0
     """The root of all randomness."""
@@ -257,6 +270,9 @@ class Config(Section):
     """Where the run is written. By default, a new folder under `runs/`."""
     runtime: Literal["ray", "inline"] = "ray"
     """`inline` runs every role in one process: repeatable, and open to a debugger."""
+    ray_address: str | None = None
+    """A Ray cluster to join: its head's `HOST:PORT`, or `auto` for the one that this machine is a
+    node of. By default `RAY_ADDRESS`. With neither, or with `local`, a private Ray starts."""
     init_from: str | None = None
     """A policy, or a run, whose weights a new run starts from."""
     max_restarts: Whole = 10
@@ -270,6 +286,7 @@ class Config(Section):
     eval: EvalSettings = EvalSettings()
     stop: StopSettings = StopSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    cluster: ClusterSettings = ClusterSettings()
 
     @model_validator(mode="after")
     def _one_exclusive_env(self) -> Self:
@@ -282,10 +299,26 @@ class Config(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _cluster_needs_ray(self) -> Self:
+        if self.runtime == "inline" and self.ray_address not in (None, "local"):
+            raise Conflict(
+                "runtime=inline runs in one process, and ray_address names a cluster. "
+                "Set runtime=ray, or remove ray_address.",
+                "runtime",
+                "ray_address",
+            )
+        return self
+
+    @property
+    def cluster_address(self) -> str | None:
+        address = self.ray_address or os.environ.get("RAY_ADDRESS")
+        return address if address and address != "local" and self.runtime == "ray" else None
+
     @property
     def step_timeout(self) -> float | None:
         return self.env.step_timeout_seconds if self.runtime == "ray" else None
 
     def saved(self) -> dict[str, Any]:
         """The settings as plain values, without those that say where one run took place."""
-        return self.model_dump(mode="json", exclude={"run_dir"})
+        return self.model_dump(mode="json", exclude={"run_dir", "ray_address"})

@@ -32,6 +32,8 @@ class ActorSpec:
     priority_epsilon: float
     precision: str
     seed: int
+    evaluator_index: int | None = None
+    """The `actor_index` of the evaluator's envs. Actors that join later pass over it."""
 
 
 class Actor:
@@ -57,10 +59,11 @@ class Actor:
             spec.recipe.source.settings.exclusive or spec.agent.diet.rounds
         )
         """If so, a turn begins with a reset, and must not be cut short but to stop the run."""
+        is_past_evaluator = spec.evaluator_index is not None and index >= spec.evaluator_index
         self.envs = spec.recipe.open(
             spec.envs,
             env_rng,
-            actor_index=index,
+            actor_index=index + is_past_evaluator,
             must_end=self.plays_whole_episodes or spec.agent.diet.queue,
             stopwatch=stopwatch,
         )

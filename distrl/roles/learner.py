@@ -70,7 +70,7 @@ class Learner:
             metrics = self.trainer.metrics()
             for name, value in metrics.items():
                 self._require_finite(name.replace("_", " "), math.isfinite(value))
-            self._is_ahead = not self.model.is_due()
+            self._is_ahead = not (lesson.publish and self.model.is_due())
             if not self._is_ahead:
                 self._publish()
         return LessonReport(

@@ -57,6 +57,7 @@ class Lesson:
     """Of each shard."""
     chunks: list[Chunk] = field(default_factory=list)
     """From the queue."""
+    publish: bool = True
     save: bool = False
     """Whether the report should carry the learner's state. There may be nothing else to it."""
 

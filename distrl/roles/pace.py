@@ -13,6 +13,10 @@ from distrl.replay.limiter import RateLimiter
 from distrl.replay.samples import ShardStatus
 from distrl.roles.messages import Lesson, LessonReport, TurnReport
 
+VERSIONS_PER_TURN = 4
+"""The most weights that are published while each actor plays one turn. Every node fetches each
+version, so without a limit the learner's traffic would grow with the actors."""
+
 
 class Pace(Protocol):
     shards: list[ShardStatus]
@@ -70,6 +74,7 @@ class StreamPace:
         self._queue: list[Chunk] = []
         self._open_lessons: deque[list[Chunk]] = deque()
         """What each took from the queue."""
+        self._turns_since_publishing = 0
 
     @property
     def is_warm(self) -> bool:
@@ -96,6 +101,7 @@ class StreamPace:
     def close_turn(self, report: TurnReport) -> None:
         self.cancel_turn(report.actor)
         self.limiter.stepped(report.steps)
+        self._turns_since_publishing += 1
         self._queue += [report.chunk] if report.chunk else []
         self._note([report.shard] if report.shard else [])
 
@@ -108,7 +114,9 @@ class StreamPace:
             return None
         self.limiter.sampled(batches * self._plan.batch_size)
         self._open_lessons.append(chunks)
-        return Lesson(env_steps, batches, [shard.mass for shard in self.shards], chunks)
+        if publish := self._turns_since_publishing >= self.limiter.actors // VERSIONS_PER_TURN:
+            self._turns_since_publishing = 0
+        return Lesson(env_steps, batches, [shard.mass for shard in self.shards], chunks, publish)
 
     def close_lesson(self, report: LessonReport) -> None:
         self._open_lessons.popleft()

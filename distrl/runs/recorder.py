@@ -46,6 +46,8 @@ class Recorder:
     ) -> None:
         self.path, self._plan, self._display, self._callback = path, plan, display, callback
         self.processes: list[Process] = []
+        self.actors = 0
+        """Those that are at work."""
         self.stop_request: str | None = None
         """Why the run should stop now: a signal's name, or "callback"."""
         self.restarts: int = max(start.run.get("restarts", 0), directory.known_restarts(path))
@@ -66,6 +68,13 @@ class Recorder:
         """A restart number that no role has had, for its seeds and its chunks' ids."""
         self._lives += 1
         return self._lives - 1
+
+    def rescaled(self, plan: Plan) -> None:
+        """A resumed run will have the new number of actors too."""
+        self._plan = plan
+        self.log.info("scaling to %d actors", plan.coordinator.actors)
+        with self._tolerating():
+            files.write_text(self.path / directory.CONFIG, yamltext.dump(plan.config.saved()))
 
     def rewind(self, start: Checkpoint) -> None:
         """Forgets what came after a checkpoint, since every role starts again from it."""
@@ -160,6 +169,8 @@ class Recorder:
 
     def _publish(self, summary: Summary) -> None:
         summary["restarts"] = self.restarts
+        summary["actors"] = self.actors
+        summary["actors_wanted"] = self._plan.coordinator.actors
         summary["processes"] = [process._asdict() for process in self.processes]
         try:
             files.write_text(self.path / directory.SUMMARY, json.dumps(summary, indent=2) + "\n")

@@ -12,7 +12,7 @@ Curve = list[tuple[int, float]]
 
 _BOTTLENECKS = {
     "learner": "the learner, so more actors cannot help",
-    "actors": "the actors. More of them (actors.count) would help, given the cores",
+    "actors": "the actors. More of them (actors.count, or `scale`) would help, given the cores",
     "replay": "the replay. More shards (replay.shards) would help, given the cores",
 }
 _REASONS = {
@@ -50,12 +50,21 @@ def facts(summary: Summary) -> dict[str, str]:
             f"{describe_bytes(summary['replay_bytes'])}"
         )
     if summary["updates"]:
-        lines["bottleneck"] = _BOTTLENECKS.get(summary["bottleneck"], "none: each side runs free")
-        if summary["bottleneck"] == "learner" and summary["replay_capacity"]:
-            lines["bottleneck"] += ". A lower replay.samples_per_insert would"
+        lines["bottleneck"] = bottleneck(summary)
+    if summary["status"] in LIVE:
+        waiting = summary["actors_wanted"] - summary["actors"]
+        lines["actors"] = f"{summary['actors']:,} at work"
+        lines["actors"] += f", {waiting:,} starting or waiting for room" if waiting > 0 else ""
     if summary["restarts"]:
         lines["restarts"] = f"{summary['restarts']:,}; {LOG} has the causes"
     return lines
+
+
+def bottleneck(summary: Summary) -> str:
+    words = _BOTTLENECKS.get(summary["bottleneck"], "none: each side runs free")
+    if summary["bottleneck"] == "learner" and summary["replay_capacity"]:
+        words += ". A lower replay.samples_per_insert would"
+    return words
 
 
 def one_line(summary: Summary) -> str:

@@ -1,9 +1,10 @@
 """Every role in turn, in one process. The same seed gives the same run, to the bit."""
 
+import functools
 import os
 import socket
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from distrl.arrays import Array
@@ -11,7 +12,7 @@ from distrl.checkpoints.shelf import Checkpoint
 from distrl.envs.watchdog import Stopwatch
 from distrl.errors import DistrlError
 from distrl.networks.devices import torch_state
-from distrl.plan import Plan
+from distrl.plan import Plan, scaled
 from distrl.replay.chunk import Chunk
 from distrl.replay.samples import PriorityUpdate, Sample, ShardStatus, shard_for
 from distrl.replay.shard import Shard
@@ -21,12 +22,20 @@ from distrl.roles.evaluator import Evaluator
 from distrl.roles.learner import Learner
 from distrl.roles.messages import Evaluation, Lesson, Stop, Turn
 from distrl.roles.weights import LocalStore
+from distrl.runs import scaling
 from distrl.runs.recorder import Process, Recorder
 from distrl.runs.saver import Saver
+from distrl.runtime.contract import Runner, TakeStart
 
 
-def run(plan: Plan, recorder: Recorder, take_start: Callable[[], Checkpoint]) -> None:
+@contextmanager
+def prepared(plan: Plan) -> Iterator[tuple[Plan, Runner]]:
+    yield plan, _run
+
+
+def _run(plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
     recorder.processes = [Process("driver", 0, os.getpid(), socket.gethostname())]
+    recorder.actors = plan.coordinator.actors
     with torch_state(plan.learner.threads, plan.config.seed), ExitStack() as cleanup:
         Inline(plan, recorder, cleanup, take_start()).run()
 
@@ -37,6 +46,7 @@ class Inline:
     ) -> None:
         self._recorder, self._store, life = recorder, LocalStore(), recorder.new_life()
         self._exclusive, self._is_learner_sound = plan.config.env.exclusive, True
+        self._refuse_scaling = functools.partial(scaled, plan)
         self.coordinator = Coordinator(plan.coordinator, start.coordinator)
         self.shards = [
             Shard(plan.shard(index, recorder.path, life))
@@ -117,6 +127,7 @@ class Inline:
         if may_record and self._recorder.due:
             self._recorder.record(snapshot := self.coordinator.snapshot(), self._store)
             self._saver.follow(snapshot, self._store)
+            scaling.serve(self._recorder.path, self._refuse_scaling)
             if self._saver.takes_checkpoint():
                 self.coordinator.ask_to_save()
         if self._recorder.stop_request:

@@ -1,5 +1,6 @@
 """One of the run's Ray processes, as the driver knows it, and what its failures mean."""
 
+import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import ray
 
-from distrl.errors import DistrlError, RunError
+from distrl.errors import DistrlError, InputError, RunError
 
 
 @dataclass(eq=False)
@@ -18,6 +19,8 @@ class Member:
     handle: Any
     entering: Any
     """The call that gives its pid and node; None once it has."""
+    is_remote: bool
+    """Whether it runs on a cluster, where nodes may differ."""
     call: Any = None
     """Its loop, until that has ended; for a shard, the latest ping."""
     pid: int = 0
@@ -36,6 +39,24 @@ class Member:
     @property
     def key(self) -> tuple[str, int, int]:
         return self.role, self.index, self.restart
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self.born
+
+    def failure(self, error: BaseException) -> DistrlError | None:
+        """What it raised, and would only raise again if it were replaced. None if it died."""
+        cause, node = first_cause(error), f"node {self.node}" if self.node else "a node"
+        if self.is_remote and (missing := re.search(r"No module named '([\w.]+)'", str(cause))):
+            return InputError(
+                f"{self.name} needs the module {missing[1]}, which {node} lacks. "
+                "Install the same packages on every node."
+            )
+        if isinstance(cause, ray.exceptions.RayError):
+            return None
+        if not isinstance(cause, DistrlError):
+            cause = RunError(f"{self.name} failed: {type(cause).__name__}: {cause}")
+        return type(cause)(f"on {node}, {cause}") if self.is_remote and self.node else cause
 
     def death(self, error: BaseException) -> str:
         if isinstance(error, ray.exceptions.GetTimeoutError):
@@ -56,10 +77,3 @@ def first_cause(error: BaseException) -> BaseException:
     while isinstance(error, ray.exceptions.RayTaskError):
         error = error.cause
     return error
-
-
-def as_failure(cause: BaseException, member: Member) -> DistrlError:
-    """For what a process raised, and would only raise again if it were replaced."""
-    if isinstance(cause, DistrlError):
-        return cause
-    return RunError(f"{member.name} failed: {type(cause).__name__}: {cause}")

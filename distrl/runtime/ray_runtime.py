@@ -1,40 +1,70 @@
 """Every role in a process of its own. The driver starts them, watches them and records."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from distrl import usercode
 from distrl.checkpoints.shelf import Checkpoint
 from distrl.errors import InputError
-from distrl.plan import Plan
+from distrl.plan import Plan, fitted
 from distrl.runs import starts
 from distrl.runs.recorder import Recorder
-from distrl.runtime import ray_start
+from distrl.runtime import ray_cluster, ray_start
 from distrl.runtime.budget import Budget
+from distrl.runtime.contract import Runner, TakeStart
+from distrl.runtime.ray_sites import Site, ThisMachine
 
 ray = ray_start.import_ray()
-from distrl.runtime.ray_team import Setback, Team  # noqa: E402
+from distrl.runtime.ray_team import Team  # noqa: E402
 
 
-def run(plan: Plan, recorder: Recorder, take_start: Callable[[], Checkpoint]) -> None:
+@contextmanager
+def prepared(plan: Plan) -> Iterator[tuple[Plan, Runner]]:
+    """Joins the cluster, if there is one. Gives the plan as it fits there, and what runs it."""
     _check_sendable(plan)
+    if (address := plan.config.cluster_address) is None:
+        yield plan, _run_here
+        return
+    with ray_cluster.joined(address, plan) as cluster:
+        yield fitted(plan, cluster.hardware()), functools.partial(_run_on_cluster, cluster)
+
+
+def _run_here(plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
     # Weights are held by each role and in flight, and samples while two lessons overlap.
     store_bytes = 2**28 + 20 * plan.footprint.nbytes + 4 * (plan.call_bytes + plan.dictionary_bytes)
     kind, _, index = plan.learner.device.partition(":")
     gpu = int(index or 0) if kind == "cuda" else None
-    # Ray shows the learner its GPU alone, as the first.
-    plan = dataclasses.replace(plan, learner=dataclasses.replace(plan.learner, device=kind))
     with ray_start.private_ray(plan.processes, gpu, store_bytes) as logs:
-        budget = Budget(plan.config)
-        team = Team(plan, recorder, budget, logs, take_start())
-        while (setback := team.run()) is not None and not recorder.stop_request:
-            _start_again(recorder, budget, setback)
-            team = Team(plan, recorder, budget, logs, _rewound(plan, recorder))
+        _run(ThisMachine(logs), plan, recorder, take_start)
 
 
-def _start_again(recorder: Recorder, budget: Budget, setback: Setback) -> None:
-    budget.spend(setback.name, setback.cause)
-    recorder.restarts += 1
-    recorder.log.alert(f"{setback.cause} The run goes back to its last checkpoint.")
+def _run_on_cluster(
+    cluster: ray_cluster.Cluster, plan: Plan, recorder: Recorder, take_start: TakeStart
+) -> None:
+    for note in cluster.notes:
+        recorder.log.info("%s", note)
+    for warning in cluster.warnings:
+        recorder.log.alert(warning)
+    if usercode.JOB_FOLDER.search(str(recorder.path)):
+        recorder.log.alert(
+            "this run is in the job's temporary folder, which Ray will delete. "
+            "To keep it, give an absolute run_dir."
+        )
+    _run(cluster, plan, recorder, take_start)
+
+
+def _run(site: Site, plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
+    # Ray shows the learner its GPU alone, as the first.
+    learner = dataclasses.replace(plan.learner, device=plan.learner.device.partition(":")[0])
+    budget = Budget(plan.config)
+    team = Team(dataclasses.replace(plan, learner=learner), recorder, budget, site, take_start())
+    while (setback := team.run()) is not None and not recorder.stop_request:
+        budget.spend(setback.name, setback.cause)
+        recorder.restarts += 1
+        recorder.log.alert(f"{setback.cause} The run goes back to its last checkpoint.")
+        team = Team(team.plan, recorder, budget, site, _rewound(team.plan, recorder))
 
 
 def _rewound(plan: Plan, recorder: Recorder) -> Checkpoint:

@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
-import gc
-import os
-import socket
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import psutil
+import ray
 
 from distrl.arrays import State
 from distrl.replay.samples import ShardStatus
@@ -25,6 +23,7 @@ from distrl.roles.messages import (
     Turn,
     TurnReport,
 )
+from distrl.runtime.arrival import Arrival
 from distrl.runtime.ray_links import Handle, Key
 
 LONGEST_WAIT = 2.0
@@ -36,32 +35,36 @@ Found = TypeVar("Found")
 
 
 class RoleProcess:
-    def enter(self, environment: dict[str, str | None], niceness: int) -> tuple[int, str]:
+    def enter(self, arrival: Arrival, role: str) -> tuple[int, str]:
         """The first call to every process. Returns its pid and node."""
-        # Collecting garbage at the usual rate takes a sixth of the time of importing torch.
-        gc.set_threshold(50_000)
-        for name, value in environment.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-        # On Linux each thread has its own niceness.
-        for thread in [0, *(thread.id for thread in psutil.Process().threads() if psutil.LINUX)]:
-            with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, thread, niceness)
-        return os.getpid(), socket.gethostname()
+        return arrival.settle(role, ray.util.get_node_ip_address())
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A loop of `ray_workers` and its spec. Opening it imports torch and the user's code.
+
+    If Ray opened it, what that raises would be lost in an error of Ray's own.
+    """
+
+    contents: bytes
+
+    @staticmethod
+    def of(loop: Callable[..., None], spec: Any) -> "Parcel":
+        return Parcel(ray.cloudpickle.dumps((loop, spec)))
 
 
 class WorkerProcess(RoleProcess):
-    def run(self, loop: Callable[..., None], *arguments: Any) -> None:
-        """`loop` is one of `ray_workers`. Receiving it is what imports torch."""
-        loop(*arguments)
+    def run(self, parcel: Parcel, key: Key, coordinator: Handle, *arguments: Any) -> None:
+        loop, spec = pickle.loads(parcel.contents)
+        loop(key, coordinator, spec, *arguments)
 
 
 @dataclass(frozen=True)
 class Orders:
     """What the driver sends along when it asks for a snapshot."""
 
+    actors: int
     save: bool = False
     hold_actors: bool = False
     final: bool = False
@@ -144,6 +147,7 @@ class CoordinatorProcess(RoleProcess):
 
     async def snapshot(self, orders: Orders) -> tuple[Snapshot, dict[Key, str | None]]:
         """Also gives the workers that were heard from since the last one."""
+        self._coordinator.scale(orders.actors)
         if orders.save:
             self._coordinator.ask_to_save()
         self._coordinator.holds_actors = orders.hold_actors

@@ -4,6 +4,7 @@ Left to itself, a Ray head listens on every interface and asks cloud metadata ad
 runs, even with usage statistics off. Import Ray only through `import_ray`, or after it.
 """
 
+import contextlib
 import logging
 import os
 import re
@@ -29,28 +30,29 @@ _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-_THRIFTY = {
-    # Nobody reads these, and at thousands of calls a second they cost.
-    "RAY_task_events_report_interval_ms": "0",
-    "RAY_enable_metrics_collection": "0",
+FOR_WORKERS = {
     # glibc would hand an update's tensors back to the kernel, and fault them in for the next.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**27),
+    # Ray's own libraries would each start a thread for every core.
+    "OPENBLAS_NUM_THREADS": "1",
+}
+"""Also on a cluster."""
+_THRIFTY = FOR_WORKERS | {
+    # Nobody reads these, and at thousands of calls a second they cost.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
     # A killed actor's env must not leave its children behind.
     "RAY_process_group_cleanup_enabled": "1",
     # Each role sets its own.
     "RAY_worker_niceness": "0",
-    # Ray's own libraries would each start a thread for every core.
-    "OPENBLAS_NUM_THREADS": "1",
 }
-_TOKEN = secrets.token_hex(32)
-"""One for the process: Ray fails if a second start has another."""
 _SHORT_PLAIN_PATH = re.compile(r"[\w/.-]{1,24}", re.ASCII)
 """Ray's socket paths are 81 bytes longer, and may not pass 107."""
 _IN_USE = threading.Lock()
 
 
-def import_ray() -> Any:
+def import_ray(private: bool = True) -> Any:
     disabled = logging.root.manager.disable
     logging.disable(logging.INFO)  # In a notebook, the import itself logs advice.
     try:
@@ -60,16 +62,26 @@ def import_ray() -> Any:
     finally:
         logging.disable(disabled)
     # Ray read the variable when it was first imported, which may have been before.
-    ray_constants.ENABLE_RAY_CLUSTER = False
+    ray_constants.ENABLE_RAY_CLUSTER = not private
     return ray
 
 
-def usual_environment() -> dict[str, str | None]:
-    """What a role's process has to put back, before it loads any of the user's code.
+@contextmanager
+def exclusive_use(ray: Any) -> Iterator[None]:
+    if ray.is_initialized() or not _IN_USE.acquire(blocking=False):
+        raise InputError(
+            "Ray is already running in this process, and distrl starts or joins it itself. "
+            "Call ray.shutdown() first, use another process, or set runtime=inline."
+        )
+    try:
+        yield
+    finally:
+        _IN_USE.release()
 
-    Giving these to Ray as a `runtime_env` would waste the processes that it started ahead.
-    """
-    return {name: os.environ.get(name) for name in ("HOME", "PYTHONPATH")}
+
+def silence(ray: Any) -> None:
+    """The raylet's messages are printed whatever `log_to_driver` says."""
+    ray._private.ray_logging.global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
 
 
 @contextmanager
@@ -79,29 +91,21 @@ def private_ray(cpus: int, gpu: int | None, store_bytes: int) -> Iterator[Path]:
     `gpu` is the number, as torch counts here, of the one GPU that it may use.
     """
     ray = import_ray()
-    if ray.is_initialized() or not _IN_USE.acquire(blocking=False):
-        raise InputError(
-            "Ray is already running in this process, and distrl starts its own. "
-            "Call ray.shutdown() first, use another process, or set runtime=inline."
-        )
-    try:
-        with _scratch_folder() as scratch:
-            try:
-                _init(ray, scratch, cpus, gpu, store_bytes)
-                yield scratch / "session_latest" / "logs"
-            finally:
-                with signals.blocked():
-                    processes = reaper.members(str(scratch))
-                    _disconnect(ray)
-                    reaper.clear(str(scratch), processes)
-    finally:
-        _IN_USE.release()
+    with exclusive_use(ray), _scratch_folder() as scratch:
+        try:
+            _init(ray, scratch, cpus, gpu, store_bytes)
+            yield scratch / "session_latest" / "logs"
+        finally:
+            with signals.blocked():
+                processes = reaper.members(str(scratch))
+                _disconnect(ray)
+                reaper.clear(str(scratch), processes)
 
 
 def _init(ray: Any, scratch: Path, cpus: int, gpu: int | None, store_bytes: int) -> None:
     # This file, in the HOME of Ray's processes, is what skips the metadata requests.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
+    os.environ.setdefault("RAY_AUTH_TOKEN", _token())
     private = _QUIET | _THRIFTY | {"HOME": str(scratch), "RAY_TMPDIR": str(scratch)}
     if gpu is not None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -129,8 +133,16 @@ def _init(ray: Any, scratch: Path, cpus: int, gpu: int | None, store_bytes: int)
             raise RunError(
                 f"Ray did not start: {error}. runtime=inline runs without it."
             ) from error
-    # The raylet's messages are printed whatever `log_to_driver` says.
-    ray._private.ray_logging.global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
+    silence(ray)
+
+
+def _token() -> str:
+    """Ray keeps a process's first token, so the user's own goes first: a cluster may come later."""
+    with contextlib.suppress(OSError):
+        file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
+        if token := file.read_text().strip():
+            return token
+    return secrets.token_hex(32)
 
 
 def _without_helpers(ray: Any) -> AbstractContextManager[Any]:

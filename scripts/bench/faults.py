@@ -8,74 +8,23 @@
 
 import argparse
 import contextlib
-import json
 import random
 import re
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
 import psutil
 from harness import compare, distrl
+from live import Live
 
 CARTPOLE = ["cartpole", "checkpoint.every_seconds=2", "stop.score=null", "stop.steps=null"]
 # A tiny network and few updates, so that steps come as fast as they can, and saving is hardest.
 ATARI = ["pong", "env.resize=[84,84]", "network.convolutions=[[4,8,8]]", "network.hidden=[32]"]
 ATARI += ["replay.capacity=1e6", "replay.samples_per_insert=0.25", "actors.count=2"]
 ATARI += ["eval.every_steps=null", "stop.score=null", "stop.steps=null"]
-
-
-class Live:
-    """`distrl train --resume` in the background."""
-
-    def __init__(self, folder: Path, *arguments: str) -> None:
-        command = [sys.executable, "-m", "distrl", "train", *arguments, f"run_dir={folder}"]
-        self.folder, self.family = folder, set()
-        self.process = psutil.Popen(
-            [*command, "--resume"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-
-    def summary(self) -> dict:
-        if self.process.poll() is not None:
-            sys.exit(f"the run has ended:\n{(self.folder / 'train.log').read_text()[-3000:]}")
-        self.family |= set(self.process.children(recursive=True))
-        with contextlib.suppress(FileNotFoundError):
-            summary = json.loads((self.folder / "summary.json").read_text())
-            if any(one["pid"] == self.process.pid for one in summary["processes"]):
-                return summary
-        return {"status": "starting", "env_steps": 0, "processes": []}
-
-    def watch(self, seconds: float) -> dict:
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            self.summary()
-            time.sleep(min(0.5, max(0, deadline - time.monotonic())))
-        return self.summary()
-
-    def wait_for(self, condition) -> dict:
-        while not condition(summary := self.watch(0.5)):
-            pass
-        return summary
-
-    def end(self, kill: bool = False) -> tuple[float, float]:
-        """Seconds from the signal until the driver has gone, and until all the others have."""
-        self.summary()
-        started = time.monotonic()
-        self.process.kill() if kill else self.process.terminate()
-        self.process.wait()
-        driver = time.monotonic() - started
-        while any(map(is_alive, self.family)):
-            time.sleep(0.05)
-        return driver, time.monotonic() - started
-
-
-def is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def is_running(summary: dict) -> bool:

@@ -147,3 +147,28 @@ def test_the_queue_is_bounded_and_gives_each_chunk_once():
     assert coordinator.next_lesson().chunks == sent == ["chunk 0", "chunk 1"]
     assert coordinator.next_lesson() is None
     assert coordinator.next_turn(0)
+
+
+def test_the_ladder_runs_over_the_actors_that_are_at_work():
+    coordinator = started(actors=4, ratio=None)
+
+    def place(actor):
+        position = coordinator.next_turn(actor).position
+        return position.first_env, position.total_envs
+
+    assert [place(0), place(3), place(1), place(3)] == [(0, 1), (1, 2), (1, 3), (2, 3)]
+    coordinator.leave(0)
+    assert place(3) == (1, 2)
+    coordinator.scale(2)
+    assert (coordinator.next_turn(3), place(1)) == (Stop.STOP, (0, 1))
+
+
+@pytest.mark.parametrize("actors", [8, 400])
+def test_the_learner_publishes_no_more_often_for_more_actors(actors):
+    coordinator, published = started(actors, ratio=None, warmup=1), 0
+    for actor in range(actors):
+        coordinator.join(actor)
+    for actor in range(actors):
+        coordinator.finish_turn(report(coordinator.next_turn(actor).steps, 50, actor))
+        published += coordinator.next_lesson().publish
+    assert published == 4

@@ -1,0 +1,19 @@
+from typing import Annotated
+
+import typer
+
+from distrl.cli.shared import RunArgument
+
+
+def command(
+    run: RunArgument,
+    count: Annotated[int, typer.Argument(min=1, metavar="COUNT", help="Actors to have.")],
+) -> None:
+    """Change a live run's number of actors."""
+    from distrl.runs import scaling, wording
+
+    before = scaling.request(run, count)
+    had = before["actors_wanted"]
+    print(f"The run goes from {had} to {count} actor{'s' * (count != 1)}.")
+    if count > had and before["bottleneck"] in ("learner", "replay"):
+        print(f"Its bottleneck is {wording.bottleneck(before)}.")

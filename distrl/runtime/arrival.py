@@ -1,0 +1,46 @@
+"""What a role's process does first, before it loads any of the user's code."""
+
+import contextlib
+import gc
+import os
+import socket
+from dataclasses import dataclass, field
+
+import psutil
+
+from distrl.errors import InputError
+from distrl.runtime.bundle import Bundle, edition
+
+NICENESS = {"learner": 0, "coordinator": 5, "replay": 5, "actor": 10, "evaluator": 15}
+"""When cores are short the learner goes first, since the others wait for it."""
+
+
+@dataclass(frozen=True)
+class Arrival:
+    environment: dict[str, str | None] = field(default_factory=dict)
+    """Variables to put back. As a `runtime_env` they would waste the processes started ahead."""
+    edition: str | None = None
+    bundle: Bundle | None = None
+    """Both are for a cluster."""
+
+    def settle(self, role: str, address: str) -> tuple[int, str]:
+        """Returns the process's pid and node."""
+        # Collecting garbage at the usual rate takes a sixth of the time of importing torch.
+        gc.set_threshold(50_000)
+        if self.edition is not None and self.edition != edition():
+            raise InputError(
+                f"node {address} has distrl {edition()}, and the driver has {self.edition}. "
+                "Install the same on every node."
+            )
+        for name, value in self.environment.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        if self.bundle is not None:
+            self.bundle.unpack()
+        # On Linux each thread has its own niceness.
+        for thread in [0, *(thread.id for thread in psutil.Process().threads() if psutil.LINUX)]:
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, thread, NICENESS[role])
+        return os.getpid(), socket.gethostname() if self.bundle is None else address

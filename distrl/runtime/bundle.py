@@ -1,0 +1,119 @@
+"""Taking the user's own code to nodes that cannot see the driver's disk."""
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from distrl import files, usercode
+
+PACKAGE = "distrl_user_code"
+MOST_DATA_BYTES = 2**26
+"""Of files that are not Python. The smallest go first."""
+MOST_FILES = 10_000
+_OWN = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A package, or the folder of a lone module."""
+
+    path: Path
+    is_package: bool
+    checksums: dict[str, str]
+    """Of its Python files."""
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folders: list[Folder]
+    current: Path
+    left_out: list[Path]
+
+    def unpack(self) -> None:
+        """In a role's process. Where this node has the very same code, it uses that."""
+        found = importlib.util.find_spec(PACKAGE)
+        assert found is not None
+        copies = Path(str(found.origin)).parent
+        for number, folder in enumerate(self.folders):
+            place = folder.path if _is_same(folder) else copies / str(number) / folder.path.name
+            usercode.relocate(folder.path, place, folder.is_package)
+        if (current := usercode.located(self.current)).is_dir():
+            os.chdir(current)
+
+
+def pack(into: Path) -> Bundle:
+    """Copies the folders of all imported modules that are not installed, to `into / PACKAGE`."""
+    (into / PACKAGE).mkdir()
+    (into / PACKAGE / "__init__.py").touch()
+    folders, left_out, room = [], [], MOST_DATA_BYTES
+    for number, (path, is_package) in enumerate(sorted(_own_folders().items())):
+        checksums = {}
+        for file in sorted(_files_in(path), key=lambda file: file.stat().st_size):
+            if file.suffix == ".py":
+                checksums[str(file.relative_to(path))] = files.checksum(file)
+            elif (size := file.stat().st_size) <= room:
+                room -= size
+            else:
+                left_out.append(file)
+                continue
+            copy = into / PACKAGE / str(number) / path.name / file.relative_to(path)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, copy)
+        folders.append(Folder(path, is_package, checksums))
+    return Bundle(folders, Path.cwd(), left_out)
+
+
+def edition() -> str:
+    """Tells two installations of distrl apart, also if they bear one version."""
+    from importlib import metadata
+
+    digest = hashlib.sha256()
+    for file in sorted(_OWN.rglob("*.py")):
+        digest.update(file.read_bytes())
+    return f"{metadata.version('distrl')} ({digest.hexdigest()[:8]})"
+
+
+def _own_folders() -> dict[Path, bool]:
+    standard, found = Path(sysconfig.get_path("stdlib")).resolve(), {}
+    for name, module in list(sys.modules.items()):
+        origin = getattr(module, "__dict__", {}).get("__file__")
+        if name.startswith("__") or not isinstance(origin, str) or not Path(origin).is_file():
+            continue
+        file = Path(origin).resolve()
+        is_installed = {"site-packages", "dist-packages"} & set(file.parts)
+        if not (is_installed or file.is_relative_to(standard) or file.is_relative_to(_OWN)):
+            depth = name.count(".") + (file.stem == "__init__")
+            found[file.parents[max(0, depth - 1)]] = depth > 0
+    return found
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    """Less hidden files, runs and virtual environments. The search of a huge folder is cut."""
+    pending, count = [folder], 0
+    while pending and count < MOST_FILES:
+        for entry in sorted(pending.pop(0).iterdir()):
+            if (
+                entry.name.startswith(".")
+                or entry.name == "__pycache__"
+                or not os.access(entry, os.R_OK)
+            ):
+                continue
+            if entry.is_file():
+                count += 1
+                yield entry
+            elif entry.is_dir() and not entry.is_symlink():
+                marks = ("train.log", "pyvenv.cfg", "conda-meta")
+                pending += [] if any((entry / mark).exists() for mark in marks) else [entry]
+
+
+def _is_same(folder: Folder) -> bool:
+    return all(
+        os.access(file := folder.path / name, os.R_OK) and files.checksum(file) == checksum
+        for name, checksum in folder.checksums.items()
+    )

@@ -1,0 +1,14 @@
+"""What a runtime offers: `prepared(plan)`, a context that gives the fitted plan and a `Runner`.
+
+It is entered before the run directory is made, so that a wrong address leaves no run behind.
+"""
+
+from collections.abc import Callable
+
+from distrl.checkpoints.shelf import Checkpoint
+from distrl.plan import Plan
+from distrl.runs.recorder import Recorder
+
+TakeStart = Callable[[], Checkpoint]
+"""Hands the first checkpoint over, once, so that it is freed when it has been used."""
+Runner = Callable[[Plan, Recorder, TakeStart], None]

@@ -1,0 +1,148 @@
+"""Joining a Ray cluster, and where on it each role goes."""
+
+import logging
+import socket
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from distrl import machine
+from distrl.errors import InputError
+from distrl.plan import Hardware, Plan
+from distrl.runtime import bundle, ray_start, signals
+from distrl.runtime.arrival import Arrival
+
+SECONDS_TO_CONNECT = 5
+_ADDRESS = (
+    "Give the head's HOST:PORT as `ray start --head` printed it; its port is 6379 by default."
+)
+
+
+class Cluster:
+    logs = None
+    starts_at_once = 2**31
+    """The autoscaler sees only the actors that have been asked for."""
+    learner_goes_first = True
+
+    def __init__(self, ray: Any, packed: bundle.Bundle, plan: Plan) -> None:
+        self._ray, self.seconds_to_start = ray, plan.config.cluster.wait_seconds
+        self.arrival = Arrival(edition=bundle.edition(), bundle=packed)
+        self.node: str = ray.util.get_node_ip_address()
+        self.notes = [f"joined the cluster at {ray.get_runtime_context().gcs_address}"]
+        self.notes += [f"the other nodes get {folder.path}" for folder in packed.folders]
+        self.warnings = [
+            f"{file} is too large to send to the other nodes. If the env reads it, put it on each."
+            for file in packed.left_out[:3]
+        ]
+
+    def hardware(self) -> Hardware:
+        total = self._ray.cluster_resources()
+        return Hardware(int(total.get("CPU", 0)), int(total.get("GPU", 0)), is_cluster=True)
+
+    def options(self, role: str, plan: Plan) -> dict[str, Any]:
+        """Shards and the evaluator reserve no CPU, so that a cluster of two can train."""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        settings, here = plan.config.cluster, self._ray.get_runtime_context().get_node_id()
+        options: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+        if role == "actor":
+            options["num_cpus"] = settings.actor_cpus
+        elif role == "coordinator":
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(here, soft=False)
+        elif role == "learner":
+            options |= {"num_cpus": plan.learner.threads, "memory": plan.dictionary_bytes}
+        elif role == "replay":
+            options["memory"] = plan.replay_memory // plan.coordinator.shards
+        if role in ("learner", "replay") and (settings.stable_resources or settings.stable_labels):
+            options["resources"] = dict(settings.stable_resources)
+            options["label_selector"] = dict(settings.stable_labels)
+        elif role in ("learner", "replay"):
+            # The run ends with the driver's node anyway, so none is more stable.
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(
+                here, soft=True, _spill_on_unavailable=True
+            )
+        return options
+
+    def why_waiting(self, options: dict[str, Any]) -> str:
+        wanted = {"CPU": options["num_cpus"], "GPU": options.get("num_gpus", 0)}
+        wanted |= {"memory": options.get("memory", 0), **options.get("resources", {})}
+        wanted = {name: amount for name, amount in wanted.items() if amount} or {"CPU": 0}
+        labels = "".join(
+            f", {key}={value}" for key, value in options.get("label_selector", {}).items()
+        )
+        total, free = self._ray.cluster_resources(), self._ray.available_resources()
+        return (
+            f"It needs one node with {_amounts(wanted, wanted)}{labels}. The cluster's nodes have "
+            f"{_amounts(total, wanted)} in all, and {_amounts(free, wanted)} free. "
+            "Add a node, ask for less, or raise cluster.wait_seconds."
+        )
+
+
+@contextmanager
+def joined(address: str, plan: Plan) -> Iterator[Cluster]:
+    """The cluster goes on when the block ends. Our processes do not, as they belong to our job."""
+    _require_listener(address)
+    ray = ray_start.import_ray(private=False)
+    with ray_start.exclusive_use(ray), tempfile.TemporaryDirectory() as folder:
+        packed = bundle.pack(Path(folder))
+        try:
+            _connect(ray, address, Path(folder) / bundle.PACKAGE)
+            yield Cluster(ray, packed, plan)
+        finally:
+            with signals.blocked():
+                ray.shutdown()
+
+
+def _connect(ray: Any, address: str, package: Path) -> None:
+    try:
+        with signals.handlers_restored(), warnings.catch_warnings(action="ignore"):
+            ray.init(
+                address=address,
+                runtime_env={"py_modules": [str(package)], "env_vars": ray_start.FOR_WORKERS},
+                log_to_driver=False,
+                logging_level=logging.CRITICAL,
+            )
+    except ray.exceptions.AuthenticationError:
+        raise InputError(
+            f"the cluster at {address} wants a token that this process does not have. Put the "
+            "cluster's in RAY_AUTH_TOKEN, or in ~/.ray/auth_token."
+        ) from None
+    except Exception as error:
+        raise InputError(
+            f"cannot join the cluster at {address}: {str(error).rstrip('.')}. distrl has to run on "
+            f"one of its nodes, or through `ray job submit`. {_ADDRESS}"
+        ) from None
+    ray_start.silence(ray)
+
+
+def _require_listener(address: str) -> None:
+    """Ray itself would try for minutes."""
+    if address == "auto":
+        return
+    if "://" in address:
+        raise InputError(
+            f"the Ray address {address} is a URL. From outside the cluster, use `ray job submit`. "
+            f"On one of its nodes, set ray_address. {_ADDRESS}"
+        )
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65_535:
+        raise InputError(f"the Ray address {address} has no host or no port. {_ADDRESS}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), SECONDS_TO_CONNECT).close()
+    except OSError as error:
+        raise InputError(
+            f"no Ray cluster answers at {address} ({error.strerror or error}). {_ADDRESS} "
+            "ray_address=local trains on this machine alone."
+        ) from None
+
+
+def _amounts(held: dict[str, float], names: dict[str, float]) -> str:
+    return ", ".join(
+        f"{machine.describe_bytes(held.get(name, 0))} of memory"
+        if name == "memory"
+        else f"{held.get(name, 0):g} {name}"
+        for name in names
+    )

@@ -1,0 +1,51 @@
+"""Filling shards from the saved replay, and only then letting the other roles at them."""
+
+import contextlib
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from distrl.checkpoints.archive import ShardGone
+from distrl.replay.samples import ShardStatus
+from distrl.runs.saver import Saver
+from distrl.runtime.ray_crew import Crew
+from distrl.runtime.ray_links import SECONDS_TO_ANSWER
+from distrl.runtime.ray_members import Member
+
+
+class Restores:
+    def __init__(self, crew: Crew, saver: Saver) -> None:
+        self._crew, self._saver = crew, saver
+        self.under_way: dict[Future[list[ShardStatus]], list[Member]] = {}
+        self.first_is_done = False
+
+    def tend(self) -> None:
+        """At the start all shards are filled together, since their number may have changed."""
+        shards = self._crew.of_role("replay")
+        if self.first_is_done:
+            busy = {shard for some in self.under_way.values() for shard in some}
+            for shard in shards:
+                if not (shard.is_ready or shard.entering or shard in busy):
+                    self.under_way[self._saver.restore(shard.index)] = [shard]
+        elif not self.under_way and not any(shard.entering for shard in shards):
+            self.under_way[self._saver.restore()] = shards
+        for restore in [restore for restore in self.under_way if restore.done()]:
+            filled = self.under_way.pop(restore)
+            with contextlib.suppress(ShardGone):  # Its ping will fail too.
+                for shard, status in zip(filled, restore.result(), strict=True):
+                    shard.is_ready = True
+                    self._crew.coordinator.handle.offer_shard.remote(shard.handle, status)
+                self.first_is_done = True
+
+
+def call_shard(crew: Crew, index: int, method: str, *arguments: Any) -> Any:
+    """For the saver's thread. A shard that is ready only gives, and any other only takes."""
+    shard = crew.get("replay", index)
+    if shard is None or shard.entering or (method == "backlog") != shard.is_ready:
+        raise ShardGone
+    try:
+        return ray.get(shard.handle.call.remote(method, *arguments), timeout=SECONDS_TO_ANSWER)
+    except RayError as error:
+        raise shard.failure(error) or ShardGone from None

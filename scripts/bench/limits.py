@@ -1,0 +1,171 @@
+"""What one shard, the learner's feed, the broadcast, the coordinator and the driver can each take.
+
+    .venv/bin/python scripts/bench/limits.py
+
+The work is that of the apex-atari preset on Ms. Pac-Man, whose frames compress least, in real Ray
+processes. Each rate is for one CPU second of the part's own process, all threads counted, so it
+holds where each part has a core to itself.
+"""
+
+import dataclasses
+import itertools
+import pickle
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from distrl.checkpoints.archive import Archive, Holding
+from distrl.envs.records import Position
+from distrl.envs.watchdog import Stopwatch
+from distrl.plan import Plan, make_plan
+from distrl.replay.chunk import Chunk, ChunkId
+from distrl.replay.samples import ShardStatus
+from distrl.roles.actor import Actor
+from distrl.roles.feed import Feed
+from distrl.roles.messages import Lesson, LessonReport, Turn, TurnReport
+from distrl.roles.weights import Follower, LocalStore, Weights
+from distrl.runtime import ray_start
+from distrl.runtime.arrival import Arrival
+
+ray = ray_start.import_ray()
+from distrl.runtime.ray_links import ObjectStore  # noqa: E402
+from distrl.runtime.ray_services import CoordinatorProcess, Orders, ShardProcess  # noqa: E402
+
+SETTINGS = {"env.id": "MsPacmanNoFrameskip-v4", "actors.count": 1, "actors.envs_each": 1}
+SETTINGS |= {"replay.capacity": 200_000, "eval.every_steps": None}
+SECONDS = 1.5
+
+
+class Reader:
+    """Follows the weights as an actor does."""
+
+    def follow(self, weights: Weights) -> None:
+        Follower(lambda changes: [one.copy() for one in changes.values()], ObjectStore()).follow(
+            weights
+        )
+
+
+def report(what: str, work: Callable[[], float], pid: int | None = None) -> None:
+    """`work` returns how much it did."""
+    process, rates = psutil.Process(pid), []
+    work()
+    for _ in range(3):
+        done, before, end = 0.0, sum(process.cpu_times()[:2]), time.monotonic() + SECONDS
+        while time.monotonic() < end:
+            done += work()
+        rates.append(done / (sum(process.cpu_times()[:2]) - before))
+    spread = f"{min(rates):,.0f}–{max(rates):,.0f}"
+    print(f"| {what} | {statistics.median(rates):,.0f} | {spread} |", flush=True)
+
+
+def start(kind: type, role: str, *arguments: object) -> tuple:
+    handle = ray.remote(kind).options(num_cpus=0).remote(*arguments)
+    return handle, ray.get(handle.enter.remote(Arrival(), role))[0]
+
+
+def played(plan: Plan) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    actor = Actor(plan.actor, 0, LocalStore(), lambda chunk, _: chunks.append(chunk), Stopwatch())
+    for _ in range(40):
+        turn = Turn(plan.coordinator.pace.turn_steps, Weights(), Position(0, 0, 0, 1))
+        actor.play(turn, lambda: False)
+    return chunks
+
+
+def replay(plan: Plan, folder: Path) -> dict[str, float]:
+    chunks, sequence, batch = played(plan), itertools.count(), plan.config.learner.batch_size
+    shard, pid = start(ShardProcess, "replay")
+    ray.get(shard.start.remote(plan.shard(0, folder)))
+
+    def call(_: int, method: str, *arguments: object):
+        return ray.get(shard.call.remote(method, *arguments))
+
+    def insert() -> int:
+        for chunk in chunks:
+            anew = dataclasses.replace(chunk, id=ChunkId(0, 0, next(sequence)))
+            call(0, "insert", anew, np.ones(chunk.transitions))
+        return sum(chunk.transitions for chunk in chunks)
+
+    def draw(counts: list[int], updates: list) -> list:
+        return [call(0, "sample", counts[0], updates[0])]
+
+    def fetch() -> int:
+        drawn = feed.fetch(Lesson(0, 1, [1.0])).drawn
+        feed.give_back(drawn, np.ones((1, batch)))
+        return 1
+
+    def save() -> int:
+        archive = Archive(folder, plan.actor.layout.packed, call)
+        archive.holdings = [Holding()]
+        archive.pull(0)
+        return call(0, "status").size
+
+    rng = np.random.default_rng(0)
+    feed = Feed(plan.agent, plan.config.replay, batch, torch.device("cpu"), draw, rng)
+    report("a shard: transitions inserted", insert, pid)
+    while call(0, "status").size < plan.config.replay.capacity:
+        insert()
+    report(f"a shard: batches of {batch} drawn, and their priorities set", fetch, pid)
+    report("a shard: transitions handed over for saving", save, pid)
+    report(f"the feed: batches of {batch} fetched and unpacked", fetch)
+    report("the driver: transitions saved", save)
+    status = call(0, "status")
+    return {
+        "a transition in a shard": status.nbytes / status.size,
+        "a transition on its way there": len(pickle.dumps(chunks))
+        / sum(chunk.transitions for chunk in chunks),
+        "a batch on its way to the learner": len(pickle.dumps(draw([batch], [[]]))),
+    }
+
+
+def broadcast(plan: Plan) -> None:
+    model, weights = plan.agent.model(), Weights()
+    for count in (1, 8):
+        readers = [ray.remote(Reader).options(num_cpus=0).remote() for _ in range(count)]
+
+        def publish(readers: list = readers) -> int:
+            nonlocal weights
+            weights = weights.updated(0, model.publish(), ObjectStore())
+            ray.get([reader.follow.remote(weights) for reader in readers])
+            return 1
+
+        report(f"the learner: versions published to {count} readers", publish)
+
+
+def coordinate(plan: Plan, actors: int) -> None:
+    """Every actor asks at once, and is answered at once, as when both sides run free."""
+    spec = dataclasses.replace(plan.coordinator, actors=actors)
+    coordinator, pid = start(CoordinatorProcess, "coordinator", spec, None)
+    weights = Weights().updated(0, plan.agent.model().publish(), ObjectStore())
+    ray.get(coordinator.start.remote(LessonReport(0, weights)))
+    status = ShardStatus(0, 1, 1, 1.0, 1, 0)
+
+    def turns() -> int:
+        reports = (TurnReport(one, 128, [], 0, 1.0, status) for one in range(actors))
+        ray.get([coordinator.next_job.remote(("actor", one.actor, 0), one) for one in reports])
+        ray.get(coordinator.snapshot.remote(Orders(actors)))
+        return actors
+
+    report(f"the coordinator: turns, among {actors:,} actors", turns, pid)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    plan = make_plan("apex-atari", SETTINGS)
+    print("| part | a CPU second | range |\n|---|---|---|")
+    with ray_start.private_ray(2, None, 2**30), tempfile.TemporaryDirectory() as folder:
+        sizes = replay(plan, Path(folder)) | {"the weights": plan.footprint.nbytes}
+        broadcast(plan)
+        for actors in (360, 3600):
+            coordinate(plan, actors)
+    print(*(f"{what}: {size:,.0f} bytes" for what, size in sizes.items()), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

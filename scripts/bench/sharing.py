@@ -1,0 +1,74 @@
+"""The memory that MFEC's dictionary takes on one node, and the bytes sent, with some readers.
+
+    .venv/bin/python scripts/bench/sharing.py --keys 1000000 --readers 8
+
+This process writes and publishes as the learner does. Each reader is a Ray process that follows and
+searches as an actor does. Memory is the growth of the sum of their proportional set sizes, in which
+a shared page counts once.
+"""
+
+import argparse
+
+import frames
+import numpy as np
+import psutil
+
+from distrl.agents.dictionary.keeper import Keeper, Visits
+from distrl.agents.dictionary.table import Dictionary
+from distrl.agents.mfec import MfecSettings, highest_return, match_or_mean
+from distrl.roles.weights import Follower, Weights
+from distrl.runtime import ray_start
+
+ray = ray_start.import_ray()
+from distrl.runtime.ray_links import ObjectStore  # noqa: E402
+
+WRITE, WRITES = 512, 36
+SETTINGS = MfecSettings(name="mfec")
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._dictionary = Dictionary(64, SETTINGS.probes)
+        self._follower = Follower(self._dictionary.receive, ObjectStore())
+
+    def search(self, weights: Weights, queries: np.ndarray) -> None:
+        self._follower.follow(weights)
+        slots = self._dictionary.nearest(queries, SETTINGS.neighbours)
+        match_or_mean(self._dictionary, queries, np.zeros(len(queries), int), slots)
+
+    def memory(self) -> int:
+        return psutil.Process().memory_full_info().pss
+
+
+def memory(readers: list) -> int:
+    return psutil.Process().memory_full_info().pss + sum(
+        ray.get([reader.memory.remote() for reader in readers])
+    )
+
+
+def measure(keys: np.ndarray, size: int, count: int) -> str:
+    readers = [ray.remote(Reader).options(num_cpus=0).remote() for _ in range(count)]
+    before, weights, sent = memory(readers), Weights(), []
+    written = Dictionary(64, SETTINGS.probes)
+    keeper = Keeper(written, len(keys), SETTINGS.exact_entries)
+    while len(sent) <= WRITES:
+        numbers = np.arange(len(written), len(written) + WRITE)
+        keeper.write(Visits(keys[numbers], numbers, numbers * 1.0), highest_return, False)
+        if len(written) >= size - WRITE:
+            changes = written.publish()
+            sent.append(sum(array.nbytes for array in changes.values() if array is not None))
+            weights = weights.updated(0, changes, ObjectStore())
+            ray.get([reader.search.remote(weights, keys[numbers[:64]]) for reader in readers])
+    grown, first, later = np.array([memory(readers) - before, sent[0], np.mean(sent[1:])]) / 2**20
+    return f"| {size:,} | {count} | {grown:,.0f} | {first:,.0f} | {later:.2f} |"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--keys", type=int, default=10**6)
+    parser.add_argument("--readers", type=int, default=8)
+    arguments = parser.parse_args()
+    frame_keys = frames.keys(arguments.keys + (WRITES + 2) * WRITE)
+    print("| keys | readers | memory, MiB | first sent, MiB | then, for 512 new keys |")
+    with ray_start.private_ray(arguments.readers, None, 2**31):
+        print(measure(frame_keys, arguments.keys, arguments.readers))
