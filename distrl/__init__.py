@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from distrl.errors import DistrlError, InputError, RunError
 
 if TYPE_CHECKING:
-    from distrl.policy import EvalResult, Policy, evaluate, load_policy
+    from distrl.policies.evaluation import EvalResult, evaluate
+    from distrl.policies.policy import Policy, load_policy
     from distrl.runs.run import Run, load_run
     from distrl.training import resume, train
 
@@ -26,10 +27,10 @@ __all__ = [
 
 # Each is imported at first use: torch takes seconds, and `--help` and the shards do without it.
 _HOMES = {
-    "EvalResult": "policy",
-    "Policy": "policy",
-    "evaluate": "policy",
-    "load_policy": "policy",
+    "EvalResult": "policies.evaluation",
+    "Policy": "policies.policy",
+    "evaluate": "policies.evaluation",
+    "load_policy": "policies.policy",
     "Run": "runs.run",
     "load_run": "runs.run",
     "resume": "training",

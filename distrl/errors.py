@@ -1,6 +1,8 @@
 """The errors that distrl raises. Each message says what, where and what to do."""
 
+import contextlib
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -22,6 +24,11 @@ class RunError(DistrlError, RuntimeError):
 
 class UserCodeError(RunError):
     """The user's own code raised. The message holds its traceback."""
+
+
+def warn(message: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -3,13 +3,14 @@
 import contextlib
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
 
-from distrl.errors import RunError
+from distrl.errors import InputError, RunError
 
 
 @contextmanager
@@ -37,6 +38,16 @@ def replacing(file: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def require_suffix(file: Path, suffixes: tuple[str, ...], kind: str) -> None:
+    """Also keeps a slip of the hand from overwriting a file of another kind."""
+    if file.suffix.lower() not in suffixes:
+        raise InputError(f"{file} is no name for {kind}. End it in {' or '.join(suffixes)}.")
+
+
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and bool(re.match(r"([a-z]\w+::)*[a-z][\w+.-]+://", place, re.I))
 
 
 def write_text(file: Path, text: str) -> None:

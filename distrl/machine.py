@@ -9,12 +9,16 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+CORES_VARIABLE = "DISTRL_CORES"
+"""A sweep tells each of its runs its share by this."""
 
 
 def cores() -> int:
-    """Cores within the affinity mask and every CPU quota."""
+    """Cores within the affinity mask, the share of a sweep and every CPU quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [count or 1]
+    if (share := os.environ.get(CORES_VARIABLE, "")).isdecimal():
+        limits.append(max(1, int(share)))
     for group in _groups("cpu"):
         quota = _numbers(group / "cpu.max") or (
             _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")

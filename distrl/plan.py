@@ -90,6 +90,14 @@ class Plan:
         return 3 * self.dictionary_bytes
 
     @property
+    def local_memory(self) -> int:
+        """What its roles take of this machine's memory in the end."""
+        if self.hardware.is_cluster:
+            return 0
+        processes = self.processes if self.config.runtime == "ray" else 0
+        return processes * BYTES_PER_PROCESS + self.dictionary_memory + self.replay_memory
+
+    @property
     def checkpoint_bytes(self) -> int:
         """The least that the checkpoints take in the end. Old ones may need old chunks too."""
         config, capacity = self.config, self.config.replay.capacity

@@ -10,7 +10,7 @@ from distrl.config.entries import Overrides, Source
 from distrl.config.reader import read_config
 from distrl.errors import InputError
 from distrl.plan import Plan, plan_for
-from distrl.policy import EnvFactory
+from distrl.policies.policy import EnvFactory
 from distrl.roles.coordinator import Coordinator
 from distrl.runs import directory, display, starts
 from distrl.runs.recorder import Callback, Recorder

@@ -103,7 +103,7 @@ class Cluster:
         ip("-n", self._namespace(1), "link", "set", f"link{number}", state)
 
     def clear_job_folders(self):
-        for folder in self._scratch.glob("ray/session_2*/runtime_resources/working_dir_files/*"):
+        for folder in self._scratch.glob("ray/session_2*/runtime_resources/working_dir_files"):
             shutil.rmtree(folder)
 
     def state(self):

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distrl.arrays import Array, Changes, Observation, State
 from distrl.config.settings import AgentSettings, LearnerSettings, NetworkSettings
@@ -75,6 +75,9 @@ class Model(Protocol):
 
     def q_values(self, observation: Observation) -> Array:
         """[B, actions], with −inf where the mask forbids."""
+
+    def chooser(self) -> nn.Module:
+        """`greedy` on tensors, for export. If there is none, `InputError` gives the reason."""
 
     def observe(self, observation: Tensors) -> None:
         """Updates the running normalisation. The learner calls it with all that it samples."""

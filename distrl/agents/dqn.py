@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from distrl.agents.contract import CPU, Batch, Blueprint
 from distrl.agents.epsilon import Epsilon, EpsilonGreedy, Ladder
-from distrl.agents.neural import NeuralModel
+from distrl.agents.neural import Chooser, NeuralModel, masked
 from distrl.agents.temporal import Forward, TemporalSettings, TemporalTrainer
 from distrl.arrays import MASK, Array, Observation
 from distrl.config.settings import AgentSettings, LearnerSettings
@@ -41,10 +41,6 @@ def double_q_error(
     """TD error per item, shape [B]. `discount` is zero where the episode terminated."""
     next_value = next_q_target.gather(1, next_q_online.argmax(1, keepdim=True)).squeeze(1)
     return q.gather(1, action.unsqueeze(1)).squeeze(1) - reward.addcmul(discount, next_value)
-
-
-def masked(q: Tensor, observation: Tensors) -> Tensor:
-    return q.where(observation[MASK], -torch.inf) if MASK in observation else q
 
 
 class QNetwork(Network):
@@ -91,6 +87,9 @@ class QModel(NeuralModel[QNetwork]):
 
     def values(self, observation: Observation) -> Array:
         return np.asarray(self.q_values(observation).max(axis=1))
+
+    def chooser(self) -> Chooser:
+        return Chooser(self.network, lambda q, observation: masked(q, observation).argmax(1))
 
 
 class Dqn:

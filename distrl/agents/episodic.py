@@ -16,6 +16,7 @@ from distrl.config.settings import AgentSettings
 from distrl.config.values import Count, Linear
 from distrl.envs.codec import Codec
 from distrl.envs.records import Position
+from distrl.errors import InputError
 from distrl.networks.network import Network
 from distrl.replay.episodes import Episodes
 
@@ -93,6 +94,13 @@ class EpisodicModel(NeuralModel[Network]):
 
     def values(self, observation: Observation) -> Array:
         return best_known(self.q_values(observation))
+
+    def chooser(self) -> torch.nn.Module:
+        raise InputError(
+            f"{self._settings.name} cannot be exported: it acts by an approximate search of its "
+            "dictionaries and by hashes of observations, and ONNX has neither. Ship its "
+            ".safetensors file, which distrl.load_policy opens without Ray."
+        )
 
     def is_due(self) -> bool:
         return not self.moved or self.moved >= CHANGES_PER_ENTRY * self.entries

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from distrl.agents.contract import BEST, CPU, TAKEN, Batch, Blueprint, Decision
-from distrl.agents.neural import NeuralModel
+from distrl.agents.neural import Chooser, NeuralModel
 from distrl.agents.temporal import Forward, TemporalSettings, TemporalTrainer
 from distrl.arrays import Array, Observation
 from distrl.config.settings import AgentSettings, LearnerSettings
@@ -107,6 +107,10 @@ class NafModel(NeuralModel[NafNetwork]):
 
     def values(self, observation: Observation) -> Array:
         return self.outputs(observation)[:, 0]
+
+    def chooser(self) -> Chooser:
+        size = self.network.size
+        return Chooser(self.network, lambda outputs, _: outputs[:, 1 : 1 + size].tanh())
 
     def q_values(self, observation: Observation) -> Array:
         raise InputError("q_values is for discrete actions. Use value, which is Q of the best one.")

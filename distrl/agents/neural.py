@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distrl.agents.contract import Footprint
-from distrl.arrays import Array, Changes, Observation
+from distrl.arrays import MASK, Array, Changes, Observation
 from distrl.networks import devices
 from distrl.networks.encoders import Tensors
 from distrl.networks.flat import Flat
@@ -77,6 +77,21 @@ class NeuralModel(Generic[N]):
 
     def load_state_dict(self, state: dict[str, Array]) -> None:
         self.network.load_state_dict({name: torch.tensor(array) for name, array in state.items()})
+
+
+class Chooser(nn.Module):
+    """A network, and the rule that turns its outputs into actions."""
+
+    def __init__(self, network: Network, rule: Callable[[Tensor, Tensors], Tensor]) -> None:
+        super().__init__()
+        self.network, self._rule = network, rule
+
+    def forward(self, observation: Tensors) -> Tensor:
+        return self._rule(self.network.forward(observation), observation)
+
+
+def masked(scores: Tensor, observation: Tensors) -> Tensor:
+    return scores.where(observation[MASK], -torch.inf) if MASK in observation else scores
 
 
 def _array(tensor: Tensor) -> Array:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from distrl.agents.contract import CPU, Blueprint, Decision
-from distrl.agents.neural import NeuralModel
+from distrl.agents.neural import Chooser, NeuralModel, masked
 from distrl.arrays import MASK, Array, Observation, State
 from distrl.config.settings import AgentSettings, LearnerSettings
 from distrl.config.values import Count, NonNegative, Positive, Whole, value_at
@@ -100,6 +100,15 @@ class PolicyModel(NeuralModel[PolicyNetwork]):
     def greedy(self, observation: Observation) -> Array:
         head = self.head(observation)
         return head.argmax(axis=1) if self.network.log_std is None else head
+
+    def chooser(self) -> Chooser:
+        size, is_discrete = self.network.size, self.network.log_std is None
+
+        def rule(outputs: Tensor, observation: Tensors) -> Tensor:
+            head = outputs[:, :size]
+            return masked(head, observation).argmax(1) if is_discrete else head.tanh()
+
+        return Chooser(self.network, rule)
 
     def values(self, observation: Observation) -> Array:
         raise InputError("reinforce learns a policy and no Q, so it has no values. Use act.")

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -77,16 +77,21 @@ class Archive:
             for shard in range(shards):
                 self.restore(shard)
             return
-        sizes = np.zeros(shards, int)
+        self.holdings = [Holding() for _ in range(shards)]
         by_age = [(pack, holding) for holding in saved for pack in holding.packs]
-        for pack, holding in sorted(by_age, key=lambda pair: pair[0].end - pair[1].end):
+        by_age.sort(key=lambda pair: pair[0].end - pair[1].end)
+        self.deal(self._read(holding, pack) for pack, holding in by_age)
+
+    def deal(self, piles: Iterable[Iterable[tuple[Chunk, Array]]]) -> None:
+        """Shares chunks out evenly among empty shards, with one call to each for each pile."""
+        sizes = np.zeros(len(self.holdings), int)
+        for pile in piles:
             hands: dict[int, list[tuple[Chunk, Array]]] = {}
-            for chunk, weights in self._read(holding, pack):
+            for chunk, weights in pile:
                 sizes[shard := int(sizes.argmin())] += len(weights)
                 hands.setdefault(shard, []).append((chunk, weights))
             for shard, hand in hands.items():
                 self._call(shard, "restore", hand)
-        self.holdings = [Holding() for _ in range(shards)]
 
     def restore(self, shard: int) -> None:
         """Fills a new shard with what is saved of the one that it replaces."""

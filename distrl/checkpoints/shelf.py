@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from distrl.arrays import State
+from distrl.arrays import Array, State
 from distrl.checkpoints import packs
 from distrl.checkpoints.archive import Holding
 from distrl.checkpoints.packs import Pack
@@ -17,6 +17,7 @@ from distrl.checkpoints.statefile import (
     write_state,
 )
 from distrl.errors import InputError
+from distrl.replay.chunk import Chunk
 
 FOLDER = "checkpoints"
 
@@ -30,18 +31,23 @@ class Checkpoint:
     replay: list[Holding] = field(default_factory=list)
     run: State = field(default_factory=dict)
     """The driver's own."""
+    demonstrations: list[tuple[Chunk, Array]] = field(default_factory=list)
+    """Chunks for the shards, with their weights. They are saved as part of the replay."""
 
 
 class Shelf:
-    def __init__(self, run_dir: Path, warn: Callable[[str], None]) -> None:
-        self.folder, self._warn = run_dir / FOLDER, warn
+    def __init__(
+        self, run_dir: Path, warn: Callable[[str], None], is_read_only: bool = False
+    ) -> None:
+        self.folder, self._warn, self._is_read_only = run_dir / FOLDER, warn, is_read_only
 
     def add(self, checkpoint: Checkpoint) -> Path:
         numbers = [int(one.stem) for one in self.folder.glob("*") if one.stem.isdecimal()]
         folder = self.folder / f"{max(numbers, default=0) + 1:06}"
         replay = [holding.state_dict() for holding in checkpoint.replay]
+        state = {name: getattr(checkpoint, name) for name in ("coordinator", "learner", "run")}
         try:
-            write_state(folder, vars(checkpoint) | {"replay": replay})
+            write_state(folder, state | {"replay": replay})
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -108,7 +114,7 @@ class Shelf:
         return sorted(found, key=lambda folder: int(folder.name))
 
     def _set_aside(self, damaged: list[Path]) -> None:
-        for folder in damaged:
+        for folder in () if self._is_read_only else damaged:
             if (folder / MANIFEST).exists():
                 folder.rename(folder.with_suffix(".damaged"))
             else:

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from distrl.cli import check, evaluate, presets, resume, scale, status, train
+from distrl.cli import check, evaluate, export, presets, report, resume, scale, status, sweep, train
 from distrl.errors import DistrlError
 
 app = typer.Typer(
@@ -24,6 +24,9 @@ app.command("presets")(presets.command)
 app.command("eval")(evaluate.command)
 app.command("status")(status.command)
 app.command("scale")(scale.command)
+app.command("sweep")(sweep.command)
+app.command("report")(report.command)
+app.command("export")(export.command)
 
 
 def main() -> None:

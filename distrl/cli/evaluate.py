@@ -1,28 +1,39 @@
 import dataclasses
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import distrl
 from distrl.cli import shared
-from distrl.cli.shared import JsonOption
+from distrl.cli.shared import JsonOption, TrustOption
 
 
 def command(
-    policy: Annotated[str, typer.Argument(metavar="POLICY", help="A run or a policy file.")],
+    policy: Annotated[str, typer.Argument(metavar="POLICY", help="A run, a policy file or a URL.")],
     episodes: Annotated[int, typer.Option(min=1, metavar="N", help="Episodes to play.")] = 10,
     seed: Annotated[int, typer.Option(min=0, metavar="S", help="Seeds the envs.")] = 0,
     last: Annotated[
         bool, typer.Option("--last", help="A run's last policy, not its best.")
     ] = False,
-    trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="Import the code that a policy file names.")
-    ] = False,
+    video: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Film the episodes, as .mp4 or .gif.")
+    ] = None,
+    render: Annotated[bool, typer.Option("--render", help="Show them in a window.")] = False,
+    trust_code: TrustOption = False,
     json: JsonOption = False,
 ) -> None:
     """Play a policy greedily, and print its score."""
     with shared.others_to_stderr():
-        result = distrl.evaluate(policy, episodes, seed=seed, last=last, trust_code=trust_code)
+        result = distrl.evaluate(
+            policy,
+            episodes,
+            seed=seed,
+            last=last,
+            trust_code=trust_code,
+            video=video,
+            render=render,
+        )
     if json:
         shared.print_json(dataclasses.asdict(result))
         return

@@ -17,6 +17,9 @@ OverridesArgument = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings on top of it.")
 ]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
+TrustOption = Annotated[
+    bool, typer.Option("--trust-code", help="Import the code that a policy file or URL names.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 

@@ -25,6 +25,7 @@ _TEXT = {
     ("ray_address",),
     ("init_from",),
     ("env", "id"),
+    ("replay", "prefill"),
     ("network", "encoder"),
     ("eval", "metric"),
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from distrl import usercode
+from distrl import files, usercode
 from distrl.config import entries
 from distrl.config.entries import SECTIONS, Entry, Layer, Overrides, Source
 from distrl.config.explain import explain
@@ -106,7 +106,8 @@ def _with_absolute_files(entry: Entry) -> Any:
             return {anchor(name): arguments for name, arguments in value.items()}
         return value
 
-    if entry.key == ("init_from",) and isinstance(entry.value, str):
+    names_file = entry.key in (("init_from",), ("replay", "prefill"))
+    if names_file and isinstance(entry.value, str) and not files.is_url(entry.value):
         place = Path(entry.value).expanduser()
         return str((entry.folder / place if (entry.folder / place).exists() else place).absolute())
     names_code = entry.key in (("env", "id"), ("env", "wrappers"), ("network", "encoder"))

@@ -132,7 +132,7 @@ class ActorSettings(Section):
 
 
 class ReplaySettings(Section):
-    fixed = ("alpha",)
+    fixed = ("alpha", "prefill")
 
     capacity: Count = 200_000
     """Transitions in all shards together."""
@@ -150,6 +150,8 @@ class ReplaySettings(Section):
     """Added to each absolute TD error, so that every transition can be drawn."""
     storage: Literal["memory", "disk"] = "memory"
     """`disk` keeps observations in files in the run directory."""
+    prefill: str | None = None
+    """A Parquet file of transitions that the run has before its first step, as demonstrations."""
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
@@ -274,7 +276,7 @@ class Config(Section):
     """A Ray cluster to join: its head's `HOST:PORT`, or `auto` for the one that this machine is a
     node of. By default `RAY_ADDRESS`. With neither, or with `local`, a private Ray starts."""
     init_from: str | None = None
-    """A policy, or a run, whose weights a new run starts from."""
+    """A run, a policy file or a URL, whose weights a new run starts from."""
     max_restarts: Whole = 10
     """How often in a row one process, or one env, is replaced before the run saves and fails."""
     env: EnvSettings = EnvSettings()

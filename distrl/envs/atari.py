@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 SIZE = (84, 84)
 SCREEN = (210, 160)
 STACK = 4
+FRAMES_PER_SECOND = 60
 _NATIVE_ARGUMENTS = {
     "game",
     "repeat_action_probability",
@@ -106,6 +107,7 @@ class _Steps(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: gym.Env[Any, Any], game: Game) -> None:
         super().__init__(env)
         self._game = game
+        self.metadata = env.metadata | {"render_fps": FRAMES_PER_SECOND / np.mean(game.skip)}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -60,6 +60,13 @@ class EnvRecipe:
             stepper = Loop(envs, self.codec, stopwatch, mender, make)
         return EnvBatch(stepper, self.codec, count, rng, must_end)
 
+    def around(
+        self, env: Env, rng: np.random.Generator, stopwatch: Stopwatch | None = None
+    ) -> "EnvBatch":
+        """A batch of one env that is already made, and is not made anew if it raises."""
+        loop = Loop([env], self.codec, stopwatch or Stopwatch(), Mender(1, 0, rng), lambda _: env)
+        return EnvBatch(loop, self.codec, 1, rng)
+
 
 class EnvBatch:
     """Call `reset`, then `step` with an action for each row of `observation`.

@@ -64,6 +64,17 @@ def parameters(maker: EnvSpec | Factory) -> set[str]:
         return set()
 
 
+def takes(maker: EnvSpec | Factory, argument: str) -> bool:
+    """False only if it surely does not."""
+    entry: Any = maker.entry_point if isinstance(maker, EnvSpec) else maker
+    try:
+        signature = inspect.signature(_load(entry))
+    except (TypeError, ValueError):
+        return True
+    kinds = (parameter.kind for parameter in signature.parameters.values())
+    return argument in signature.parameters or inspect.Parameter.VAR_KEYWORD in kinds
+
+
 def _load(entry: Any) -> Any:
     return load_env_creator(entry) if isinstance(entry, str) else entry
 

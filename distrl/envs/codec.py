@@ -55,6 +55,11 @@ class Part:
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
+    @property
+    def env_dtype(self) -> str:
+        """In exported files. It differs from the env's own where that is wider than is stored."""
+        return "int64" if self.kind == "category" else self.dtype
+
     def pick(self, observation: Any) -> Array:
         """A copy of this part of an observation, which the env may go on to overwrite."""
         try:
@@ -102,6 +107,14 @@ class Part:
             array = np.moveaxis(array, -1, 1)
         return array.astype(self.dtype, order="C").reshape(len(array), *self.shape)
 
+    def decode(self, frames: Array) -> Array:
+        """The inverse of `encode`."""
+        if self.kind == "category":
+            frames = frames + np.array(self.starts, np.int64)
+        elif self.channels == "last":
+            frames = np.moveaxis(frames, 1, -1)
+        return frames.reshape(len(frames), *self.env_shape)
+
     @property
     def _name(self) -> str:
         return f"the observation's `{self.key}`" if self.path else "the observation"
@@ -133,6 +146,14 @@ class Choices:
     def decode(self, actions: Array) -> Array:
         """A new array of the env's own actions, from indices [B]."""
         return self._table[actions]
+
+    def encode(self, actions: Array) -> Array:
+        """The inverse of `decode`."""
+        given = actions.reshape(len(actions), -1)
+        indices = given - np.array(self.starts)
+        if (outside := (indices < 0) | (indices >= self.sizes) | (indices % 1 != 0)).any():
+            raise InputError(f"{given[outside][0]} is not in the env's action space.")
+        return np.asarray(np.ravel_multi_index(tuple(indices.T.astype(np.int64)), self.sizes))
 
     def encode_mask(self, mask: Any) -> Array:
         """[size] bools, from one flag per action, or one per value of each element."""
@@ -182,6 +203,14 @@ class Bounds:
         if np.dtype(self.dtype).kind != "f":
             scaled = scaled.round()
         return scaled.astype(self.dtype).reshape(len(actions), *self.shape)
+
+    def encode(self, actions: Array) -> Array:
+        """The inverse of `decode`."""
+        given, (low, high) = actions.reshape(len(actions), -1), self._limits
+        scaled: Array = (2 * given - low - high) / np.where(high > low, high - low, 1)
+        if (outside := np.abs(scaled) > 1 + 1e-4).any():
+            raise InputError(f"{given[outside][0]} is outside the env's bounds. Clip it to them.")
+        return scaled.clip(-1, 1).astype(np.float32)
 
     def random(self, rng: np.random.Generator, count: int, mask: Array | None = None) -> Array:
         return rng.uniform(-1, 1, (count, self.size)).astype(np.float32)

@@ -12,11 +12,9 @@ from distrl.arrays import MASK, Observation
 from distrl.envs import steppers
 from distrl.envs.batch import EnvBatch, EnvRecipe
 from distrl.envs.codec import Choices, Codec
-from distrl.envs.mending import Mender
 from distrl.envs.records import Episode
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.spaces import action_codec, observation_parts
-from distrl.envs.steppers import Loop
 from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
 from distrl.errors import UserCodeError
 
@@ -56,10 +54,10 @@ def probe(source: EnvSource, seed: int, stopwatch: Stopwatch | None = None) -> P
             raise steppers.explain(error, "reset") from None
         masked = source.settings.use_action_mask and isinstance(actions, Choices)
         codec = Codec(parts, actions, source.stack, _mask_source(env, info) if masked else None)
-        loop = Loop([env], codec, stopwatch, Mender(1, 0, rng), source.make)
-        frames = _sample_frames(EnvBatch(loop, codec, 1, rng), rng)
+        recipe = EnvRecipe(source, codec)
+        frames = _sample_frames(recipe.around(env, rng, stopwatch), rng)
         shown = _brief(env.observation_space), _brief(env.action_space)
-        return Probe(EnvRecipe(source, codec), *shown, source.has_limit(env), frames)
+        return Probe(recipe, *shown, source.has_limit(env), frames)
     finally:
         with stopwatch.timing(), usercode.running("closing the env"):
             env.close()

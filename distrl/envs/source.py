@@ -130,6 +130,11 @@ class EnvSource:
         arguments: dict[str, Any] = {key: index for key, index in indices.items() if key in asked}
         arguments |= copy.deepcopy(self.settings.kwargs)
         if render_mode is not None:
+            if not catalog.takes(self._maker, "render_mode"):
+                raise InputError(
+                    f"{self.name} cannot be shown. Give it a render_mode parameter, and a render() "
+                    "that returns an array of [height, width, 3] when that is 'rgb_array'."
+                )
             arguments["render_mode"] = render_mode
         if isinstance(self._maker, EnvSpec):
             own_limit = -1 if self.settings.max_episode_steps else None

@@ -94,7 +94,7 @@ class OneHot(Input):
         self.register_buffer("offsets", sizes.cumsum(0) - sizes, persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
-        hot = torch.zeros(len(values), *self.shape, device=values.device)
+        hot = torch.zeros(values.shape[0], *self.shape, device=values.device)
         return hot.scatter_(1, values.flatten(1) + self.offsets, 1.0)
 
 

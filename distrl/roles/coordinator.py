@@ -207,6 +207,7 @@ class Coordinator:
         tally, saved = self._tally, None
         self._check_budgets()
         tally.log_means()
+        seconds = tally.seconds  # Before the last state's, or a resume would drop these metrics.
         if self._is_learning:
             saved, self._saved = self._saved, None
         elif final and self._saved is not None:
@@ -216,9 +217,9 @@ class Coordinator:
             env_steps=tally.env_steps,
             updates=tally.updates,
             episodes=tally.episodes,
-            seconds=tally.seconds,
+            seconds=seconds,
             warmed_up=tally.warmed_up,
-            training_seconds=tally.seconds if self._ended_at is None else self._ended_at,
+            training_seconds=seconds if self._ended_at is None else self._ended_at,
             score=self._scores.score,
             best_score=self._scores.best_score,
             policy_lag=tally.policy_lag,

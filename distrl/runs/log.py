@@ -3,10 +3,11 @@
 import contextlib
 import logging
 import platform
-import sys
 import time
 from importlib import metadata
 from pathlib import Path
+
+from distrl.errors import warn
 
 SECONDS_BETWEEN_REPEATS = 60.0
 
@@ -32,8 +33,7 @@ class Log(logging.Logger):
         if message not in self._warned:
             self._warned[message] = now
             self.warning("%s", f"{message}\n{details}".rstrip())
-            with contextlib.suppress(OSError):
-                print(f"warning: {message}", file=sys.stderr, flush=True)
+            warn(message)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -11,6 +11,7 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from distrl import files
+from distrl.errors import InputError
 from distrl.roles.messages import Metric
 from distrl.runs.directory import METRICS
 from distrl.runs.wording import Curve
@@ -79,6 +80,13 @@ class MetricsWriter:
         self._events.write(event_pb2.Event(wall_time=time.time(), **fields).SerializeToString())
 
 
+def read_metric(run_dir: Path, name: str) -> pa.Table:
+    try:
+        return pq.read_table(run_dir / METRICS, filters=[("name", "=", name)], schema=SCHEMA)
+    except (OSError, pa.ArrowException):
+        raise InputError(f"{run_dir / METRICS} is missing or damaged. Restore it.") from None
+
+
 def read_curve(run_dir: Path, name: str) -> Curve:
-    table = pq.read_table(run_dir / METRICS, filters=[("name", "=", name)])
+    table = read_metric(run_dir, name)
     return list(zip(table["env_steps"].to_pylist(), table["value"].to_pylist(), strict=True))

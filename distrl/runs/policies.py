@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from distrl.plan import Plan
-from distrl.policy import BEST, LAST, save_policy
+from distrl.policies.storage import BEST, LAST, save_policy
 from distrl.roles.messages import Snapshot
 from distrl.roles.weights import Follower, Store, Weights
 

@@ -34,6 +34,7 @@ class Saver:
     ) -> None:
         self._settings, self._recorder, self._call = plan.config.checkpoint, recorder, call
         self._shards, self._saved_replay = plan.coordinator.shards, start.replay
+        self._demonstrations = start.demonstrations
         self._pull_size = plan.config.replay.capacity / max(1, self._shards) / PULLS_PER_REPLAY
         self._shelf = Shelf(recorder.path, recorder.log.alert)
         self._archive = Archive(self._shelf.folder, plan.actor.layout.packed, call)
@@ -49,7 +50,8 @@ class Saver:
         def fill() -> list[ShardStatus]:
             if shard is None:
                 self._archive.restore_all(self._saved_replay, self._shards)
-                self._is_restored, self._saved_replay = True, []
+                self._archive.deal([one] for one in self._demonstrations)
+                self._is_restored, self._saved_replay, self._demonstrations = True, [], []
             else:
                 self._archive.restore(shard)
             filled = range(self._shards) if shard is None else [shard]

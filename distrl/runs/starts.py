@@ -11,15 +11,21 @@ from distrl.config.settings import Config
 from distrl.envs.codec import Codec
 from distrl.errors import InputError
 from distrl.plan import Plan
-from distrl.policy import BEST, find_policy, read_policy
+from distrl.policies.storage import BEST, read_policy
+from distrl.runs.prefill import prefilled
 
 
 def first_checkpoint(plan: Plan) -> Checkpoint:
-    """For a run that has none. Of `init_from` only arrays are read, so no code is imported."""
+    """For a run that has none."""
+    return prefilled(plan, _first_weights(plan))
+
+
+def _first_weights(plan: Plan) -> Checkpoint:
+    """Of `init_from` only arrays are read, so no code is imported."""
     if plan.config.init_from is None:
         return Checkpoint()
     try:
-        header, arrays = read_policy(find_policy(Path(plan.config.init_from)))
+        _, header, arrays, _ = read_policy(plan.config.init_from)
     except InputError as error:
         raise InputError(f"init_from: {error}") from None
     remedy = "Give a policy with the same agent, network and spaces."
@@ -49,7 +55,7 @@ def latest_checkpoint(plan: Plan, run_dir: Path, warn: Callable[[str], None]) ->
     scores = checkpoint.coordinator["scores"]
     known = [score for score in (scores["best_score"], _best_score(run_dir)) if score is not None]
     scores["best_score"] = max(known, default=None)
-    return checkpoint
+    return prefilled(plan, checkpoint)
 
 
 def refuse_changes(before: Config, after: Config) -> None:
@@ -75,7 +81,7 @@ def _misfit(plan: Plan, arrays: dict[str, Array]) -> str | None:
 
 def _best_score(run_dir: Path) -> float | None:
     try:
-        score: float | None = read_policy(run_dir / BEST, arrays=False)[0].get("score")
+        score: float | None = read_policy(run_dir / BEST, arrays=False).header.get("score")
     except InputError:
         return None
     return score

@@ -1,7 +1,6 @@
 """Joining a Ray cluster, and where on it each role goes."""
 
 import logging
-import socket
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -12,13 +11,8 @@ from typing import Any
 from distrl import machine
 from distrl.errors import InputError
 from distrl.plan import Hardware, Plan
-from distrl.runtime import bundle, ray_start, signals
+from distrl.runtime import bundle, handshake, ray_start, signals
 from distrl.runtime.arrival import Arrival
-
-SECONDS_TO_CONNECT = 5
-_ADDRESS = (
-    "Give the head's HOST:PORT as `ray start --head` printed it; its port is 6379 by default."
-)
 
 
 class Cluster:
@@ -84,7 +78,7 @@ class Cluster:
 @contextmanager
 def joined(address: str, plan: Plan) -> Iterator[Cluster]:
     """The cluster goes on when the block ends. Our processes do not, as they belong to our job."""
-    _require_listener(address)
+    address = handshake.confirmed(address)
     ray = ray_start.import_ray(private=False)
     with ray_start.exclusive_use(ray), tempfile.TemporaryDirectory() as folder:
         packed = bundle.pack(Path(folder))
@@ -105,38 +99,12 @@ def _connect(ray: Any, address: str, package: Path) -> None:
                 log_to_driver=False,
                 logging_level=logging.CRITICAL,
             )
-    except ray.exceptions.AuthenticationError:
-        raise InputError(
-            f"the cluster at {address} wants a token that this process does not have. Put the "
-            "cluster's in RAY_AUTH_TOKEN, or in ~/.ray/auth_token."
-        ) from None
     except Exception as error:
         raise InputError(
             f"cannot join the cluster at {address}: {str(error).rstrip('.')}. distrl has to run on "
-            f"one of its nodes, or through `ray job submit`. {_ADDRESS}"
+            "one of its nodes, or through `ray job submit`."
         ) from None
     ray_start.silence(ray)
-
-
-def _require_listener(address: str) -> None:
-    """Ray itself would try for minutes."""
-    if address == "auto":
-        return
-    if "://" in address:
-        raise InputError(
-            f"the Ray address {address} is a URL. From outside the cluster, use `ray job submit`. "
-            f"On one of its nodes, set ray_address. {_ADDRESS}"
-        )
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65_535:
-        raise InputError(f"the Ray address {address} has no host or no port. {_ADDRESS}")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), SECONDS_TO_CONNECT).close()
-    except OSError as error:
-        raise InputError(
-            f"no Ray cluster answers at {address} ({error.strerror or error}). {_ADDRESS} "
-            "ray_address=local trains on this machine alone."
-        ) from None
 
 
 def _amounts(held: dict[str, float], names: dict[str, float]) -> str:

@@ -92,7 +92,7 @@ def nodes(summary, role):
     ("address", "variables", "cause"),
     [
         (f"{HEAD}:6400", {}, "no Ray cluster answers"),
-        ("127.0.0.1:8265", {}, "Give the head's HOST:PORT"),
+        ("127.0.0.1:8265", {}, "is not the head of a Ray cluster"),
         (ADDRESS, {"RAY_AUTH_TOKEN": "wrong"}, "wants a token"),
     ],
     ids=["closed", "dashboard", "token"],

@@ -1,31 +1,21 @@
-"""A trained policy: saving, loading, acting and scoring."""
+"""A trained policy: loading it, and acting."""
 
-import json
-import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import safetensors
-import safetensors.numpy
 import torch
 
-from distrl import agents, files, seeds
+from distrl import agents
 from distrl.agents.contract import Agent, Blueprint, Model
 from distrl.arrays import MASK, Array, Observation
 from distrl.config.settings import EnvSettings, NetworkSettings
 from distrl.envs.codec import Codec
-from distrl.envs.probe import probe
 from distrl.envs.source import EnvSource, names_code
 from distrl.errors import InputError
-from distrl.networks.devices import torch_state
-from distrl.roles.evaluator import play
+from distrl.policies.storage import Place, read_policy
 
-FORMAT_VERSION = 1
-BEST, LAST = "best.safetensors", "last.safetensors"
 EnvFactory = Callable[..., gym.Env[Any, Any]]
 
 
@@ -87,44 +77,20 @@ class Policy:
         return self._codec.encode_stacked(observation, mask)
 
 
-@dataclass(frozen=True)
-class EvalResult:
-    mean: float
-    std: float
-    returns: list[float]
-    lengths: list[int]
-
-
-def save_policy(
-    file: Path, agent: Agent, model: Model, env: EnvSettings, score: float | None = None
-) -> None:
-    header = {
-        "format_version": FORMAT_VERSION,
-        "agent": agent.blueprint.settings.model_dump(mode="json"),
-        "network": agent.blueprint.network.model_dump(mode="json"),
-        "env": env.model_dump(mode="json"),
-        "codec": agent.blueprint.codec.to_json(),
-        "score": score,
-    }
-    with files.replacing(file) as partial:
-        safetensors.numpy.save_file(model.state_dict(), partial, {"distrl": json.dumps(header)})
-
-
 def load_policy(
-    path: str | os.PathLike[str],
+    path: Place,
     *,
     env: EnvFactory | None = None,
     trust_code: bool = False,
     last: bool = False,
 ) -> Policy:
-    """Loads a policy file, or a run's best policy (its last, with `last` or if it has no best).
+    """Loads a policy file, a URL, or a run's best policy (with `last`, its last).
 
-    A run directory is trusted like a script. Code that a lone file names is imported only with
-    `trust_code`. `env` makes the env in place of the saved `env.id`.
+    A URL may end in `#sha256=HEX`. A run directory is trusted like a script; code that a file or a
+    URL names is imported only with `trust_code`. `env` makes the env in place of `env.id`.
     """
-    place = Path(path).expanduser()
-    file, trusted = find_policy(place, last), trust_code or place.is_dir()
-    header, arrays = read_policy(file)
+    file, header, arrays, is_in_run = read_policy(path, last)
+    trusted = trust_code or is_in_run
     try:
         blueprint = Blueprint(
             agents.SETTINGS[header["agent"]["name"]].model_validate(header["agent"]),
@@ -144,67 +110,6 @@ def load_policy(
     except (RuntimeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"the weights in {file} do not fit its network: {error}") from None
     return Policy(agent, model, env_settings, env, trusted)
-
-
-def evaluate(
-    policy: Policy | str | os.PathLike[str],
-    episodes: int = 10,
-    *,
-    seed: int = 0,
-    env: EnvFactory | None = None,
-    trust_code: bool = False,
-    last: bool = False,
-) -> EvalResult:
-    """Plays `episodes` greedily. No seed gives episodes that a run trained or was scored on."""
-    if episodes < 1 or seed < 0:
-        raise InputError("episodes must be at least 1, and seed at least 0.")
-    if not isinstance(policy, Policy):
-        policy = load_policy(policy, env=env, trust_code=trust_code, last=last)
-    source = policy._source(env)
-    recipe = probe(source, seed).recipe
-    if recipe.codec != policy._codec:
-        raise InputError(
-            f"{source.name} has other spaces or masks than this policy was trained on. "
-            "Use the env as it was then."
-        )
-    env_rng, rng = seeds.stream(seed, seeds.Role.PLAYER, index=1).spawn(2)
-    envs = recipe.open(1 if source.settings.exclusive else min(episodes, 8), env_rng, must_end=True)
-    try:
-        with torch_state(threads=1, seed=seed):
-            played = play(policy._model, envs, episodes, 0.0, rng)
-    finally:
-        envs.close()
-    returns = [episode.score for episode in played]
-    lengths = [episode.length for episode in played]
-    return EvalResult(float(np.mean(returns)), float(np.std(returns)), returns, lengths)
-
-
-def find_policy(place: Path, last: bool = False) -> Path:
-    if not place.exists():
-        raise InputError(f"{place} does not exist. Give a run directory or a .safetensors file.")
-    if not place.is_dir():
-        if last:
-            raise InputError(f"{place} is one policy, so it has no last. Give its run directory.")
-        return place
-    for name in (LAST,) if last else (BEST, LAST):
-        if (place / name).exists():
-            return place / name
-    raise InputError(f"{place} holds no policy. Give the directory of a run that has trained.")
-
-
-def read_policy(file: Path, arrays: bool = True) -> tuple[dict[str, Any], dict[str, Array]]:
-    try:
-        with safetensors.safe_open(file, "numpy") as opened:
-            header = json.loads(opened.metadata()["distrl"])
-            version = int(header["format_version"])
-            tensors = opened.get_tensors() if arrays else {}
-    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError):
-        raise InputError(
-            f"{file} is not a distrl policy, or is damaged. Give a run's {BEST} or {LAST}."
-        ) from None
-    if version > FORMAT_VERSION:
-        raise InputError(f"{file} has format {version}, from a newer distrl. Upgrade distrl.")
-    return header, tensors
 
 
 def _untrusted(names: list[str]) -> InputError:

@@ -1,0 +1,37 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import distrl
+from distrl.cli import shared
+from distrl.cli.shared import TrustOption
+from distrl.errors import InputError, warn
+
+
+def command(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run; for --onnx, also a policy file or URL.")
+    ],
+    onnx: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the best policy as ONNX.")
+    ] = None,
+    replay: Annotated[
+        Path | None, typer.Option(metavar="FILE.parquet", help="Write the replay's transitions.")
+    ] = None,
+    trust_code: TrustOption = False,
+) -> None:
+    """Export a run's policy, or its experience."""
+    if onnx is None and replay is None:
+        raise InputError("say what to export: --onnx FILE.onnx, --replay FILE.parquet, or both.")
+    if onnx is not None:
+        from distrl.policies.onnx_graph import export_onnx
+
+        ports = export_onnx(distrl.load_policy(run, trust_code=trust_code), onnx.expanduser())
+        print(f"Wrote {onnx}")
+        shared.print_facts({f"  {name}": kind for name, kind in ports.items()})
+    if replay is not None:
+        from distrl.results.experience import export_replay
+
+        count = export_replay(Path(run).expanduser(), replay.expanduser(), warn)
+        print(f"Wrote {count:,} transitions to {replay}")

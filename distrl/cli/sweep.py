@@ -1,0 +1,59 @@
+import contextlib
+import shlex
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="CONFIG... [KEY=V1,V2]...", help="Configs, and values to try."),
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for all runs.")],
+    seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Seeds of each variant.")] = 1,
+    jobs: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Runs at once; by default, those that fit."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only print each run's command.")
+    ] = False,
+) -> None:
+    """Train configs × a grid of settings × seeds. The same command resumes it."""
+    from distrl.cli import shared
+    from distrl.results import groups, tables
+    from distrl.runs import directory, wording
+    from distrl.sweeps.grid import jobs_of
+    from distrl.sweeps.pool import Pool
+    from distrl.sweeps.shares import share_out
+
+    out = out.expanduser()
+    every = jobs_of(words, seeds, out)
+    if dry_run:
+        print(*(f"{wording.command()} {shlex.join(job.arguments)}" for job in every), sep="\n")
+        return
+    with shared.others_to_stderr():
+        shares = share_out(every, jobs, _say)
+    _say(f"Runs: {len(every)}, {shares.slots} at a time, in {out}")
+    pool = Pool(every, shares, _say)
+    pool.run()
+    ran = (job.run_dir for job in every if (job.run_dir / directory.SUMMARY).exists())
+    if results := list(map(groups.read_result, ran)):
+        _say("\n" + tables.as_plain_text(tables.score_rows(groups.grouped(results))))
+        report = shlex.join(["report", str(out), "--out", str(out / "report.html")])
+        _say(f"\nSee the curves: {wording.command()} {report}")
+    if pool.failed:
+        _say(f"{len(pool.failed)} of {len(every)} failed. The same command tries them again.")
+    if pool.stop_signal:
+        _say("The same command resumes the sweep.")
+        raise typer.Exit(128 + signal.Signals[pool.stop_signal])
+    raise typer.Exit(int(bool(pool.failed)))
+
+
+def _say(text: str) -> None:
+    """A reader that has gone must not end the sweep."""
+    with contextlib.suppress(OSError):
+        print(text, flush=True)

@@ -1,0 +1,1 @@
+"""A trained policy: its file, acting, scoring, filming and export."""

@@ -1,0 +1,1 @@
+"""What is made of runs once they have trained: tables, figures, reports and exported experience."""

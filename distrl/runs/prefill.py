@@ -1,0 +1,84 @@
+"""`replay.prefill`: demonstrations that a run has before its first step."""
+
+import dataclasses
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from distrl import seeds
+from distrl.agents.contract import EpisodeTrainer, Model
+from distrl.arrays import Array
+from distrl.checkpoints.shelf import Checkpoint
+from distrl.errors import InputError
+from distrl.networks.devices import as_tensor, torch_state
+from distrl.plan import Plan
+from distrl.replay.chunk import Chunk
+from distrl.replay.episodes import Episodes
+from distrl.transitions.reading import TransitionFile
+
+ROWS_AT_ONCE = 256
+
+
+def prefilled(plan: Plan, start: Checkpoint) -> Checkpoint:
+    """Gives them to the replay and, if the agent takes whole episodes, to its model."""
+    settings, diet = plan.config.replay, plan.agent.diet
+    is_new = start.coordinator is None
+    if settings.prefill is None or start.replay or not (is_new or diet.replay):
+        return start
+    if diet.rounds:
+        raise InputError(
+            f"{plan.config.agent.name} learns only from its own episodes, so it cannot use "
+            "replay.prefill. Remove that, or use another agent."
+        )
+    try:
+        file = TransitionFile(Path(settings.prefill), plan.env.recipe.codec)
+        if diet.replay and file.rows > settings.capacity:
+            raise InputError(f"it has {file.rows:,} rows. Raise replay.capacity to hold them.")
+        chunks = [chunk.repacked(plan.actor.layout.packed) for chunk in file.chunks()]
+    except InputError as error:
+        raise InputError(f"replay.prefill is {settings.prefill}: {error}") from None
+    if diet.queue:
+        start, chunks = _taught(plan, start, chunks)
+    if not diet.replay:
+        return start
+    # No value is known yet. Each is drawn soon, and then gets its own priority.
+    weights = [
+        np.abs(diet.rule.windows(chunk).reward).clip(min=1) ** settings.alpha for chunk in chunks
+    ]
+    return dataclasses.replace(start, demonstrations=list(zip(chunks, weights, strict=True)))
+
+
+def _taught(plan: Plan, start: Checkpoint, chunks: list[Chunk]) -> tuple[Checkpoint, list[Chunk]]:
+    agent, stack, is_new = plan.agent, plan.env.recipe.codec.stack, start.coordinator is None
+    rule, rng = agent.diet.rule, seeds.stream(plan.config.seed, seeds.Role.LEARNER, index=1)
+    with torch_state(threads=1, seed=seeds.draw_seed(rng)):
+        model = agent.model()
+        if start.learner is not None:
+            model.load_state_dict(start.learner["model"])
+        else:
+            for chunk in chunks:
+                seen = Episodes([chunk], rule, stack).observation(chunk.owned.nonzero()[0])
+                model.observe({key: as_tensor(values) for key, values in seen.items()})
+        trainer, for_replay = cast(EpisodeTrainer, agent.trainer(model, plan.config.learner)), []
+        # Last first: an episode that a chunk's end cuts then goes on with a value that is known.
+        for chunk in reversed(chunks):
+            columns = _columns(plan, model, chunk, rng)
+            if is_new:
+                whole = dataclasses.replace(chunk, columns=columns, stepped=chunk.owned)
+                trainer.learn(Episodes([whole], rule, stack), 0)
+            needed = {name: one for name, one in columns.items() if name == rule.bootstrap}
+            for_replay.append(dataclasses.replace(chunk, columns=needed))
+    if is_new:
+        start = dataclasses.replace(start, learner={"model": model.state_dict()})
+    return start, for_replay[::-1]
+
+
+def _columns(plan: Plan, model: Model, chunk: Chunk, rng: np.random.Generator) -> dict[str, Array]:
+    """What an actor would have recorded, had it seen these observations."""
+    episodes = Episodes([chunk], plan.agent.diet.rule, plan.env.recipe.codec.stack)
+    recorded = []
+    for rows in np.array_split(np.arange(len(chunk.owned)), 1 + len(chunk.owned) // ROWS_AT_ONCE):
+        explorer = plan.agent.explorer(model, len(rows), rng)
+        recorded.append(explorer.act(episodes.observation(rows), np.ones(len(rows), bool)).columns)
+    return {name: np.concatenate([one[name] for one in recorded]) for name in recorded[0]}

@@ -1,0 +1,1 @@
+"""Many runs from one command: configs × a grid of settings × seeds."""

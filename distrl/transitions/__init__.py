@@ -1,0 +1,1 @@
+"""One-step transitions as a Parquet table, to and from chunks."""

@@ -1,0 +1,76 @@
+"""The table's columns, and how an array becomes one."""
+
+import math
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distrl.arrays import Array
+from distrl.envs.codec import Part, Shape
+from distrl.errors import InputError
+
+FORMAT_VERSION = 1
+SIDES = ("", "next_")
+GROUP_BYTES = 2**26
+"""About this much of observations passes through memory at a time."""
+
+
+def name_of(part: Part, side: str) -> str:
+    return f"{side}observation" + (f".{part.key}" if part.path else "")
+
+
+def to_column(values: Array, as_bytes: bool = False) -> pa.Array:
+    """From [rows, ...]: a number for each row, or else all its numbers in row-major order."""
+    if values.ndim == 1:
+        return pa.array(values)
+    flat, width = np.ascontiguousarray(values).ravel(), math.prod(values.shape[1:])
+    offsets = pa.array(np.arange(len(values) + 1, dtype=np.int32) * width)
+    if as_bytes:
+        buffers = [None, offsets.buffers()[1], pa.py_buffer(flat)]
+        return pa.Array.from_buffers(pa.binary(), len(values), buffers)
+    return pa.ListArray.from_arrays(offsets, pa.array(flat))
+
+
+def from_column(column: pa.Array, name: str, shape: Shape) -> Array:
+    """[rows, *shape], from numbers, from lists nested to any depth, or from bytes."""
+    rows, wanted = len(column), math.prod(shape)
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    widths = []
+    while not column.null_count and hasattr(column.type, "value_type"):
+        widths.append(_one_length(pc.list_value_length(column), name))
+        column = column.flatten()
+    if column.null_count:
+        raise InputError(f"column `{name}` has missing values. Fill them, or drop their rows.")
+    kind = column.type
+    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+        widths.append(_one_length(pc.binary_length(column), name))
+        values = np.frombuffer(b"".join(column.to_pylist()), np.uint8)
+    elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        values = column.to_numpy(zero_copy_only=False)
+    else:
+        raise InputError(f"column `{name}` holds {kind}. Give numbers, or lists of numbers.")
+    if math.prod(widths) != wanted or (len(widths) > 1 and _long(widths) != _long(shape)):
+        raise InputError(
+            f"column `{name}` has the shape {tuple(widths)} in a row, and this env's is {shape}. "
+            "Give that shape, or a flat list of its numbers."
+        )
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise InputError(f"column `{name}` holds NaN or infinity. Drop those rows.")
+    return values.reshape(rows, *shape)
+
+
+def _one_length(lengths: pa.Array, name: str) -> int:
+    least, most = pc.min(lengths).as_py(), pc.max(lengths).as_py()
+    if least != most:
+        raise InputError(
+            f"column `{name}` has lists of {least} numbers and of {most}. Give all one length."
+        )
+    return int(least or 0)
+
+
+def _long(shape: Shape | list[int]) -> list[int]:
+    return [size for size in shape if size != 1]
