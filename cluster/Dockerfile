@@ -6,7 +6,6 @@
 FROM python:3.11-slim
 
 # An init reaps what Ray's killed processes leave. KubeRay's probes use wget, and `ray up` rsync.
-# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends rsync tini wget \
     && rm -rf /var/lib/apt/lists/*

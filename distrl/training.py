@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from distrl import agents, files
-from distrl.checkpoints.shelf import Checkpoint
+from distrl.checkpoints.shelf import Checkpoint, Shelf
 from distrl.config.entries import Overrides, Source
 from distrl.config.reader import read_config
 from distrl.errors import InputError
@@ -91,11 +91,22 @@ def _resume(
                 "this run's env was defined in a script or notebook. In Python, pass its class or "
                 "factory as env=; or set env.id=file.py:Class."
             )
+        known = directory.known(path)
+        has_finished = known.get("status") == "finished"
+        if known.get("checkpoint_steps") and not Shelf(path, print).holds_any():
+            if has_finished and settings.stop == saved.stop:
+                return Run(path)
+            raise InputError(
+                f"the checkpoints of {path} are gone. Restore them, or start a new run with "
+                f"init_from={path}."
+            )
         place = {"run_dir": str(path), "ray_address": settings.ray_address or ray_address}
         plan, warnings = plan_for(settings.model_copy(update=place), env), list[str]()
         start = [starts.latest_checkpoint(plan, path, warnings.append)]
+        if start[0].coordinator is None and known.get("env_steps"):
+            warnings.append("the run had made no checkpoint yet, so it starts again.")
         reached = Coordinator(plan.coordinator, start[0].coordinator).reached()
-        if reached and directory.has_finished(path):
+        if reached and has_finished:
             if progress:
                 print(f"{path} has reached {reached}. To go on, raise that or set it to null.")
             return Run(path)

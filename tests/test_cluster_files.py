@@ -52,7 +52,14 @@ def test_the_rayjob_fits_kuberays_schema():
 def test_the_scripts_pass_shellcheck():
     if not shutil.which("shellcheck"):
         pytest.skip("needs shellcheck")
-    scripts = ["cluster/slurm.sh", ".ci/run", "scripts/run", "scripts/test", "scripts/lock"]
+    scripts = [
+        "cluster/slurm.sh",
+        ".ci/run",
+        "scripts/run",
+        "scripts/test",
+        "scripts/lock",
+        "scripts/check-wheel",
+    ]
     subprocess.run(["shellcheck", "--external-sources", *scripts], check=True, cwd=ROOT)
 
 

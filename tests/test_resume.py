@@ -287,3 +287,33 @@ def test_what_is_not_a_run_is_refused(train):
         resume(path="nowhere")
     with pytest.raises(InputError, match="Add run_dir"):
         train(resume=True)
+
+
+def test_a_run_whose_checkpoints_were_deleted_is_left_as_it_is(train):
+    run = train({"env.id": "CartPole-v1", "stop.steps": 100})
+    shutil.rmtree(run.path / "checkpoints")
+    before = run.metrics()
+    assert distrl.resume(run.path, progress=False).metrics() == before
+    with pytest.raises(distrl.InputError, match="are gone"):
+        distrl.resume(run.path, {"stop.steps": 200})
+
+
+def test_turning_evaluation_off_keeps_the_policy_that_it_chose(train):
+    run = train({"env.id": "CartPole-v1", "stop.steps": 300, "eval.every_steps": 100})
+    best = (run.path / "best.safetensors").read_bytes()
+    distrl.resume(run.path, {"stop.steps": 304, "eval.every_steps": None}, progress=False)
+    assert ((run.path / "best.safetensors").read_bytes(), run.summary["best_score"]) == (best, None)
+
+
+def test_damaged_metrics_do_not_stop_a_resume(train, capsys):
+    run = train({"env.id": "CartPole-v1", "stop.steps": 100})
+    (run.path / "metrics" / "000000.parquet").write_bytes(b"PAR1")
+    assert len(distrl.resume(run.path, {"stop.steps": 200}, progress=False).metrics())
+    assert "the curves lack its part" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("change", [{"agent.capacity": 5}, {"agent.gamma": 0.5}])
+def test_what_a_dictionary_cannot_follow_is_refused(train, change):
+    run = train({"env.id": "CartPole-v1", "stop.steps": 200}, None, "mfec")
+    with pytest.raises(distrl.InputError, match=next(iter(change))):
+        distrl.resume(run.path, change | {"stop.steps": 400})

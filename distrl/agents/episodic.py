@@ -140,6 +140,10 @@ class EpisodicModel(NeuralModel[Network]):
         )
         for action, dictionary in enumerate(self.dictionaries):
             dictionary.load_state_dict(under(f"dictionaries/{action}", state))
+            if len(dictionary) > self._settings.capacity:
+                raise ValueError(
+                    f"a dictionary has {len(dictionary):,} entries, above agent.capacity"
+                )
 
 
 class EpisodicExplorer:

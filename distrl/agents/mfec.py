@@ -26,6 +26,9 @@ _NO_LAYERS = NetworkSettings(encoder="flat", hidden=[], normalize=False)
 
 
 class MfecSettings(EpisodicSettings):
+    # A value only ever rises, so one from another rule of returns could stay for good.
+    fixed = (*EpisodicSettings.fixed, "gamma", "reward_clip", "terminal_on_life_loss")
+
     key_size: Count = 64
     """An observation with more numbers than this is projected down to so many, at random."""
     neighbours: Count = 11

@@ -55,19 +55,25 @@ class Holding:
 class Archive:
     """One thread at a time may use it. A pack at a time passes through memory."""
 
-    def __init__(self, folder: Path, packed: frozenset[str], call: Call) -> None:
-        self._folder, self._packed, self._call = folder, packed, call
+    def __init__(
+        self, folder: Path, packed: frozenset[str], call: Call, is_kept: bool = True
+    ) -> None:
+        """If the replay is not `is_kept`, the archive only fills the first shards."""
+        self._folder, self._packed, self._call, self._is_kept = folder, packed, call, is_kept
         self.holdings: list[Holding] = []
 
     def pull(self, shard: int, with_weights: bool = False) -> None:
-        """Saves the chunks that a shard has taken since the last time. A dead one has none."""
+        """Saves the chunks that a shard has taken since the last time. A dead one has none.
+
+        It leaves those that come meanwhile, or with a slow disk it would never end.
+        """
         with contextlib.suppress(ShardGone):
-            while True:
-                holding = self.holdings[shard]
-                backlog: Backlog = self._call(shard, "backlog", holding.end, with_weights)
-                self.holdings[shard] = self._extended(holding, backlog)
-                if backlog.end == backlog.status.inserted:
-                    break
+            backlog = self._pull_pack(shard, with_weights=False)
+            goal = backlog.status.inserted
+            while backlog.chunks and backlog.end < goal:
+                backlog = self._pull_pack(shard, with_weights=False)
+            if with_weights:
+                self._pull_pack(shard, with_weights=True)
 
     def restore_all(self, saved: list[Holding], shards: int) -> None:
         """Fills new shards. If they are not the ones that were saved, it deals the chunks anew."""
@@ -76,6 +82,8 @@ class Archive:
             self.holdings = list(saved)
             for shard in range(shards):
                 self.restore(shard)
+            if not self._is_kept:
+                self.holdings = [Holding() for _ in range(shards)]
             return
         self.holdings = [Holding() for _ in range(shards)]
         by_age = [(pack, holding) for holding in saved for pack in holding.packs]
@@ -92,6 +100,24 @@ class Archive:
                 hands.setdefault(shard, []).append((chunk, weights))
             for shard, hand in hands.items():
                 self._call(shard, "restore", hand)
+                if self._is_kept:  # At once, so that no checkpoint can come without them.
+                    chunks, shares = map(list, zip(*hand, strict=True))
+                    pack = write_pack(
+                        self._folder, chunks, np.concatenate(shares), int(sizes[shard])
+                    )
+                    self.holdings[shard].packs.append(pack)
+
+    def forget_damaged(self, shard: int) -> int:
+        """Before a shard is replaced. Returns how many transitions are lost."""
+        holding = self.holdings[shard]
+        intact = [pack for pack in holding.packs if pack.is_intact(self._folder)]
+        if len(intact) == len(holding.packs):
+            return 0
+        packs, end = list[Pack](), 0
+        for pack in intact:
+            packs.append(Pack(pack.checksum, end, end := end + pack.end - pack.first))
+        self.holdings[shard] = Holding(packs, dropped_updates=holding.dropped_updates)
+        return sum(pack.end - pack.first for pack in holding.packs) - end
 
     def restore(self, shard: int) -> None:
         """Fills a new shard with what is saved of the one that it replaces."""
@@ -104,6 +130,11 @@ class Archive:
         self._call(shard, "begin_at", first, holding.dropped_updates)
         for pack in holding.packs:
             self._call(shard, "restore", list(self._read(holding, pack)))
+
+    def _pull_pack(self, shard: int, with_weights: bool) -> Backlog:
+        backlog: Backlog = self._call(shard, "backlog", self.holdings[shard].end, with_weights)
+        self.holdings[shard] = self._extended(self.holdings[shard], backlog)
+        return backlog
 
     def _extended(self, holding: Holding, backlog: Backlog) -> Holding:
         status, packs = backlog.status, holding.packs

@@ -53,6 +53,9 @@ class Shelf:
             raise
         return folder
 
+    def holds_any(self) -> bool:
+        return any((folder / MANIFEST).exists() for folder in self._numbered())
+
     def newest(self) -> Checkpoint | None:
         """The newest whole one; failing that, the newest that lacks only some of the replay.
 

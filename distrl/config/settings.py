@@ -1,7 +1,7 @@
 """Every setting that does not belong to one agent."""
 
 import os
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, SerializeAsAny, field_validator, model_validator
 
@@ -56,7 +56,7 @@ class EnvSettings(Section):
 class AgentSettings(Section):
     """What every agent has. Each agent's module adds its own."""
 
-    fixed = ("name", "reward_scale")
+    fixed: ClassVar[tuple[str, ...]] = ("name", "reward_scale")
 
     name: str
     """The algorithm."""

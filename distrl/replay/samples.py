@@ -47,7 +47,7 @@ class Backlog:
     end: int
     """The number of the transition after their last."""
     all_weights: Array | None
-    """Of all that the shard holds, if they were asked for and no chunk is left."""
+    """Of all that the shard holds, if they were asked for."""
 
 
 @dataclass(frozen=True)

@@ -112,8 +112,8 @@ class Shard:
         """For whoever has saved the transitions up to number `since`."""
         chunks, end = self._storage.chunks(since, most_bytes)
         weights = self._weights_of(end - sum(chunk.transitions for chunk in chunks), end)
-        is_all = with_weights and end == self._inserted
-        all_weights = self._weights_of(end - self.size, end) if is_all else None
+        oldest = self._inserted - self.size
+        all_weights = self._weights_of(oldest, self._inserted) if with_weights else None
         return Backlog(self.status(), chunks, weights, end, all_weights)
 
     def begin_at(self, serial: int, dropped_updates: int) -> None:

@@ -65,6 +65,7 @@ class Scores:
 
     def state_dict(self) -> State:
         return {
+            "evaluates": self._settings.every_steps is not None,
             "score": self.score,
             "best_score": self.best_score,
             "latest": list(self._latest),

@@ -58,15 +58,7 @@ def holds_run(path: Path) -> bool:
     return (path / SUMMARY).exists() or ((path / CONFIG).exists() and (path / LOG).exists())
 
 
-def has_finished(path: Path) -> bool:
-    return _known(path).get("status") == "finished"
-
-
-def known_restarts(path: Path) -> int:
-    return int(_known(path).get("restarts", 0))
-
-
-def _known(path: Path) -> Summary:
+def known(path: Path) -> Summary:
     """A run can be resumed without its summary."""
     try:
         return _read_summary(path)

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import pyarrow as pa
@@ -34,11 +35,23 @@ class MetricsWriter:
     about to take those steps again.
     """
 
-    def __init__(self, run_dir: Path, env_steps: int = 0, seconds: float = 0.0) -> None:
+    def __init__(
+        self,
+        run_dir: Path,
+        env_steps: int = 0,
+        seconds: float = 0.0,
+        warn: Callable[[str], None] = print,
+    ) -> None:
         self._folder = run_dir / METRICS
         self._part, self._table = 0, SCHEMA.empty_table()
         for file in sorted(self._folder.glob("[0-9]*.parquet"), reverse=True):
-            kept = pq.read_table(file).filter(
+            try:
+                table = pq.read_table(file)
+            except (OSError, pa.ArrowException):
+                warn(f"{file} is damaged, so the curves lack its part.")
+                file.rename(file.with_name(f".{file.name}.damaged"))
+                continue
+            kept = table.filter(
                 (pc.field("seconds") <= seconds) & (pc.field("env_steps") <= env_steps)
             )
             if len(kept) or not int(file.stem):

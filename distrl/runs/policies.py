@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from distrl.plan import Plan
-from distrl.policies.storage import BEST, LAST, save_policy
+from distrl.policies.storage import BEST, LAST, best_score, save_policy
 from distrl.roles.messages import Snapshot
 from distrl.roles.weights import Follower, Store, Weights
 
@@ -19,11 +19,14 @@ class PolicyWriter:
         self._plan, self._run_dir, self._model = plan, run_dir, plan.agent.model()
         self._follower: Follower | None = None
         self._owed: dict[str, tuple[Weights, float | None]] = {}
+        self._earlier_best = best_score(run_dir)
+        """From before a resume or a setback. Only a better policy replaces that one."""
         self._last_is_due = time.monotonic() + SECONDS_BETWEEN_LAST_POLICIES
 
     def write(self, snapshot: Snapshot, store: Store, final: bool) -> None:
         started = time.monotonic()
-        if snapshot.best:
+        earlier = self._earlier_best
+        if snapshot.best and (earlier is None or earlier <= (snapshot.best_score or 0)):
             self._owed[BEST] = snapshot.best, snapshot.best_score
         for steps, weights in snapshot.numbered.items():
             self._owed[f"{SNAPSHOTS}/{steps:012}.safetensors"] = weights, None
@@ -31,7 +34,7 @@ class PolicyWriter:
         if last is not None:
             self._owed[LAST] = last, None
             # Training scores mix many weights with exploration, so they cannot pick a policy.
-            if self._plan.evaluator is None:
+            if self._plan.evaluator is None and earlier is None:
                 self._owed[BEST] = last, None
         self._follower = self._follower or Follower(self._model.receive, store)
         for name, (weights, score) in list(self._owed.items()):

@@ -8,7 +8,6 @@ import numpy as np
 
 from distrl import seeds
 from distrl.agents.contract import EpisodeTrainer, Model
-from distrl.arrays import Array
 from distrl.checkpoints.shelf import Checkpoint
 from distrl.errors import InputError
 from distrl.networks.devices import as_tensor, torch_state
@@ -16,6 +15,7 @@ from distrl.plan import Plan
 from distrl.replay.chunk import Chunk
 from distrl.replay.episodes import Episodes
 from distrl.transitions.reading import TransitionFile
+from distrl.transitions.stitching import stitched
 
 ROWS_AT_ONCE = 256
 
@@ -60,25 +60,26 @@ def _taught(plan: Plan, start: Checkpoint, chunks: list[Chunk]) -> tuple[Checkpo
             for chunk in chunks:
                 seen = Episodes([chunk], rule, stack).observation(chunk.owned.nonzero()[0])
                 model.observe({key: as_tensor(values) for key, values in seen.items()})
-        trainer, for_replay = cast(EpisodeTrainer, agent.trainer(model, plan.config.learner)), []
-        # Last first: an episode that a chunk's end cuts then goes on with a value that is known.
-        for chunk in reversed(chunks):
-            columns = _columns(plan, model, chunk, rng)
-            if is_new:
-                whole = dataclasses.replace(chunk, columns=columns, stepped=chunk.owned)
-                trainer.learn(Episodes([whole], rule, stack), 0)
-            needed = {name: one for name, one in columns.items() if name == rule.bootstrap}
-            for_replay.append(dataclasses.replace(chunk, columns=needed))
-    if is_new:
-        start = dataclasses.replace(start, learner={"model": model.state_dict()})
-    return start, for_replay[::-1]
+        if is_new:
+            recorded = [_with_columns(plan, model, chunk, rng) for chunk in chunks]
+            trainer = cast(EpisodeTrainer, agent.trainer(model, plan.config.learner))
+            trainer.learn(Episodes([stitched(recorded, stack)], rule, stack), 0)
+            start = dataclasses.replace(start, learner={"model": model.state_dict()})
+        if name := rule.bootstrap:
+            recorded = [_with_columns(plan, model, chunk, rng) for chunk in chunks]
+            chunks = [
+                dataclasses.replace(chunk, columns={name: chunk.columns[name]})
+                for chunk in recorded
+            ]
+    return start, chunks
 
 
-def _columns(plan: Plan, model: Model, chunk: Chunk, rng: np.random.Generator) -> dict[str, Array]:
-    """What an actor would have recorded, had it seen these observations."""
+def _with_columns(plan: Plan, model: Model, chunk: Chunk, rng: np.random.Generator) -> Chunk:
+    """Those that an actor would have recorded, had it seen these observations."""
     episodes = Episodes([chunk], plan.agent.diet.rule, plan.env.recipe.codec.stack)
     recorded = []
     for rows in np.array_split(np.arange(len(chunk.owned)), 1 + len(chunk.owned) // ROWS_AT_ONCE):
         explorer = plan.agent.explorer(model, len(rows), rng)
         recorded.append(explorer.act(episodes.observation(rows), np.ones(len(rows), bool)).columns)
-    return {name: np.concatenate([one[name] for one in recorded]) for name in recorded[0]}
+    columns = {name: np.concatenate([one[name] for one in recorded]) for name in recorded[0]}
+    return dataclasses.replace(chunk, columns=columns)

@@ -50,7 +50,9 @@ class Recorder:
         """Those that are at work."""
         self.stop_request: str | None = None
         """Why the run should stop now: a signal's name, or "callback"."""
-        self.restarts: int = max(start.run.get("restarts", 0), directory.known_restarts(path))
+        self.restarts: int = max(
+            start.run.get("restarts", 0), directory.known(path).get("restarts", 0)
+        )
         self._lives: int = start.run.get("lives", 0)
         files.write_text(path / directory.CONFIG, yamltext.dump(plan.config.saved()))
         self.log = Log(path / directory.LOG)
@@ -134,7 +136,8 @@ class Recorder:
         then = Coordinator(self._plan.coordinator, start.coordinator).snapshot()
         if start.coordinator is not None:
             self.log.info("going on from the checkpoint at %d steps", then.env_steps)
-        self._metrics = MetricsWriter(self.path, then.env_steps, then.seconds)
+        self.checkpoint_steps: int | None = None if start.coordinator is None else then.env_steps
+        self._metrics = MetricsWriter(self.path, then.env_steps, then.seconds, self.log.alert)
         self._summarizer = Summarizer(self._plan.config, then)
         with torch.random.fork_rng(devices=[]):
             self._policies = PolicyWriter(self._plan, self.path)
@@ -169,6 +172,7 @@ class Recorder:
 
     def _publish(self, summary: Summary) -> None:
         summary["restarts"] = self.restarts
+        summary["checkpoint_steps"] = self.checkpoint_steps
         summary["actors"] = self.actors
         summary["actors_wanted"] = self._plan.coordinator.actors
         summary["processes"] = [process._asdict() for process in self.processes]

@@ -37,7 +37,9 @@ class Saver:
         self._demonstrations = start.demonstrations
         self._pull_size = plan.config.replay.capacity / max(1, self._shards) / PULLS_PER_REPLAY
         self._shelf = Shelf(recorder.path, recorder.log.alert)
-        self._archive = Archive(self._shelf.folder, plan.actor.layout.packed, call)
+        self._archive = Archive(
+            self._shelf.folder, plan.actor.layout.packed, call, self._settings.replay
+        )
         self._thread = ThreadPoolExecutor(1) if in_background else None
         self._job: Future[Any] | None = None
         self._saved_at = self._pulled_at = time.monotonic()
@@ -53,6 +55,8 @@ class Saver:
                 self._archive.deal([one] for one in self._demonstrations)
                 self._is_restored, self._saved_replay, self._demonstrations = True, [], []
             else:
+                if lost := self._archive.forget_damaged(shard):
+                    self._recorder.log.alert(f"{lost:,} saved transitions are damaged, and lost.")
                 self._archive.restore(shard)
             filled = range(self._shards) if shard is None else [shard]
             return [self._call(index, "status") for index in filled]
@@ -110,6 +114,7 @@ class Saver:
         self._shelf.prune(self._settings.keep, replay)
         self._saved_at = self._pulled_at = time.monotonic()
         steps, seconds = coordinator["env_steps"], self._saved_at - started
+        self._recorder.checkpoint_steps = steps
         self._recorder.log.info(
             "checkpoint %s, at %d steps, took %.2f s", folder.name, steps, seconds
         )

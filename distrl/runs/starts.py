@@ -11,7 +11,7 @@ from distrl.config.settings import Config
 from distrl.envs.codec import Codec
 from distrl.errors import InputError
 from distrl.plan import Plan
-from distrl.policies.storage import BEST, read_policy
+from distrl.policies.storage import best_score, read_policy
 from distrl.runs.prefill import prefilled
 
 
@@ -51,10 +51,12 @@ def latest_checkpoint(plan: Plan, run_dir: Path, warn: Callable[[str], None]) ->
         )
     if misfit := _misfit(plan, checkpoint.learner["model"]):
         raise InputError(f"a setting changes the network, so the checkpoint {misfit}. {remedy}")
-    # The best policy may be newer than the checkpoint, and only a better one may replace it.
-    scores = checkpoint.coordinator["scores"]
-    known = [score for score in (scores["best_score"], _best_score(run_dir)) if score is not None]
-    scores["best_score"] = max(known, default=None)
+    # The best policy may be newer than the checkpoint.
+    scores, evaluates = checkpoint.coordinator["scores"], plan.evaluator is not None
+    if scores["evaluates"] != evaluates:  # Scores of training and of evaluation cannot be compared.
+        scores |= {"score": None, "best_score": None, "latest": []}
+    known = (scores["best_score"], best_score(run_dir) if evaluates else None)
+    scores["best_score"] = max((score for score in known if score is not None), default=None)
     return prefilled(plan, checkpoint)
 
 
@@ -77,11 +79,3 @@ def _misfit(plan: Plan, arrays: dict[str, Array]) -> str | None:
     except (RuntimeError, LookupError, TypeError, ValueError) as error:
         return f"fails to load ({str(error).splitlines()[-1].strip():.200})"
     return None
-
-
-def _best_score(run_dir: Path) -> float | None:
-    try:
-        score: float | None = read_policy(run_dir / BEST, arrays=False).header.get("score")
-    except InputError:
-        return None
-    return score

@@ -14,6 +14,7 @@ import ray
 from ray.exceptions import RayError
 
 from distrl.checkpoints.shelf import Checkpoint
+from distrl.envs.watchdog import SECONDS_TO_MAKE
 from distrl.errors import DistrlError, UserCodeError
 from distrl.plan import Plan, scaled
 from distrl.roles.messages import Snapshot
@@ -208,24 +209,28 @@ class Team:
 
     def _check_pulses(self, heard: dict[Key, str | None]) -> None:
         elapsed, self._polled = min(2.0, time.monotonic() - self._polled), time.monotonic()
-        step_limit = self.plan.config.env.step_timeout_seconds or float("inf")
         for member in self._crew:
             if member.key in heard:
                 member.is_ready, member.silence = True, 0.0
             elif member.role == "replay" and member.call is None:
                 member.call = member.handle.call.remote("status")
-            elif member.call is not None and member.is_ready:
+            elif member.call is not None and not member.entering:
                 member.silence += elapsed
-            limit = (
-                step_limit + SILENCE_BEYOND_STEP if member.role in PLAYERS else SECONDS_TO_ANSWER
-            )
             if trouble := heard.get(member.key):
                 self._replace(member, f"in {member.name}, {trouble}")
-            elif member.silence > limit:
+            elif member.silence > self._longest_silence(member):
                 cause = member.death(ray.exceptions.GetTimeoutError())
                 if member is self._crew.learner:
                     raise Setback(member.name, cause)
                 self._replace(member, cause)
+
+    def _longest_silence(self, member: Member) -> float:
+        """Before its first beat, a process imports the user's code and makes its envs."""
+        if member.role not in PLAYERS:
+            return SECONDS_TO_ANSWER + (0 if member.is_ready else SECONDS_TO_MAKE)
+        step = self.plan.config.env.step_timeout_seconds or float("inf")
+        making = 0 if member.is_ready else (1 + self.plan.actor.envs) * (SECONDS_TO_MAKE + step)
+        return step + SILENCE_BEYOND_STEP + making
 
     def _replace(self, member: Member, cause: str) -> None:
         self._crew.remove(member)

@@ -1,5 +1,6 @@
 """From a sweep's words to its runs, each with its folder and its command."""
 
+import dataclasses
 import itertools
 import re
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ class Variant:
 class Job:
     variant: Variant
     seed: int
+    changes: tuple[str, ...] = ()
+    """Since its run was started. A resume does not read the config's file again."""
 
     @property
     def run_dir(self) -> Path:
@@ -46,7 +49,7 @@ class Job:
     def arguments(self) -> list[str]:
         own = [word for word in self.variant.overrides if _key(word) != "seed"]
         place = [f"seed={self.seed}", f"run_dir={self.run_dir}"]
-        return ["train", self.variant.source, *own, *place, "--resume"]
+        return ["train", self.variant.source, *own, *self.changes, *place, "--resume"]
 
 
 def jobs_of(words: list[str], seeds: int, out: Path) -> list[Job]:
@@ -74,9 +77,7 @@ def jobs_of(words: list[str], seeds: int, out: Path) -> list[Job]:
                 raise InputError(f"{' '.join([source, *varied])} repeats another variant. Drop it.")
             variants.append(Variant(source, list(overrides), config, folder))
     jobs = [Job(one, one.config.seed + index) for index in range(seeds) for one in variants]
-    for job in jobs:
-        _refuse_other_run(job)
-    return jobs
+    return [dataclasses.replace(job, changes=_changes(job)) for job in jobs]
 
 
 def split_values(word: str) -> list[str]:
@@ -103,13 +104,16 @@ def _name(words: list[str]) -> str:
     return name if name == wanted else f"{name}-{files.checksum(ascii(wanted).encode())[:6]}"
 
 
-def _refuse_other_run(job: Job) -> None:
+def _changes(job: Job) -> tuple[str, ...]:
     if not directory.holds_run(job.run_dir):
-        return
+        return ()
     saved = dotted(read_config(job.run_dir / directory.CONFIG, (), agents.SETTINGS).saved())
-    for key, value in dotted(job.variant.config.saved() | {"seed": job.seed}).items():
-        if not key.startswith(_MAY_CHANGE) and saved.get(key) != value:
+    wanted = dotted(job.variant.config.saved() | {"seed": job.seed})
+    changed = {key: as_text(value) for key, value in wanted.items() if saved.get(key) != value}
+    for key, value in changed.items():
+        if not key.startswith(_MAY_CHANGE):
             raise InputError(
                 f"{job.run_dir} holds a run with {key}={as_text(saved.get(key))}, and this sweep "
-                f"has {as_text(value)}. Give another --out."
+                f"has {value}. Give another --out."
             )
+    return tuple(f"{key}={value}" for key, value in changed.items())

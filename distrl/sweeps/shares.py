@@ -32,6 +32,10 @@ def share_out(jobs: list[Job], wanted: int | None, say: Callable[[str], None]) -
     variants = list({job.variant.folder: job.variant for job in jobs}.values())
     cores = machine.cores()
     slots = min(len(jobs), wanted or max(1, cores // max(map(_cores_needed, variants))))
+    if any(variant.config.env.exclusive for variant in variants):
+        if (wanted or 1) > 1:
+            raise InputError("env.exclusive allows one env, and so one run at a time. Drop --jobs.")
+        slots = 1
     with mock.patch.dict(os.environ, Shares(slots, max(1, cores // slots), []).environment(0)):
         plans = [plan for variant in variants if (plan := _plan(variant))]
     each = DRIVER_BYTES + max((plan.local_memory for plan in plans), default=0)

@@ -59,6 +59,7 @@ def driver(folder: Path, rng: random.Random) -> None:
         if number % 4:
             steps = live.wait_for(is_running)["env_steps"]
             assert steps >= saved, f"it went back to {steps} from {saved}"
+            live.wait_for(lambda summary, steps=steps: summary["env_steps"] > steps)
         live.watch(rng.uniform(0, 5 if number % 4 else 10))
         longest = max(longest, live.end(kill=True)[1])
         log = (folder / "train.log").read_text() if (folder / "train.log").exists() else ""

@@ -29,7 +29,7 @@ def visits(states, returns=None):
 
 
 def filled(count, capacity=10**6, exact_entries=10**6, batch=100):
-    dictionary = Dictionary(4, probes=8)
+    dictionary = Dictionary(4, probes=16)
     keeper = Keeper(dictionary, capacity, exact_entries)
     for first in range(0, count, batch):
         keeper.write(visits(range(first, min(count, first + batch))), highest_return, False)

@@ -131,7 +131,7 @@ def test_mfec_keeps_the_discounted_return_and_does_not_clip_it(train):
 
 @pytest.mark.parametrize(("name", "more"), [("mfec", {}), ("nec", {"agent.n_step": 2})])
 def test_truncation_bootstraps_from_max_q(train, name, more):
-    run = train({"agent.gamma": 0.9, "stop.steps": 6000} | more, tiny.Constant, name)
+    run = train({"agent.gamma": 0.9, "stop.steps": 12_000} | more, tiny.Constant, name)
     assert start_value(run, tiny.Constant) == pytest.approx(10, abs=0.1)
 
 

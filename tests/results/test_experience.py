@@ -192,3 +192,26 @@ def test_what_has_no_replay_to_give_or_to_fill_says_so(train):
     for preset, cause in (("mfec", "has no replay"), ("dqn", "did not save its replay")):
         with pytest.raises(distrl.InputError, match=cause):
             exported(train({"checkpoint.replay": False, "stop.steps": 8}, Lock, preset))
+
+
+def test_mfec_gets_whole_returns_from_an_export_that_interleaves_episodes(train):
+    class Corridor(tiny.Counter):
+        def __init__(self):
+            super().__init__(((100,),))
+
+        def observe(self):
+            return self.state * [0, 0, 1]
+
+        def reward(self, action):
+            return float(self.state[2] == 100)
+
+    exported(train({"stop.steps": 400, "replay.shards": 2}, Corridor))
+    run = train({"replay.prefill": "steps.parquet", "stop.steps": 1}, Corridor, "mfec")
+    policy = distrl.load_policy(run, env=Corridor)
+    model = first_checkpoint(make_plan(run.path / "config.yaml", env=Corridor)).learner["model"]
+    for action in (0, 1):
+        steps = model[f"dictionaries/{action}/keys"][:, 2]
+        assert model[f"dictionaries/{action}/values"] == pytest.approx(
+            0.99 ** (99 - steps), rel=1e-5
+        )
+    assert policy.value(np.array([0, 0, 50])) == pytest.approx(0.99**49, rel=0.03)

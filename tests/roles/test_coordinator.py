@@ -102,10 +102,11 @@ def test_the_best_weights_are_those_that_were_evaluated_and_the_last_are_evaluat
     coordinator.finish_evaluation(EvaluationReport(job, [Episode(0, 5.0, 1, {})], 0.0))
     assert coordinator.next_evaluation() is None
     assert coordinator.snapshot().best.version == 1
+    coordinator.finish_turn(report(1, inserted=35))
     coordinator.stop("stop.steps", hurried=False)
     assert coordinator.next_evaluation() is None
-    coordinator.finish_learning(learned(2))
-    assert coordinator.next_evaluation() == Evaluation(Weights(2, 2), 34)
+    coordinator.finish_learning(LessonReport(2, Weights(2, 2), has_learned=False))
+    assert coordinator.next_evaluation() == Evaluation(Weights(2, 2), 35)
     assert coordinator.next_evaluation() is Stop.STOP
 
 
@@ -133,8 +134,9 @@ def test_rounds_wait_for_a_late_actor_and_bound_the_lag(lag):
 def test_a_restored_coordinator_goes_on_counting():
     first, second = started(), started()
     first.finish_turn(TurnReport(0, 30, [Episode(0, 2.0, 3, {"won": 1})] * 10, 0, 0.0))
-    second.load_state_dict(first.state_dict())
-    assert second.state_dict() == first.state_dict()
+    second.load_state_dict(saved := first.state_dict())
+    assert second.state_dict()["seconds"] >= saved["seconds"]
+    assert second.state_dict() | {"seconds": 0} == saved | {"seconds": 0}
     assert second.next_turn(0).position[:2] == (30, 10)
     assert second.snapshot().best_score == 2
 

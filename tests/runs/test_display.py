@@ -15,15 +15,12 @@ from tests.support import COMMAND, QUICK, words
 
 
 def summary_after(busy, episodes=3, **config):
-    summarizer = Summarizer(Config(agent=AgentSettings(name=""), stop={"steps": 4000}, **config))
+    settings = Config(agent=AgentSettings(name=""), stop={"steps": 4000}, **config)
+    summarizer = Summarizer(settings, Snapshot())
     busy = dict(zip(("actors", "replay", "learner"), busy, strict=True))
     shards = [ShardStatus(0, 1000, 0, 1.0, 1000, 0)]
-    summarizer.add(
-        Snapshot(
-            1000, 40, episodes, 10, (200, 2), 10, None, None, 0, shards, busy, [], None, None, None
-        )
-    )
-    return summarizer.summary("running")
+    summarizer.add(Snapshot(1000, 40, episodes, 10, (200, 2), 10, None, None, 0, shards, busy))
+    return summarizer.summary("running") | {"restarts": 0, "actors": 1, "actors_wanted": 1}
 
 
 @pytest.mark.parametrize(

@@ -114,3 +114,19 @@ def test_a_sweep_outlasts_a_failure_and_a_signal_and_resumes():
     assert f"checkpoint at {steps - 1000} steps" in log
     other = distrl_command(*sweep("agent.gamma=0.5"))
     assert (other.returncode, "Give another --out" in other.stderr) == (2, True)
+
+
+def test_an_exclusive_env_has_one_run_at_a_time():
+    jobs = jobs_of(["cartpole", "env.exclusive=true", "runtime=inline"], 2, Path("out"))
+    assert share_out(jobs, None, print).slots == 1
+    with pytest.raises(distrl.InputError, match="one run at a time"):
+        share_out(jobs, 2, print)
+
+
+def test_a_budget_that_was_raised_in_the_file_reaches_the_runs_that_exist():
+    for steps in (64, 256):
+        settings = QUICK | {"extends": "cartpole", "stop.steps": steps}
+        Path("mine.yaml").write_text(json.dumps(settings))
+        (job,) = jobs_of(["mine.yaml"], 1, Path("out"))
+        run = distrl.train("mine.yaml", job.arguments[2:-1], resume=True, progress=False)
+        assert steps <= run.summary["env_steps"] < steps + 4

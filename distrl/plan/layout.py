@@ -1,9 +1,7 @@
-"""From settings to a plan: every `auto` decided, every check made, and each role's own spec."""
+"""Deciding every `auto`."""
 
 import dataclasses
 import math
-from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -19,8 +17,9 @@ from distrl.envs.source import EnvSource
 from distrl.envs.watchdog import interrupting
 from distrl.errors import InputError
 from distrl.networks import devices
-from distrl.replay.frames import Blocks
-from distrl.replay.shard import BYTES_PER_SLOT, ShardSpec
+from distrl.plan.room import check_disk, check_memory, check_more_actors
+from distrl.plan.sizes import batch_bytes, replay_bytes
+from distrl.plan.specs import Hardware, Plan
 from distrl.replay.writer import ChunkLayout
 from distrl.roles.actor import ActorSpec
 from distrl.roles.coordinator import CoordinatorSpec
@@ -33,94 +32,6 @@ CALL_BYTES = 2**24
 """The most that the observations of one sample call should take, unpacked."""
 SMALLEST_PACKED_IMAGE = 1024
 """Bytes. Smaller images cost more to unpack than they cost to keep."""
-BYTES_PER_ROW = 24
-"""A row's action, reward and flags."""
-BYTES_PER_PACKED_ROW = 13
-BYTES_PER_PROCESS = 200 * 2**20
-
-
-@dataclass(frozen=True)
-class Hardware:
-    cores: int
-    gpus: int
-    is_cluster: bool = False
-
-
-@dataclass(frozen=True)
-class Plan:
-    config: Config
-    hardware: Hardware
-    env: Probe
-    agent: Agent
-    footprint: Footprint
-    coordinator: CoordinatorSpec
-    actor: ActorSpec
-    learner: LearnerSpec
-    evaluator: EvaluatorSpec | None
-    replay_memory: int
-    replay_disk: int
-    """Estimates for a full replay, in bytes."""
-
-    @property
-    def has_evaluator_process(self) -> bool:
-        return self.evaluator is not None and not self.coordinator.actor_evaluates
-
-    @property
-    def processes(self) -> int:
-        """On Ray: the actors, the shards, the evaluator, the learner and the coordinator."""
-        return self.coordinator.actors + self.coordinator.shards + self.has_evaluator_process + 2
-
-    @property
-    def call_bytes(self) -> int:
-        """The observations of one sample call, unpacked."""
-        pace = self.coordinator.pace
-        if not isinstance(pace, StreamPlan) or not pace.shards:
-            return 0
-        return pace.batches_per_call * _batch_bytes(self.env.recipe.codec, pace.batch_size)
-
-    @property
-    def dictionary_bytes(self) -> int:
-        """One copy, when they are full or the budget of steps is used."""
-        entries = min(self.footprint.entries, self.config.stop.steps or self.footprint.entries)
-        return entries * self.footprint.entry_bytes
-
-    @property
-    def dictionary_memory(self) -> int:
-        """The learner's own, what it has published, and what is being published or saved."""
-        return 3 * self.dictionary_bytes
-
-    @property
-    def local_memory(self) -> int:
-        """What its roles take of this machine's memory in the end."""
-        if self.hardware.is_cluster:
-            return 0
-        processes = self.processes if self.config.runtime == "ray" else 0
-        return processes * BYTES_PER_PROCESS + self.dictionary_memory + self.replay_memory
-
-    @property
-    def checkpoint_bytes(self) -> int:
-        """The least that the checkpoints take in the end. Old ones may need old chunks too."""
-        config, capacity = self.config, self.config.replay.capacity
-        filled = min(1.0, (config.stop.steps or capacity) / capacity) * config.checkpoint.replay
-        learner = 4 * self.footprint.nbytes + self.dictionary_bytes
-        return (
-            int(filled * (self.replay_memory + self.replay_disk)) + learner * config.checkpoint.keep
-        )
-
-    def shard(self, index: int, run_dir: Path, restart: int = 0) -> ShardSpec:
-        assert isinstance(self.coordinator.pace, StreamPlan)
-        replay, count = self.config.replay, self.coordinator.shards
-        return ShardSpec(
-            index,
-            capacity=replay.capacity // count + (index < replay.capacity % count),
-            alpha=replay.alpha,
-            rule=self.agent.diet.rule,
-            stack=self.env.recipe.codec.stack,
-            seed=self.config.seed,
-            restart=restart,
-            rows_each=_rows_each(self.actor.layout, self.coordinator.pace, self.actor.envs),
-            folder=run_dir.absolute() / "replay" if replay.storage == "disk" else None,
-        )
 
 
 def make_plan(
@@ -162,13 +73,8 @@ def scaled(plan: Plan, actors: int) -> Plan:
         )
     if plan.config.env.exclusive and actors != 1:
         raise InputError("this run's env is exclusive, so it can have only one actor.")
-    needed, free = (actors - plan.coordinator.actors) * BYTES_PER_PROCESS, machine.free_memory()
-    if needed > free and not plan.hardware.is_cluster:
-        size = machine.describe_bytes
-        raise InputError(
-            f"{actors} actors need about {size(needed)} more and {size(free)} is free. "
-            "Ask for fewer."
-        )
+    if not plan.hardware.is_cluster:
+        check_more_actors(actors - plan.coordinator.actors)
     counts = {"count": actors, "envs_each": plan.coordinator.envs_each}
     config = plan.config.model_copy(update={"actors": plan.config.actors.model_copy(update=counts)})
     coordinator = dataclasses.replace(plan.coordinator, actors=actors)
@@ -198,7 +104,7 @@ def _lay_out(
         has_frames=diet.replay or diet.rounds is not None,
     )
     memory, disk = (
-        _replay_bytes(found, layout, pace, envs_each)
+        replay_bytes(found, layout, pace, envs_each)
         if isinstance(pace, StreamPlan) and pace.shards
         else (0, 0)
     )
@@ -241,8 +147,8 @@ def _lay_out(
         disk,
     )
     if not hardware.is_cluster:
-        _check_memory(plan)
-    _check_disk(plan)
+        check_memory(plan)
+    check_disk(plan)
     return plan
 
 
@@ -255,7 +161,7 @@ def _stream_plan(config: Config, agent: Agent, actors: int, envs_each: int) -> S
         turn_steps = 1 if config.env.exclusive else turn_steps
     batches = config.learner.batches_per_call
     if batches == "auto":
-        batches = max(1, min(64, CALL_BYTES // _batch_bytes(codec, config.learner.batch_size)))
+        batches = max(1, min(64, CALL_BYTES // batch_bytes(codec, config.learner.batch_size)))
     if shards == "auto":
         shards = math.ceil(actors / ACTORS_PER_SHARD)
     return StreamPlan(config.replay, shards, turn_steps, config.learner.batch_size, batches)
@@ -299,10 +205,6 @@ def _threads(config: Config, hardware: Hardware, actors: int, footprint: Footpri
     return max(1, min(8, hardware.cores - (actors if config.runtime == "ray" else 0)))
 
 
-def _batch_bytes(codec: Codec, batch_size: int) -> int:
-    return 2 * batch_size * codec.stack * codec.frame_bytes
-
-
 def _packed_keys(config: Config, codec: Codec) -> frozenset[str]:
     return frozenset(
         part.key
@@ -310,63 +212,3 @@ def _packed_keys(config: Config, codec: Codec) -> frozenset[str]:
         if config.replay.storage == "disk"
         or (part.kind == "image" and part.nbytes >= SMALLEST_PACKED_IMAGE)
     )
-
-
-def _rows_each(layout: ChunkLayout, pace: StreamPlan, envs_each: int) -> float:
-    """Rows for each transition: its own, the overlap of chunks, and episodes' last observations."""
-    overlap = 0 if layout.n_step is None else layout.n_step + layout.stack - 1
-    return 1.05 + overlap / math.ceil(pace.turn_steps / envs_each)
-
-
-def _replay_bytes(
-    env: Probe, layout: ChunkLayout, pace: StreamPlan, envs_each: int
-) -> tuple[int, int]:
-    """Memory and disk. Compression is measured on the frames that the probe saw."""
-    plain, packed = float(BYTES_PER_ROW), 0.0
-    for key, frames in env.frames.items():
-        if key in layout.packed:
-            plain += BYTES_PER_PACKED_ROW
-            packed += Blocks.pack(frames).data.nbytes / len(frames)
-        else:
-            plain += frames[0].nbytes
-    capacity = pace.settings.capacity
-    rows = capacity * _rows_each(layout, pace, envs_each)
-    on_disk = int(rows * packed) if pace.settings.storage == "disk" else 0
-    return int(capacity * BYTES_PER_SLOT + rows * (plain + packed)) - on_disk, on_disk
-
-
-def _check_memory(plan: Plan) -> None:
-    size, free = machine.describe_bytes, machine.free_memory()
-    if plan.config.runtime == "ray":
-        needed = plan.processes * BYTES_PER_PROCESS
-        if needed > free:
-            raise InputError(
-                f"{plan.processes} processes need about {size(needed)} and {size(free)} is free. "
-                "Lower actors.count, or set runtime=inline."
-            )
-        free -= needed
-    if plan.dictionary_memory > free:
-        raise InputError(
-            f"the dictionaries need about {size(plan.dictionary_memory)} and {size(free)} is free. "
-            "Lower agent.capacity or agent.key_size."
-        )
-    free -= plan.dictionary_memory
-    if plan.replay_memory > free:
-        other = ", or set replay.storage=disk" if plan.config.replay.storage == "memory" else ""
-        raise InputError(
-            f"replay needs about {size(plan.replay_memory)} and {size(free)} is free. "
-            f"Lower replay.capacity{other}."
-        )
-
-
-def _check_disk(plan: Plan) -> None:
-    size, run_dir = machine.describe_bytes, Path(plan.config.run_dir or "runs").expanduser()
-    free_disk = machine.free_disk(run_dir)
-    saved = sum(file.stat().st_size for file in run_dir.glob("checkpoints/*/*"))
-    needed = plan.replay_disk + max(0, plan.checkpoint_bytes - saved)
-    if needed > free_disk:
-        raise InputError(
-            f"replay and checkpoints need about {size(needed)} of disk and {size(free_disk)} is "
-            "free. Lower replay.capacity, set checkpoint.replay=false, or put run_dir on a larger "
-            "disk."
-        )

@@ -1,0 +1,41 @@
+"""Estimates of the bytes that a replay takes."""
+
+import math
+
+from distrl.envs.codec import Codec
+from distrl.envs.probe import Probe
+from distrl.replay.frames import Blocks
+from distrl.replay.shard import BYTES_PER_SLOT
+from distrl.replay.writer import ChunkLayout
+from distrl.roles.pace import StreamPlan
+
+BYTES_PER_ROW = 24
+"""A row's action, reward and flags."""
+BYTES_PER_PACKED_ROW = 13
+
+
+def batch_bytes(codec: Codec, batch_size: int) -> int:
+    return 2 * batch_size * codec.stack * codec.frame_bytes
+
+
+def rows_each(layout: ChunkLayout, pace: StreamPlan, envs_each: int) -> float:
+    """Rows for each transition: its own, the overlap of chunks, and episodes' last observations."""
+    overlap = 0 if layout.n_step is None else layout.n_step + layout.stack - 1
+    return 1.05 + overlap / math.ceil(pace.turn_steps / envs_each)
+
+
+def replay_bytes(
+    env: Probe, layout: ChunkLayout, pace: StreamPlan, envs_each: int
+) -> tuple[int, int]:
+    """Memory and disk. Compression is measured on the frames that the probe saw."""
+    plain, packed = float(BYTES_PER_ROW), 0.0
+    for key, frames in env.frames.items():
+        if key in layout.packed:
+            plain += BYTES_PER_PACKED_ROW
+            packed += Blocks.pack(frames).data.nbytes / len(frames)
+        else:
+            plain += frames[0].nbytes
+    capacity = pace.settings.capacity
+    rows = capacity * rows_each(layout, pace, envs_each)
+    on_disk = int(rows * packed) if pace.settings.storage == "disk" else 0
+    return int(capacity * BYTES_PER_SLOT + rows * (plain + packed)) - on_disk, on_disk

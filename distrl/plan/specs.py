@@ -1,0 +1,101 @@
+"""The plan itself."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from distrl.agents.contract import Agent, Footprint
+from distrl.config.settings import Config
+from distrl.envs.probe import Probe
+from distrl.plan.sizes import batch_bytes, rows_each
+from distrl.replay.shard import ShardSpec
+from distrl.roles.actor import ActorSpec
+from distrl.roles.coordinator import CoordinatorSpec
+from distrl.roles.evaluator import EvaluatorSpec
+from distrl.roles.learner import LearnerSpec
+from distrl.roles.pace import StreamPlan
+
+BYTES_PER_PROCESS = 200 * 2**20
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cores: int
+    gpus: int
+    is_cluster: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    hardware: Hardware
+    env: Probe
+    agent: Agent
+    footprint: Footprint
+    coordinator: CoordinatorSpec
+    actor: ActorSpec
+    learner: LearnerSpec
+    evaluator: EvaluatorSpec | None
+    replay_memory: int
+    replay_disk: int
+    """Estimates for a full replay, in bytes."""
+
+    @property
+    def has_evaluator_process(self) -> bool:
+        return self.evaluator is not None and not self.coordinator.actor_evaluates
+
+    @property
+    def processes(self) -> int:
+        """On Ray: the actors, the shards, the evaluator, the learner and the coordinator."""
+        return self.coordinator.actors + self.coordinator.shards + self.has_evaluator_process + 2
+
+    @property
+    def call_bytes(self) -> int:
+        """The observations of one sample call, unpacked."""
+        pace = self.coordinator.pace
+        if not isinstance(pace, StreamPlan) or not pace.shards:
+            return 0
+        return pace.batches_per_call * batch_bytes(self.env.recipe.codec, pace.batch_size)
+
+    @property
+    def dictionary_bytes(self) -> int:
+        """One copy, when they are full or the budget of steps is used."""
+        entries = min(self.footprint.entries, self.config.stop.steps or self.footprint.entries)
+        return entries * self.footprint.entry_bytes
+
+    @property
+    def dictionary_memory(self) -> int:
+        """The learner's own, what it has published, and what is being published or saved."""
+        return 3 * self.dictionary_bytes
+
+    @property
+    def local_memory(self) -> int:
+        """What its roles take of this machine's memory in the end."""
+        if self.hardware.is_cluster:
+            return 0
+        processes = self.processes if self.config.runtime == "ray" else 0
+        return processes * BYTES_PER_PROCESS + self.dictionary_memory + self.replay_memory
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The least that the checkpoints take in the end. Old ones may need old chunks too."""
+        config, capacity = self.config, self.config.replay.capacity
+        filled = min(1.0, (config.stop.steps or capacity) / capacity) * config.checkpoint.replay
+        learner = 4 * self.footprint.nbytes + self.dictionary_bytes
+        return (
+            int(filled * (self.replay_memory + self.replay_disk)) + learner * config.checkpoint.keep
+        )
+
+    def shard(self, index: int, run_dir: Path, restart: int = 0) -> ShardSpec:
+        assert isinstance(self.coordinator.pace, StreamPlan)
+        replay, count = self.config.replay, self.coordinator.shards
+        return ShardSpec(
+            index,
+            capacity=replay.capacity // count + (index < replay.capacity % count),
+            alpha=replay.alpha,
+            rule=self.agent.diet.rule,
+            stack=self.env.recipe.codec.stack,
+            seed=self.config.seed,
+            restart=restart,
+            rows_each=rows_each(self.actor.layout, self.coordinator.pace, self.actor.envs),
+            folder=run_dir.absolute() / "replay" if replay.storage == "disk" else None,
+        )
