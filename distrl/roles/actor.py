@@ -71,7 +71,7 @@ class Actor:
 
     def play(self, turn: Turn, interrupted: Interrupted) -> TurnReport:
         started = time.perf_counter()
-        self._follower.follow(turn.weights)
+        self._follower.follow(turn.weights, may_lag=self._spec.agent.diet.rounds is None)
         self.explorer.follow(turn.position)
         envs, steps, episodes = self.envs, 0, list[Episode]()
         if not self._in_episodes:

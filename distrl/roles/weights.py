@@ -6,13 +6,17 @@ from typing import Any, Protocol
 
 from distrl.arrays import Changes
 
+SECONDS_TO_FETCH = 60.0
+SECONDS_BEFORE_LAGGING = 2.0
+
 
 class Store(Protocol):
     """Where published arrays and states live. Only their handles pass through the coordinator."""
 
     def put(self, value: Any) -> Any: ...
 
-    def get(self, handles: list[Any]) -> list[Any]: ...
+    def get(self, handles: list[Any], seconds: float = SECONDS_TO_FETCH) -> list[Any]:
+        """Raises `TimeoutError` if they take longer to arrive."""
 
 
 class LocalStore:
@@ -21,7 +25,7 @@ class LocalStore:
     def put(self, value: Any) -> Any:
         return value
 
-    def get(self, handles: list[Any]) -> list[Any]:
+    def get(self, handles: list[Any], seconds: float = SECONDS_TO_FETCH) -> list[Any]:
         return handles
 
 
@@ -49,13 +53,25 @@ class Follower:
     def __init__(self, receive: Callable[[Changes], None], store: Store) -> None:
         self._receive, self._store = receive, store
         self._held: dict[str, int] = {}
-        self.version = 0
+        self._patience, self.version = SECONDS_BEFORE_LAGGING, 0
 
-    def follow(self, weights: Weights) -> None:
+    def follow(self, weights: Weights, may_lag: bool = False) -> None:
+        """With `may_lag`, it keeps its own if these are slow to come, and next time waits longer.
+
+        Ray may be asking a node that has vanished for them. That node has no later version.
+        """
         wanted = {name: serial for name, (serial, _) in weights.arrays.items()}
         if wanted != self._held:
             changed = [name for name, serial in wanted.items() if self._held.get(name) != serial]
-            arrays = self._store.get([weights.arrays[name][1] for name in changed])
+            seconds = self._patience if may_lag and self._held else SECONDS_TO_FETCH
+            try:
+                arrays = self._store.get([weights.arrays[name][1] for name in changed], seconds)
+            except TimeoutError:
+                if seconds >= SECONDS_TO_FETCH:
+                    raise
+                self._patience *= 2
+                return
+            self._patience = SECONDS_BEFORE_LAGGING
             changes: Changes = dict.fromkeys(self._held.keys() - wanted.keys())
             self._receive(changes | dict(zip(changed, arrays, strict=True)))
         self._held, self.version = wanted, weights.version

@@ -14,6 +14,7 @@ from distrl.arrays import Array
 from distrl.replay.chunk import Chunk
 from distrl.replay.samples import PriorityUpdate, Sample, ShardStatus, shard_for
 from distrl.roles.messages import Stop
+from distrl.roles.weights import SECONDS_TO_FETCH
 
 SECONDS_TO_ANSWER = 60.0
 """After this much silence a process is taken for dead. Over a cut link, Ray itself would wait."""
@@ -31,8 +32,8 @@ class ObjectStore:
     def put(self, value: Any) -> Any:
         return ray.put(value)
 
-    def get(self, handles: list[Any]) -> list[Any]:
-        return ray.get(handles, timeout=SECONDS_TO_ANSWER)
+    def get(self, handles: list[Any], seconds: float = SECONDS_TO_FETCH) -> list[Any]:
+        return ray.get(handles, timeout=seconds)
 
 
 class Pulse:

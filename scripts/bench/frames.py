@@ -1,5 +1,7 @@
 """MFEC's keys of distinct frames of Ms. Pac-Man under random play. They are kept in .peers/."""
 
+import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 import ale_py
@@ -26,7 +28,9 @@ def play(seed: int, count: int) -> dict[int, np.ndarray]:
 
 def keys(count: int) -> np.ndarray:
     if not FILE.exists() or len(np.load(FILE, mmap_mode="r")) < count:
-        with ProcessPoolExecutor(PLAYERS) as pool:
+        # Its idle threads would spin, and take the cores from the games.
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        with ProcessPoolExecutor(PLAYERS, multiprocessing.get_context("spawn")) as pool:
             played = pool.map(play, range(PLAYERS), [int(1.02 * count / PLAYERS)] * PLAYERS)
             distinct = {name: key for one in played for name, key in one.items()}
         FILE.parent.mkdir(exist_ok=True)
