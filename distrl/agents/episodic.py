@@ -36,7 +36,7 @@ class EpisodicSettings(AgentSettings):
     exact_entries: Count = 2048
     """The newest entries of an action, up to about this many, are searched exactly. Older ones go
     into an approximate index."""
-    probes: Count = 48
+    probes: Count = 42
     """Cells that a search looks into, in an index of a million entries; fewer in a smaller one.
     More are slower, and miss fewer neighbours."""
     key_size: Count

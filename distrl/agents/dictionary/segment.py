@@ -10,7 +10,7 @@ from distrl.arrays import Array
 CELLS_PER_ROOT = 4.0
 """n keys are sorted into this many times √n cells."""
 TRAINING_KEYS_PER_CELL, TRAINING_ROUNDS = 24, 4
-PROBES_POWER = 1 / 8
+PROBES_POWER = 1 / 16
 """For the same recall on Atari frames, the cells to search grow as this power of the keys."""
 CANDIDATES_PER_NEIGHBOUR = 4
 """A search covers cells that hold, on average, at least this many keys for each that it wants."""
