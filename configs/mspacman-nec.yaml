@@ -1,6 +1,6 @@
 # NEC on Ms. Pac-Man without sticky actions, with small frames and a small network for a few cores.
 # Needs: the atari extra
-# Reaches: not measured
+# Reaches: 1,360 within 250,000 steps, in its one run
 extends: nec
 env:
   id: MsPacmanNoFrameskip-v4

@@ -1,6 +1,6 @@
 # Neural episodic control, with sound defaults for an unknown env with discrete actions.
 # Needs: env.id
-# Reaches: 450 on CartPole
+# Reaches: about 460 on CartPole
 agent:
   name: nec
   key_size: 16

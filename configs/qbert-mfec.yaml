@@ -1,6 +1,6 @@
 # MFEC on Q*bert without sticky actions, as in its paper.
 # Needs: the atari extra
-# Reaches: not measured
+# Reaches: 2,400 in 500,000 steps, in its one run
 extends: mfec
 env:
   id: QbertNoFrameskip-v4

@@ -64,8 +64,8 @@ class Plan:
 
     @property
     def dictionary_memory(self) -> int:
-        """The learner's own, what it has published, and what is being published or saved."""
-        return 3 * self.dictionary_bytes
+        """The learner's own, an index being built, what is published, and what is being saved."""
+        return 4 * self.dictionary_bytes
 
     @property
     def local_memory(self) -> int:

@@ -57,15 +57,18 @@ class PackedSelection:
     """The block and the place in it of each frame picked; both have the selection's shape."""
 
     def unpack(self) -> Array:
-        """[*block.shape, *frame_shape]. Each block is opened once."""
-        blocks = self.blocks
-        frames = np.empty((self.block.size, *blocks.frame_shape), blocks.dtype)
+        """[*block.shape, *frame_shape]."""
+        frames = np.empty((self.block.size, *self.blocks.frame_shape), self.blocks.dtype)
+        self.unpack_into(frames, np.arange(len(frames)))
+        return frames.reshape(*self.block.shape, *self.blocks.frame_shape)
+
+    def unpack_into(self, frames: Array, rows: Array) -> None:
+        """`rows` says where in `frames` each one goes. Each block is opened once."""
         order = self.block.argsort(axis=None)
-        edges = self.block.ravel()[order].searchsorted(np.arange(len(blocks.bounds)))
-        positions = self.position.ravel()[order]
+        edges = self.block.ravel()[order].searchsorted(np.arange(len(self.blocks.bounds)))
+        positions, rows = self.position.ravel()[order], rows.ravel()[order]
         for block, (start, end) in enumerate(pairwise(edges.tolist())):
-            frames[order[start:end]] = blocks.open(block)[positions[start:end]]
-        return frames.reshape(*self.block.shape, *blocks.frame_shape)
+            frames[rows[start:end]] = self.blocks.open(block)[positions[start:end]]
 
 
 def frames_per_block(shape: tuple[int, ...], dtype: str) -> int:

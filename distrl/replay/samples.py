@@ -1,8 +1,9 @@
 """What passes between the shards and the learner, and how several shards act as one replay."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -128,14 +129,25 @@ class Mixer:
         fields["weight"] = ((chance.min(axis=1, keepdims=True) / chance) ** beta).astype(np.float32)
         observation, next_observation = {}, {}
         for key in samples[0].frames:
-            pairs = [_unpacked(sample.frames[key]) for sample in samples]
-            if key == MASK:
-                pairs = [pair[:, :, -1] for pair in pairs]
+            pairs = _gathered([sample.frames[key] for sample in samples], order)
+            pairs = pairs[:, :, -1] if key == MASK else pairs
             observation[key], next_observation[key] = (
-                join([pair[side] for pair in pairs]) for side in (0, 1)
+                side.reshape(-1, self._batch_size, *side.shape[1:]) for side in pairs
             )
         return Batches(observation, next_observation, fields, [one.keys for one in samples], order)
 
 
-def _unpacked(frames: Array | PackedSelection) -> Array:
-    return frames.unpack() if isinstance(frames, PackedSelection) else frames
+def _gathered(pieces: list[Array | PackedSelection], order: Array | None) -> Array:
+    """[2, items, stack, ...]. Images are large, so each is unpacked straight into its place."""
+    packed = [piece for piece in pieces if isinstance(piece, PackedSelection)]
+    if not packed:
+        plain = cast(list[Array], pieces)
+        return plain[0] if order is None else np.concatenate(plain, axis=1).take(order, axis=1)
+    if order is None:
+        return packed[0].unpack()
+    blocks, shape = packed[0].blocks, (2, len(order), packed[0].block.shape[2])
+    frames = np.empty((math.prod(shape), *blocks.frame_shape), blocks.dtype)
+    rows, first = np.arange(len(frames)).reshape(shape)[:, order.argsort()], 0
+    for piece in packed:
+        piece.unpack_into(frames, rows[:, first : (first := first + piece.block.shape[1])])
+    return frames.reshape(*shape, *blocks.frame_shape)

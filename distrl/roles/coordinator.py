@@ -32,6 +32,8 @@ from distrl.roles.scores import Scores
 from distrl.roles.tally import Tally
 from distrl.roles.weights import Weights
 
+SHORT_TURNS_PER_SECOND, LONGEST_TURN = 100, 4.0
+"""Each turn costs the coordinator and a shard a call, so many slow actors report more seldom."""
 CURVE_POINTS = 200
 """Means are logged this often in a run's budget of steps, and at every snapshot."""
 
@@ -112,9 +114,9 @@ class Coordinator:
             return None
         first_env = bisect.bisect_left(self._present, actor) * spec.envs_each
         total_envs = len(self._present) * spec.envs_each
-        return Turn(
-            steps, self._weights, Position(tally.env_steps, tally.episodes, first_env, total_envs)
-        )
+        position = Position(tally.env_steps, tally.episodes, first_env, total_envs)
+        seconds = min(LONGEST_TURN, max(1.0, len(self._present) / SHORT_TURNS_PER_SECOND))
+        return Turn(steps, self._weights, position, seconds)
 
     def finish_turn(self, report: TurnReport) -> None:
         tally = self._tally

@@ -31,6 +31,8 @@ class Turn:
     steps: int
     weights: Weights
     position: Position
+    seconds: float = 1.0
+    """After this a Ray actor sends what it has, so that a slow env's steps are soon learned."""
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,6 @@ import psutil
 from distrl.errors import InputError
 from distrl.runtime.bundle import Bundle, edition
 
-NICENESS = {"learner": 0, "coordinator": 5, "replay": 5, "actor": 10, "evaluator": 15}
-"""When cores are short the learner goes first, since the others wait for it."""
-
 
 @dataclass(frozen=True)
 class Arrival:
@@ -23,7 +20,7 @@ class Arrival:
     bundle: Bundle | None = None
     """Both are for a cluster."""
 
-    def settle(self, role: str, address: str) -> tuple[int, str]:
+    def settle(self, niceness: int, address: str) -> tuple[int, str]:
         """Returns the process's pid and node."""
         # Collecting garbage at the usual rate takes a sixth of the time of importing torch.
         gc.set_threshold(50_000)
@@ -42,5 +39,5 @@ class Arrival:
         # On Linux each thread has its own niceness.
         for thread in [0, *(thread.id for thread in psutil.Process().threads() if psutil.LINUX)]:
             with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, thread, NICENESS[role])
+                os.setpriority(os.PRIO_PROCESS, thread, niceness)
         return os.getpid(), socket.gethostname() if self.bundle is None else address

@@ -16,6 +16,8 @@ from distrl.runtime.ray_services import Parcel
 from distrl.runtime.ray_sites import Site
 
 SECONDS_TO_MENTION_WAITING = 15.0
+NICENESS = {"learner": 0, "coordinator": 5, "replay": 5, "actor": 10, "evaluator": 15}
+"""When cores are short the learner goes first, since the others wait for it."""
 
 
 class Crew:
@@ -124,11 +126,17 @@ class Crew:
 
     def _spawn(self, role: str, index: int, restart: int, kind: type, *arguments: Any) -> Member:
         handle: Any = ray.remote(kind).options(**self._options(role)).remote(*arguments)
-        entering = handle.enter.remote(self._site.arrival, role)
+        entering = handle.enter.remote(self._site.arrival, self._niceness(role))
         self._members[role, index] = Member(
             role, index, restart, handle, entering, self._plan.hardware.is_cluster
         )
         return self._members[role, index]
+
+    def _niceness(self, role: str) -> int:
+        is_awaited = (
+            self._plan.config.replay.samples_per_insert or not self._plan.coordinator.shards
+        )
+        return NICENESS[role] if is_awaited or role == "evaluator" else 0
 
     def _options(self, role: str) -> dict[str, Any]:
         options = self._site.options(role, self._plan)

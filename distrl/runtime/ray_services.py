@@ -35,9 +35,9 @@ Found = TypeVar("Found")
 
 
 class RoleProcess:
-    def enter(self, arrival: Arrival, role: str) -> tuple[int, str]:
+    def enter(self, arrival: Arrival, niceness: int) -> tuple[int, str]:
         """The first call to every process. Returns its pid and node."""
-        return arrival.settle(role, ray.util.get_node_ip_address())
+        return arrival.settle(niceness, ray.util.get_node_ip_address())
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,6 @@ from distrl.roles.messages import Evaluation, EvaluationReport, Interrupted, Sto
 from distrl.runtime.ray_links import Handle, Key, ObjectStore, Pulse, Shards, beating
 from distrl.runtime.signals import SIGNALS
 
-LONGEST_TURN = 1.0
-"""Seconds after which an actor sends what it has, so that a slow env's steps are soon learned."""
-
 
 def act(key: Key, coordinator: Handle, spec: ActorSpec, evaluation: EvaluatorSpec | None) -> None:
     """With `evaluation`, it also evaluates, on the same env."""
@@ -41,7 +38,7 @@ def act(key: Key, coordinator: Handle, spec: ActorSpec, evaluation: EvaluatorSpe
         while (job := ray.get(coordinator.next_job.remote(key, report))) is not Stop.STOP:
             if isinstance(job, Turn):
                 whole = actor.plays_whole_episodes
-                report = actor.play(job, stopping if whole else _after(LONGEST_TURN))
+                report = actor.play(job, stopping if whole else _after(job.seconds))
             else:
                 report = evaluator.evaluate(job, hurried) if job and evaluator else None
         ray.get(coordinator.report.remote(key, actor.finish()))

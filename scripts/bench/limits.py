@@ -64,9 +64,9 @@ def report(what: str, work: Callable[[], float], pid: int | None = None) -> None
     print(f"| {what} | {statistics.median(rates):,.0f} | {spread} |", flush=True)
 
 
-def start(kind: type, role: str, *arguments: object) -> tuple:
+def start(kind: type, *arguments: object) -> tuple:
     handle = ray.remote(kind).options(num_cpus=0).remote(*arguments)
-    return handle, ray.get(handle.enter.remote(Arrival(), role))[0]
+    return handle, ray.get(handle.enter.remote(Arrival(), 0))[0]
 
 
 def played(plan: Plan) -> list[Chunk]:
@@ -80,7 +80,7 @@ def played(plan: Plan) -> list[Chunk]:
 
 def replay(plan: Plan, folder: Path) -> dict[str, float]:
     chunks, sequence, batch = played(plan), itertools.count(), plan.config.learner.batch_size
-    shard, pid = start(ShardProcess, "replay")
+    shard, pid = start(ShardProcess)
     ray.get(shard.start.remote(plan.shard(0, folder)))
 
     def call(_: int, method: str, *arguments: object):
@@ -93,10 +93,12 @@ def replay(plan: Plan, folder: Path) -> dict[str, float]:
         return sum(chunk.transitions for chunk in chunks)
 
     def draw(counts: list[int], updates: list) -> list:
-        return [call(0, "sample", counts[0], updates[0])]
+        """The one process stands in for every shard."""
+        calls = [shard.call.remote("sample", *one) for one in zip(counts, updates, strict=True)]
+        return ray.get(calls)
 
-    def fetch() -> int:
-        drawn = feed.fetch(Lesson(0, 1, [1.0])).drawn
+    def fetch(shards: int = 1) -> int:
+        drawn = feed.fetch(Lesson(0, 1, [1.0] * shards)).drawn
         feed.give_back(drawn, np.ones((1, batch)))
         return 1
 
@@ -114,6 +116,7 @@ def replay(plan: Plan, folder: Path) -> dict[str, float]:
     report(f"a shard: batches of {batch} drawn, and their priorities set", fetch, pid)
     report("a shard: transitions handed over for saving", save, pid)
     report(f"the feed: batches of {batch} fetched and unpacked", fetch)
+    report("the feed: the same, from 6 shards", lambda: fetch(6))
     report("the driver: transitions saved", save)
     status = call(0, "status")
     return {
@@ -141,7 +144,7 @@ def broadcast(plan: Plan) -> None:
 def coordinate(plan: Plan, actors: int) -> None:
     """Every actor asks at once, and is answered at once, as when both sides run free."""
     spec = dataclasses.replace(plan.coordinator, actors=actors)
-    coordinator, pid = start(CoordinatorProcess, "coordinator", spec, None)
+    coordinator, pid = start(CoordinatorProcess, spec, None)
     weights = Weights().updated(0, plan.agent.model().publish(), ObjectStore())
     ray.get(coordinator.start.remote(LessonReport(0, weights)))
     status = ShardStatus(0, 1, 1, 1.0, 1, 0)

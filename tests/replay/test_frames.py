@@ -11,10 +11,12 @@ from distrl import machine
 from distrl.errors import InputError, RunError
 from distrl.plan import make_plan
 from distrl.replay import shard
+from distrl.replay.chunk import ReturnRule
 from distrl.replay.logs import DiskLog
 from distrl.replay.samples import Mixer
+from distrl.replay.shard import Shard, ShardSpec
 from tests import tiny
-from tests.support import run_inline
+from tests.support import chunk_of, run_inline
 
 ACT_ONLY = {"replay.samples_per_insert": 1e-9, "network.encoder": "flat", "network.hidden": []}
 
@@ -132,3 +134,18 @@ def test_a_replay_that_outgrows_its_estimate_stops_the_run_and_keeps_the_policy(
     with pytest.raises(RunError, match=r"outgrown the memory.*replay\.storage=disk"):
         train({"run_dir": "run"}, lambda: tiny.Noise((40, 40), "uint8"))
     assert distrl.load_policy("run").act(np.zeros((40, 40))) in (0, 1)
+
+
+def test_packed_frames_of_several_shards_are_mixed_as_plain_ones_are():
+    def mixed(packed):
+        samples = []
+        for index, count in enumerate((5, 0, 11)):
+            shard = Shard(ShardSpec(index, 100, 0.0, ReturnRule(1.0), stack=2))
+            shard.insert(chunk_of(range(20 * index, 20 * index + 20)).repacked(packed), np.ones(20))
+            samples.append(shard.sample(count))
+        return Mixer(8, np.random.default_rng(0)).mix(samples, np.ones(3), 1.0)
+
+    packed, plain = mixed(frozenset("x")), mixed(frozenset())
+    np.testing.assert_array_equal(packed.observation["x"][:, :, -1, 0], packed.fields["reward"])
+    np.testing.assert_array_equal(packed.observation["x"], plain.observation["x"])
+    np.testing.assert_array_equal(packed.next_observation["x"], plain.next_observation["x"])

@@ -174,3 +174,4 @@ def test_the_learner_publishes_no_more_often_for_more_actors(actors):
         coordinator.finish_turn(report(coordinator.next_turn(actor).steps, 50, actor))
         published += coordinator.next_lesson().publish
     assert published == 4
+    assert coordinator.next_turn(0).seconds == (1 if actors == 8 else 4)
