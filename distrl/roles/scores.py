@@ -22,10 +22,9 @@ class Means:
             self._totals[name][0] += weight * value
             self._totals[name][1] += weight
 
-    def take(self) -> dict[str, float]:
-        means = {name: total / weight for name, (total, weight) in self._totals.items() if weight}
-        self._totals.clear()
-        return means
+    def take(self, but: set[str]) -> dict[str, float]:
+        taken = {name: self._totals.pop(name) for name in list(self._totals) if name not in but}
+        return {name: total / weight for name, (total, weight) in taken.items() if weight}
 
 
 class Scores:

@@ -18,6 +18,8 @@ class Tally:
         self.policy_lag: float | None = None
         self.warmed_up: tuple[int, float] | None = None
         self.logged_steps = 0
+        self._logged_names: set[str] | None = None
+        """Those with a point at `logged_steps`. None at a start, when any may have one."""
         self.env_faults: Counter[str] = Counter()
         self._metrics: list[Metric] = []
         self._earlier_seconds = 0.0
@@ -35,12 +37,14 @@ class Tally:
         self._metrics += [Metric(env_steps, seconds, *pair) for pair in values.items()]
 
     def log_means(self) -> None:
-        """A curve has one point for a step, so means wait until the run has moved on."""
+        """A curve has one point for a step, so a name's next waits until the run has moved on."""
         if self.env_steps > self.logged_steps:
-            means = self.means.take()
+            self.logged_steps, self._logged_names = self.env_steps, set()
+        if self._logged_names is not None:
+            means = self.means.take(but=self._logged_names)
             self.policy_lag = means.get("actors/policy_lag", self.policy_lag)
             self.log(means, self.env_steps)
-            self.logged_steps = self.env_steps
+            self._logged_names |= means.keys()
 
     def take_news(self) -> tuple[list[Metric], Counter[str]]:
         """The metrics and the envs' faults since the last call."""

@@ -186,7 +186,7 @@ def test_the_dictionaries_are_in_the_estimate_of_memory(monkeypatch):
         return tiny.Match(Box(0, 1, (100,)), lambda _: np.zeros(100))
 
     assert make_plan("mfec", QUICK, env).dictionary_bytes == 1500 * (6 * 64 + 20)
-    with pytest.raises(InputError, match=r"dictionaries need about 3.4 GiB.*agent.capacity"):
+    with pytest.raises(InputError, match=r"dictionaries need about 4.5 GiB.*agent.capacity"):
         make_plan("mfec", QUICK | {"stop.steps": None}, env)
 
 

@@ -140,7 +140,7 @@ def test_a_good_policys_data_teaches_what_the_same_budget_cannot_find(train):
 @pytest.mark.slow
 def test_on_ray_every_shard_gets_its_share(train):
     opened_lock(500).to_parquet("steps.parquet")
-    settings = {"runtime": "ray", "replay.shards": 2, "replay.capacity": 6000, "stop.steps": 64}
+    settings = {"runtime": "ray", "replay.shards": 2, "replay.capacity": 7000, "stop.steps": 64}
     summary = train(settings | {"replay.prefill": "steps.parquet"}, Lock).summary
     assert summary["replay_size"] == 5000 + summary["env_steps"]
 

@@ -103,9 +103,10 @@ class Segment:
         """Squared distances and slots, [B, count]. A slot of −1 is padding."""
         _faiss()
         cell_size = max(1, self.size) / self._index.nlist
+        # Not `ntotal`: a file holds no evicted entry, and a loaded index must search the same.
+        indexed = (self._index.nlist / CELLS_PER_ROOT) ** 2
         # Where entries were evicted, the neighbours lie further off.
-        thinning = self._index.ntotal / max(1, self.size)
-        usual = round(probes * (self._index.ntotal / 1e6) ** PROBES_POWER * thinning)
+        usual = round(probes * (indexed / 1e6) ** PROBES_POWER * indexed / max(1, self.size))
         needed = math.ceil(CANDIDATES_PER_NEIGHBOUR * count / cell_size)
         self._parameters.nprobe = min(self._index.nlist, max(usual, needed))
         distances, slots = self._index.search(queries * self._scale, count, params=self._parameters)
