@@ -70,7 +70,7 @@ BATCHES = st.lists(
 @given(BATCHES, st.integers(1, 30))
 def test_writes_and_evictions_match_a_plain_dict(agent, batches, capacity):
     rule, plain_rule = RULES[agent]
-    dictionary, expected = Dictionary(4, probes=8), {}
+    dictionary, expected = Dictionary(4, probes=16), {}
     keeper = Keeper(dictionary, capacity, exact_entries=100)
     for batch in batches:
         keeper.write(visits(*zip(*batch, strict=True)), rule, agent == "nec")
@@ -134,7 +134,7 @@ def test_followers_hold_what_was_published_also_if_late_or_sent_back(batches):
         patch.setattr(columns, "SMALLEST_BLOCK", 4)
         patch.setattr(columns, "LARGEST_BLOCK", 64)
         (dictionary, keeper), store = filled(0, capacity=200, exact_entries=24), LocalStore()
-        steady, late, loaded, first = (Dictionary(4, probes=8) for _ in range(4))
+        steady, late, loaded, first = (Dictionary(4, probes=16) for _ in range(4))
         follower, history = Follower(steady.receive, store), [Weights()]
         for number, (state, count) in enumerate(batches):
             keeper.write(
@@ -184,4 +184,4 @@ def test_a_segment_is_searched_where_it_lies():
 def test_a_state_that_does_not_add_up_is_refused(name):
     state = filled(1000, exact_entries=300)[0].state_dict()
     with pytest.raises(ValueError, match=r"dictionary|broadcast"):
-        Dictionary(4, probes=8).load_state_dict(state | {name: state[name][:-1]})
+        Dictionary(4, probes=16).load_state_dict(state | {name: state[name][:-1]})
