@@ -3,25 +3,36 @@
 import numpy as np
 import torch
 
-from distrl.config.settings import NetworkSettings
+from distrl.config.settings import LearnerSettings, NetworkSettings
 from distrl.envs.codec import Choices, Codec, Part
-from distrl.networks.fused import FusedNetwork
+from distrl.networks.flat import Flat
+from distrl.networks.fused.passes import FusedNetwork
 from distrl.networks.network import Network
+from distrl.networks.optimizer import Optimizer
 from distrl.replay.tree import SumTree
+
+VECTOR = Part((), "vector", (2,), "float32")
+PICTURE = Part((), "image", (36, 36), "uint8")
+STACK = 4
 
 
 def main() -> None:
     tree = SumTree(1)
     tree.set(np.zeros(1, int), np.ones(1))
     tree.find(np.zeros(1))
-    codec = Codec((Part((), "vector", (2,), "float32"),), Choices((), "int64", (0,), (2,)))
-    for layer_norm in (True, False):
+    for part, layer_norm, bf16 in [
+        (VECTOR, True, False),
+        (PICTURE, False, False),
+        (PICTURE, False, True),
+    ]:
+        codec = Codec((part,), Choices((), "int64", (0,), (2,)), STACK)
         network = Network(codec, NetworkSettings(layer_norm=layer_norm), outputs=2)
-        gradients: dict[torch.Tensor, torch.Tensor] = {
-            one: torch.empty(one.shape) for one in network.parameters()
-        }
-        fused = FusedNetwork(network, 2, gradients)
-        fused.backward(fused.forward({"observation": torch.zeros(2, 1, 2)}))
+        network.bf16 = bf16
+        optimizer = Optimizer(Flat(network), LearnerSettings())
+        fused = FusedNetwork(network, 2, optimizer.gradients)
+        frames = torch.from_numpy(np.zeros((2, STACK, *part.shape), part.dtype))
+        fused.backward(fused.forward({part.key: frames}))
+        optimizer.step(0.0)
 
 
 if __name__ == "__main__":

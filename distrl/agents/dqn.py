@@ -124,28 +124,24 @@ class Dqn:
         self, online: Forward, target: Forward, batch: Batch
     ) -> tuple[Array, Array, Array]:
         following, action = batch.next_observation, batch.action.numpy()
-        rows = np.arange(len(action))
-        next_q = self._q(target(following))
-        chooser = self._q(online(following)) if self.settings.double else next_q
+        dueling, next_outputs = self.settings.dueling, target(following)
+        # V and the mean advantage are the same for all actions, so they do not sway the choice.
+        chooser = (online(following) if self.settings.double else next_outputs)[:, int(dueling) :]
         if MASK in following:
             chooser = np.where(following[MASK].numpy(), chooser, -np.inf)
-        aim = batch.reward.numpy() + batch.discount.numpy() * next_q[rows, chooser.argmax(axis=1)]
+        next_value = self._q(next_outputs, chooser.argmax(axis=1))
         outputs = online(batch.observation)
-        q = self._q(outputs)
-        derivative = np.zeros_like(outputs)
-        if self.settings.dueling:
-            derivative -= 1 / q.shape[1]
-            derivative[:, 0] = 1
-        derivative[rows, action + self.settings.dueling] += 1
-        return q[rows, action] - aim, q, derivative
+        derivative = np.zeros(outputs.shape, np.float32)
+        if dueling:
+            derivative[:, 1:], derivative[:, 0] = -1 / (outputs.shape[1] - 1), 1
+        derivative[np.arange(len(action)), action + dueling] += 1
+        aim = batch.reward.numpy() + batch.discount.numpy() * next_value
+        error = np.einsum("bo,bo->b", outputs, derivative) - aim
+        return error, outputs[:, 0] if dueling else outputs, derivative
 
-    def _q(self, outputs: Array) -> Array:
-        """`QNetwork.forward`'s last step."""
-        if not self.settings.dueling:
-            return outputs
-        advantage = outputs[:, 1:]
-        q: Array = (
-            advantage
-            + (outputs[:, 0] - np.einsum("ba->b", advantage) / advantage.shape[1])[:, None]
-        )
+    def _q(self, outputs: Array, action: Array) -> Array:
+        """Q of one action for each item, from the head's outputs."""
+        q: Array = outputs[np.arange(len(action)), action + self.settings.dueling]
+        if self.settings.dueling:
+            q += outputs[:, 0] - np.einsum("ba->b", outputs[:, 1:]) / (outputs.shape[1] - 1)
         return q

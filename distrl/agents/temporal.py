@@ -88,8 +88,7 @@ class TemporalTrainer(Generic[N]):
         self._latest: tuple[Tensor, Tensor, Tensor | Array] | None = None
         self._fused = None
         if fuse and model.network.is_plain:
-            # Imported here, so that actors start without numba.
-            from distrl.networks.fused import FusedNetwork
+            from distrl.networks.fused.passes import FusedNetwork
 
             self._fused = (
                 FusedNetwork(model.network, learner.batch_size, self.optimizer.gradients),
@@ -118,6 +117,8 @@ class TemporalTrainer(Generic[N]):
     def _fused_gradient(self, batch: Batch) -> tuple[Tensor, Array]:
         assert self._fused is not None
         online, target = self._fused
+        online.refresh()
+        target.refresh()
         # What is not finite is reported by the learner, in better words than a warning's.
         with np.errstate(all="ignore"):
             error, value, derivative = self._objective.fused_error(

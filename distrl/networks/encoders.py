@@ -24,28 +24,34 @@ class Encoder(nn.Module):
 
     def __init__(self, codec: Codec, settings: NetworkSettings) -> None:
         super().__init__()
-        self._inputs = [input_for(part, codec.stack, settings.normalize) for part in codec.parts]
-        self.inputs = nn.ModuleList(self._inputs)
-        has_image = any(isinstance(one, Image) for one in self._inputs)
+        self.parts = [input_for(part, codec.stack, settings.normalize) for part in codec.parts]
+        self.inputs = nn.ModuleList(self.parts)
+        has_image = any(isinstance(one, Image) for one in self.parts)
         if not has_image and (settings.convolutions or settings.encoder in ("nature", "grid")):
             raise InputError(
                 "network.encoder and network.convolutions ask for convolutions, and the "
                 "observation has no image. Remove them, or set env.image_layout."
             )
-        self.body = (Own if settings.has_own_encoder else Towers)(self._inputs, settings)
+        self.body = (Own if settings.has_own_encoder else Towers)(self.parts, settings)
         self.width: int = self.body.width
         self.description: str = self.body.description
         self.multiplications: int = self.body.multiplications
         """In the convolutions, for one observation."""
 
     def forward(self, observation: Tensors) -> Tensor:
-        return self.body.forward([one.forward(observation[one.key]) for one in self._inputs])
+        return self.body.forward([one.forward(observation[one.key]) for one in self.parts])
 
     @torch.no_grad()
     def observe(self, observation: Tensors) -> None:
         """Updates the running normalisation."""
-        for one in self._inputs:
+        for one in self.parts:
             one.observe(observation[one.key])
+
+    def plain_convolutions(self) -> list[nn.Conv2d]:
+        """Those of an observation that is one image, unless the encoder is the user's."""
+        if isinstance(self.body, Own) or len(self.parts) > 1:
+            return []
+        return [one for one in self.body.modules() if isinstance(one, nn.Conv2d)]
 
 
 class Towers(nn.Module):

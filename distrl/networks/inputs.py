@@ -22,7 +22,7 @@ class Input(nn.Module):
 
     def __init__(self, part: Part) -> None:
         super().__init__()
-        self.key = part.key
+        self.part, self.key = part, part.key
 
     def observe(self, values: Tensor) -> None:
         """Learns what it needs from a batch."""
@@ -104,13 +104,12 @@ class Image(Input):
     def __init__(self, part: Part, stack: int) -> None:
         super().__init__(part)
         self.shape = (stack * part.shape[0], *part.shape[1:])
-        self._scale = part.scale
 
     def forward(self, values: Tensor) -> Tensor:
         # Reordering is quicker while the values are bytes.
         ordered = values.flatten(1, 2).contiguous(memory_format=torch.channels_last)
         image = ordered.to(torch.float32, copy=True)
-        return image if math.isclose(self._scale, 1) else image.mul_(self._scale)
+        return image if math.isclose(self.part.scale, 1) else image.mul_(self.part.scale)
 
 
 class NormalizedGrid(Image):

@@ -4,12 +4,18 @@
 Nothing here reads a value back from the device.
 """
 
+import math
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from distrl.arrays import State
 from distrl.config.settings import LearnerSettings
 from distrl.networks.flat import Flat, views
+
+MEAN_DECAY = 0.9
+"""Adam's β₁."""
 
 
 class Optimizer:
@@ -31,6 +37,7 @@ class Optimizer:
         }
         self.gradient_norm = flat.values.new_zeros(())
         """Of the latest step, before clipping."""
+        self._compiled_adam = self._bind_adam() if self._adam and flat.values.is_cpu else None
 
     def backward(self, loss: Tensor, add: bool = False) -> None:
         """Sets `gradient` by autograd, or adds to it."""
@@ -41,6 +48,9 @@ class Optimizer:
 
     def step(self, lr: float) -> None:
         """Descends `gradient`."""
+        if self._compiled_adam is not None:
+            self._compiled_adam(lr)
+            return
         self.gradient_norm = self.gradient.dot(self.gradient).sqrt_()
         limit = self._settings.max_grad_norm
         excess = (self.gradient_norm / limit).clamp_(min=1.0) if limit else None
@@ -63,6 +73,24 @@ class Optimizer:
         for name, tensor in self._state.items():
             tensor.copy_(torch.tensor(state[name]))
 
+    def _bind_adam(self) -> Callable[[float], None]:
+        """The whole of `step` in one call."""
+        from distrl.networks.fused.kernels import adam
+
+        state, settings, epsilon = self._state, self._settings, self._settings.epsilon
+        values, gradient = self._flat.trained.numpy(), self.gradient.numpy()
+        mean, square = state["mean"].numpy(), state["mean_square"].numpy()
+        steps, norm = state["steps"].numpy(), self.gradient_norm.numpy()
+        decays, limit = (MEAN_DECAY, float(self.square_decay)), settings.max_grad_norm or math.inf
+
+        def step(lr: float) -> None:
+            steps[()] = count = float(steps) + 1
+            norm[()] = adam(
+                values, gradient, mean, square, count, float(lr), decays, epsilon, limit
+            )
+
+        return step
+
     def _adam_step(self, lr: float, excess: Tensor | None) -> None:
         torch._fused_adam_(
             [self._flat.trained],
@@ -72,7 +100,7 @@ class Optimizer:
             [],
             [self._state["steps"]],
             lr=lr,
-            beta1=0.9,
+            beta1=MEAN_DECAY,
             beta2=self.square_decay,
             weight_decay=0.0,
             eps=self._settings.epsilon,

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
 
 import lz4.block
 import numpy as np
@@ -63,12 +62,27 @@ class PackedSelection:
         return frames.reshape(*self.block.shape, *self.blocks.frame_shape)
 
     def unpack_into(self, frames: Array, rows: Array) -> None:
-        """`rows` says where in `frames` each one goes. Each block is opened once."""
-        order = self.block.argsort(axis=None)
-        edges = self.block.ravel()[order].searchsorted(np.arange(len(self.blocks.bounds)))
-        positions, rows = self.position.ravel()[order], rows.ravel()[order]
-        for block, (start, end) in enumerate(pairwise(edges.tolist())):
-            frames[rows[start:end]] = self.blocks.open(block)[positions[start:end]]
+        """`rows` says where in `frames` each one goes. Each block is opened once.
+
+        Neighbours in a block that are neighbours in `frames`, as a stack's are, move as one run.
+        """
+        order = self.block.argsort(axis=None, kind="stable")
+        block, source, place = (
+            one.ravel()[order].astype(int) for one in (self.block, self.position, rows)
+        )
+        goes_on = (np.diff(block) == 0) & (np.diff(source) == 1) & (np.diff(place) == 1)
+        starts, size = np.append(0, np.flatnonzero(~goes_on) + 1), frames[0].nbytes
+        lengths = np.diff(starts, append=len(order))
+        runs = np.stack(
+            [block[starts], source[starts] * size, place[starts] * size, lengths * size]
+        )
+        data, bounds = self.blocks.data.data, self.blocks.bounds.tolist()
+        out, opened, raw = frames.view(np.uint8).data.cast("B"), -1, memoryview(b"")
+        for number, start, to, length in runs.T.tolist():
+            if number != opened:
+                packed = data[bounds[number] : bounds[number + 1]]
+                opened, raw = number, memoryview(lz4.block.decompress(packed))
+            out[to : to + length] = raw[start : start + length]
 
 
 def frames_per_block(shape: tuple[int, ...], dtype: str) -> int:

@@ -50,3 +50,13 @@ def test_rmsprops_epsilon_goes_inside_the_root_if_asked(inside, root):
     optimizer.gradient[0] = 3
     optimizer.step(1.0)
     assert before - flat.values[0].item() == pytest.approx(3 / root)
+
+
+def test_the_moments_of_a_dead_unit_never_become_subnormal():
+    optimizer = Optimizer(Flat(nn.Linear(1, 1)), LearnerSettings(square_decay=0.9))
+    optimizer.gradient[0] = 1
+    for _ in range(900):
+        optimizer.step(0.1)
+        optimizer.gradient[0] = 0
+    state = optimizer.state_dict()
+    assert (state["steps"], state["mean"][0], state["mean_square"][0]) == (900, 0, 0)

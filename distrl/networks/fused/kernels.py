@@ -1,0 +1,153 @@
+"""Compiled passes over arrays. Each does in one sweep what would be several calls to torch."""
+
+import numba
+import numpy as np
+
+from distrl.arrays import Array
+
+LAYER_NORM_EPSILON = 1e-5
+NEGLIGIBLE = 1e-30
+"""A moment below this counts as zero. That of a unit which never fires would decay into the
+subnormal numbers, on which a CPU is many times slower."""
+
+# Sums may be reordered, so that they vectorise. NaN still spreads, so that it is noticed.
+_kernel = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+
+
+@_kernel
+def standardize(values: Array, mean: Array, deviation: Array, clip: float, out: Array) -> None:
+    bound = np.float32(clip)
+    for i in range(len(values)):
+        for j in range(len(mean)):
+            value = (values[i, j] - mean[j]) / deviation[j]
+            out[i, j] = bound if value > bound else -bound if value < -bound else value
+
+
+@_kernel
+def interleave(planes: Array, channels: tuple[int, ...], scale: float, out: Array) -> None:
+    """Scales bytes [B, channels, pixels] into the bits of floats [B, pixels × channels].
+
+    `out` holds unsigned integers, since NumPy has no bf16: that is the upper half of a float32.
+    A tuple's length is known to the compiler, which can then shuffle whole vectors.
+    """
+    dropped, factor = np.uint32(32 - 8 * out.itemsize), np.float32(scale)
+    half = np.uint32((1 << dropped) >> 1)
+    for i in range(len(planes)):
+        image, cells = planes[i], out[i]
+        for pixel in range(image.shape[1]):
+            for channel in range(len(channels)):
+                bits = np.float32(np.float32(image[channel, pixel]) * factor).view(np.uint32)
+                cells[pixel * len(channels) + channel] = np.uint32(bits + half) >> dropped
+
+
+@_kernel
+def bias_relu(sums: Array, bias: Array) -> None:
+    for row in sums:
+        for j in range(len(row)):
+            total = row[j] + bias[j]
+            row[j] = np.float32(0) if total < 0 else total
+
+
+@_kernel
+def bias_relu_back(slope: Array, active: Array, bias_slope: Array) -> None:
+    """Turns the slope of the layer's output into that of its sums, in place."""
+    bias_slope[:] = 0
+    for i in range(len(slope)):
+        row, on = slope[i], active[i]
+        for j in range(len(row)):
+            passed = row[j] * np.float32(on[j] > 0)
+            row[j] = passed
+            bias_slope[j] += passed
+
+
+@_kernel
+def norm_relu(
+    sums: Array, active: Array, scales: Array, bias: Array, gain: Array, shift: Array
+) -> None:
+    """Normalises `sums` in place, and fills `active` and each row's 1 / deviation."""
+    share = np.float32(1 / sums.shape[1])
+    for i in range(len(sums)):
+        row, out = sums[i], active[i]
+        total = squares = np.float32(0)
+        for j in range(len(row)):
+            row[j] += bias[j]
+            total += row[j]
+        mean = total * share
+        for j in range(len(row)):
+            squares += (row[j] - mean) * (row[j] - mean)
+        scale = scales[i] = np.float32(1) / np.sqrt(
+            squares * share + np.float32(LAYER_NORM_EPSILON)
+        )
+        for j in range(len(row)):
+            row[j] = (row[j] - mean) * scale
+        for j in range(len(row)):
+            value = row[j] * gain[j] + shift[j]
+            out[j] = np.float32(0) if value < 0 else value
+
+
+@_kernel
+def norm_relu_back(
+    slope: Array,
+    active: Array,
+    normalised: Array,
+    scales: Array,
+    gain: Array,
+    bias_slope: Array,
+    gain_slope: Array,
+    shift_slope: Array,
+) -> None:
+    """As `bias_relu_back`."""
+    width = slope.shape[1]
+    share = np.float32(1 / width)
+    bias_slope[:], gain_slope[:], shift_slope[:] = 0, 0, 0
+    for i in range(len(slope)):
+        row, on, normal = slope[i], active[i], normalised[i]
+        for j in range(width):
+            row[j] *= np.float32(on[j] > 0)
+        for j in range(width):
+            shift_slope[j] += row[j]
+            gain_slope[j] += row[j] * normal[j]
+        total = along = np.float32(0)
+        for j in range(width):
+            total += row[j] * gain[j]
+            along += row[j] * gain[j] * normal[j]
+        mean, along, scale = total * share, along * share, scales[i]
+        for j in range(width):
+            row[j] = (row[j] * gain[j] - mean - normal[j] * along) * scale
+        for j in range(width):
+            bias_slope[j] += row[j]
+
+
+@_kernel
+def adam(
+    values: Array,
+    gradient: Array,
+    mean: Array,
+    mean_square: Array,
+    steps: float,
+    lr: float,
+    decays: tuple[float, float],
+    epsilon: float,
+    max_norm: float,
+) -> float:
+    """One step on the clipped gradient. Returns its norm before clipping."""
+    squares = np.float32(0)
+    for i in range(len(gradient)):
+        squares += gradient[i] * gradient[i]
+    norm = np.sqrt(squares)
+    scale = np.float32(max_norm / norm if norm > max_norm else 1.0)
+    keep, keep_square = np.float32(decays[0]), np.float32(decays[1])
+    take, take_square = np.float32(1 - decays[0]), np.float32(1 - decays[1])
+    # Both corrections for the moments' start at zero are folded into these two.
+    correction = np.sqrt(1 - decays[1] ** steps)
+    rate = np.float32(lr * correction / (1 - decays[0] ** steps))
+    floor = np.float32(epsilon * correction)
+    zero, negligible = np.float32(0), np.float32(NEGLIGIBLE)
+    for i in range(len(values)):
+        clipped = gradient[i] * scale
+        first = keep * mean[i] + take * clipped
+        second = keep_square * mean_square[i] + take_square * clipped * clipped
+        mean[i] = zero if abs(first) < negligible else first
+        mean_square[i] = zero if second < negligible else second
+        values[i] -= rate * first / (np.sqrt(second) + floor)
+    return float(norm)

@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+
+from distrl.config.settings import LearnerSettings, NetworkSettings
+from distrl.envs.codec import Choices, Codec, Part
+from distrl.networks.flat import Flat
+from distrl.networks.fused.passes import FusedNetwork
+from distrl.networks.network import Network
+from distrl.networks.optimizer import Optimizer
+
+BATCH = 24
+VECTOR = Part(("where",), "vector", (5,), "float32")
+CATEGORY = Part(("kind",), "category", (1,), "int64", sizes=(3,))
+PICTURE = Part(("screen",), "image", (37, 40), "uint8", scale=1 / 255)
+GRID = Part(("board",), "image", (6, 7), "uint8")
+TOWER = {"convolutions": [(8, 5, 3), (6, 3, 2)]}
+
+PLAIN = {
+    "vector": ([VECTOR], {"hidden": [128, 96]}),
+    "raw vector": ([VECTOR], {"normalize": False, "layer_norm": False}),
+    "linear": ([VECTOR], {"hidden": []}),
+    "several parts": ([VECTOR, CATEGORY], {}),
+    "picture": ([PICTURE], TOWER),
+    "picture alone": ([PICTURE], TOWER | {"hidden": []}),
+    "grid": ([GRID], {}),
+    "flat grid": ([GRID], {"encoder": "flat"}),
+}
+
+
+def make(parts, settings):
+    torch.manual_seed(0)
+    codec = Codec(tuple(parts), Choices((), "int64", (0,), (3,)), 4)
+    return Network(codec, NetworkSettings(**settings), outputs=3)
+
+
+def draw(parts):
+    def values(part):
+        shape = (BATCH, 4, *part.shape)
+        if part.kind == "vector":
+            return 3 + 2 * torch.randn(shape)
+        return torch.randint(3 if part.sizes else 256, shape, dtype=getattr(torch, part.dtype))
+
+    return {part.key: values(part) for part in parts}
+
+
+def distance(found, expected):
+    return float((torch.as_tensor(found) - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize(
+    ("bf16", "outputs_off", "slopes_off"), [(False, 1e-5, 1e-4), (True, 0.02, 0.2)]
+)
+@pytest.mark.parametrize("case", PLAIN)
+def test_the_passes_agree_with_autograd_in_float32(case, bf16, outputs_off, slopes_off):
+    parts, settings = PLAIN[case]
+    network = make(parts, settings)
+    flat = Flat(network)
+    optimizer = Optimizer(flat, LearnerSettings())
+    network.bf16 = bf16
+    assert network.is_plain
+    fused = FusedNetwork(network, BATCH, optimizer.gradients)
+    network.bf16 = False
+    for _ in range(2):  # All that was bound must follow the weights and the normalisation.
+        flat.trained += 0.03 * torch.randn_like(flat.trained)
+        network.encoder.observe(draw(parts))
+        observation, slope = draw(parts), torch.randn(BATCH, 3)
+        outputs = network(observation)
+        expected = torch.autograd.grad(outputs, flat.parameters, slope)
+
+        fused.refresh()
+        fused.forward(draw(parts))
+        assert distance(fused.forward(observation), outputs.detach()) < outputs_off
+        fused.backward(slope.numpy())
+        assert max(map(distance, optimizer.gradients.values(), expected)) < slopes_off
+
+
+def test_bf16_really_rounds():
+    network, observation = make([PICTURE], TOWER), draw([PICTURE])
+    exact = network(observation).detach()
+    network.bf16 = True
+    assert distance(FusedNetwork(network, BATCH).forward(observation), exact) > 1e-4
+
+
+def test_an_outlier_is_clipped_and_a_nan_is_not_hidden():
+    network, observation = make([VECTOR], {}), draw([VECTOR])
+    observation["where"][0, 0, 0], observation["where"][1, 0, 0] = 1e9, np.nan
+    found = FusedNetwork(network, BATCH).forward(observation)
+    np.testing.assert_allclose(found, network(observation).detach(), atol=1e-5)
+    assert np.isnan(found).any(axis=1).nonzero()[0].tolist() == [1]
+
+
+def test_a_picture_beside_a_vector_is_left_to_autograd():
+    assert not make([PICTURE, VECTOR], TOWER).is_plain
