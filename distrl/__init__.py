@@ -39,6 +39,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("distrl")
     if name not in _HOMES:
         raise AttributeError(f"module 'distrl' has no attribute {name!r}")
     return getattr(importlib.import_module(f"distrl.{_HOMES[name]}"), name)

@@ -8,12 +8,13 @@ from distrl import agents, files
 from distrl.checkpoints.shelf import Checkpoint, Shelf
 from distrl.config.entries import Overrides, Source
 from distrl.config.reader import read_config
+from distrl.driver import starts
+from distrl.driver.recorder import Callback, Recorder
+from distrl.envs.catalog import EnvFactory
 from distrl.errors import InputError
 from distrl.plan import Plan, plan_for
-from distrl.policies.policy import EnvFactory
 from distrl.roles.coordinator import Coordinator
-from distrl.runs import directory, display, starts
-from distrl.runs.recorder import Callback, Recorder
+from distrl.runs import directory, display
 from distrl.runs.run import Run
 from distrl.runtime import signals
 from distrl.runtime.contract import Runner
@@ -117,7 +118,7 @@ def _resume(
 
 def _prepared(plan: Plan) -> AbstractContextManager[tuple[Plan, Runner]]:
     if plan.config.runtime == "ray":
-        from distrl.runtime.ray_runtime import prepared
+        from distrl.runtime.ray.runner import prepared
     else:
         from distrl.runtime.inline import prepared
     return prepared(plan)

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from distrl.driver.recorder import Recorder
+from distrl.driver.starts import latest_checkpoint
 from distrl.envs.records import Outcome
 from distrl.plan import make_plan
 from distrl.replay.writer import ChunkLayout, ChunkWriter
 from distrl.runs.display import Silent
-from distrl.runs.recorder import Recorder
-from distrl.runs.starts import latest_checkpoint
 from distrl.runtime.inline import Inline
 
 ROOT = Path(__file__).parent.parent

@@ -98,3 +98,12 @@ def test_the_estimate_of_memory_is_close_to_what_a_full_replay_takes(tmp_path):
     settings |= {"actors.sync_every_steps": "auto", "actors.envs_total": 16, "stop.steps": 30_000}
     taken = run_inline(tmp_path, settings, env).shards[0].status().nbytes
     assert make_plan("dqn", settings, env).replay_memory == pytest.approx(taken, rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("preset", "batch_size", "batches"),
+    [("dqn", 1024, 64), ("dqn", 128, 128), ("dqn", 8, 256), ("nec", 8, 64)],
+)
+def test_a_call_brings_more_batches_if_they_are_small(preset, batch_size, batches):
+    plan = make_plan(preset, {"env.id": "CartPole-v1", "learner.batch_size": batch_size})
+    assert plan.coordinator.pace.batches_per_call == batches

@@ -1,11 +1,14 @@
 """The algorithms. Nothing outside this package names one."""
 
-from distrl.agents.contract import Agent, Blueprint
+import torch
+
+from distrl.agents.contract import Agent, Blueprint, Model
 from distrl.agents.dqn import Dqn
 from distrl.agents.mfec import Mfec
 from distrl.agents.naf import Naf
 from distrl.agents.nec import Nec
 from distrl.agents.reinforce import Reinforce
+from distrl.arrays import Array
 from distrl.errors import InputError
 
 AGENTS: dict[str, type[Agent]] = {
@@ -16,6 +19,10 @@ AGENTS: dict[str, type[Agent]] = {
     "reinforce": Reinforce,
 }
 SETTINGS = {name: kind.Settings for name, kind in AGENTS.items()}
+
+
+class Misfit(Exception):
+    """Saved arrays are not those of this agent's model."""
 
 
 def build(blueprint: Blueprint, env_name: str = "the env", action_space: str = "") -> Agent:
@@ -29,3 +36,19 @@ def build(blueprint: Blueprint, env_name: str = "the env", action_space: str = "
             f"{name} needs {needs} action space, and {env_name} has {action_space}. {remedy}"
         )
     return AGENTS[name](blueprint)
+
+
+def blank_model(agent: Agent) -> Model:
+    """One whose first weights do not matter. Making it leaves the caller's random state alone."""
+    with torch.random.fork_rng(devices=[]):
+        return agent.model()
+
+
+def loaded_model(agent: Agent, arrays: dict[str, Array]) -> Model:
+    """Raises `Misfit` if the arrays do not fit."""
+    model = blank_model(agent)
+    try:
+        model.load_state_dict(arrays)
+    except (RuntimeError, LookupError, TypeError, ValueError) as error:
+        raise Misfit(error) from None
+    return model

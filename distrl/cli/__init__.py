@@ -3,9 +3,11 @@
 import gc
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+import distrl
 from distrl.cli import check, evaluate, export, presets, report, resume, scale, status, sweep, train
 from distrl.errors import DistrlError
 
@@ -27,6 +29,21 @@ app.command("scale")(scale.command)
 app.command("sweep")(sweep.command)
 app.command("report")(report.command)
 app.command("export")(export.command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"distrl {distrl.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -6,11 +6,12 @@ def command(
     config: ConfigArgument, overrides: OverridesArgument = None, json: JsonOption = False
 ) -> None:
     """Validate a config, try its env and print the plan, without Ray."""
-    from distrl import checking
+    from distrl.checking.findings import check
+    from distrl.checking.lines import in_words
 
     with shared.others_to_stderr():
-        findings = checking.check(config, overrides or ())
+        findings = check(config, overrides or ())
     if json:
         shared.print_json(findings)
     else:
-        shared.print_facts(checking.in_words(findings))
+        shared.print_facts(in_words(findings))

@@ -37,10 +37,10 @@ def command(
     if json:
         shared.print_json(dataclasses.asdict(result))
         return
-    from distrl.runs.wording import number
+    from distrl.runs.wording import counted, number
 
     print(
-        f"score {number(result.mean)} ± {number(result.std)} over {episodes} episodes "
+        f"score {number(result.mean)} ± {number(result.std)} over {counted(episodes, 'episode')} "
         f"(from {number(min(result.returns))} to {number(max(result.returns))}), "
         f"{number(sum(result.lengths) / episodes)} steps on average"
     )

@@ -14,6 +14,6 @@ def command(
 
     before = scaling.request(run, count)
     had = before["actors_wanted"]
-    print(f"The run goes from {had} to {count} actor{'s' * (count != 1)}.")
+    print(f"The run goes from {had} to {wording.counted(count, 'actor')}.")
     if count > had and before["bottleneck"] in ("learner", "replay"):
         print(f"Its bottleneck is {wording.bottleneck(before)}.")

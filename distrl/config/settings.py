@@ -183,8 +183,8 @@ class LearnerSettings(Section):
     batch_size: Count = 256
     """Transitions in an update."""
     batches_per_call: Count | Auto = "auto"
-    """The most batches fetched at once, and so the most updates between broadcasts. `auto` is 64,
-    or fewer if they are large."""
+    """The most batches fetched at once, and so the most updates between broadcasts. `auto` is 64;
+    up to 256 if they are small, and fewer if their observations are large."""
     optimizer: Literal["adam", "rmsprop"] = "adam"
     """The optimiser."""
     lr: Schedule = 1e-3

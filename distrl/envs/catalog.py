@@ -5,7 +5,7 @@ import dataclasses
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from distrl import usercode
 from distrl.errors import InputError, did_you_mean
 
-Factory = Callable[..., Any]
+EnvFactory = Callable[..., gym.Env[Any, Any]]
 
 _FAMILIES = (
     # What an id contains, the module that registers such ids, and the package that has it.
@@ -28,7 +28,7 @@ _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
 """Gymnasium's own families that need more than it installs, by their folder."""
 
 
-def find(name: str) -> EnvSpec | Factory:
+def find(name: str) -> EnvSpec | EnvFactory:
     """The registered env or the callable that `name` gives. Imports what it names."""
     if ":" not in name and not name.endswith(".py"):
         return _registered(name)
@@ -41,7 +41,7 @@ def find(name: str) -> EnvSpec | Factory:
     return usercode.load_callable(name, "env.id")
 
 
-def name_of(factory: Factory) -> str | None:
+def name_of(factory: EnvFactory) -> str | None:
     """An `env.id` by which another process could import `factory`, if there is one."""
     module = sys.modules.get(getattr(factory, "__module__", ""))
     attribute = getattr(factory, "__qualname__", "")
@@ -55,24 +55,25 @@ def name_of(factory: Factory) -> str | None:
     return f"{module.__name__ if installed else file}:{attribute}"
 
 
-def parameters(maker: EnvSpec | Factory) -> set[str]:
+def parameters(maker: EnvSpec | EnvFactory) -> set[str]:
     """The names of the arguments that an env's class or factory declares."""
-    entry: Any = maker.entry_point if isinstance(maker, EnvSpec) else maker
-    try:
-        return set(inspect.signature(_load(entry)).parameters)
-    except (TypeError, ValueError):
-        return set()
+    return set(_declared(maker) or ())
 
 
-def takes(maker: EnvSpec | Factory, argument: str) -> bool:
+def takes(maker: EnvSpec | EnvFactory, argument: str) -> bool:
     """False only if it surely does not."""
-    entry: Any = maker.entry_point if isinstance(maker, EnvSpec) else maker
-    try:
-        signature = inspect.signature(_load(entry))
-    except (TypeError, ValueError):
+    if (declared := _declared(maker)) is None:
         return True
-    kinds = (parameter.kind for parameter in signature.parameters.values())
-    return argument in signature.parameters or inspect.Parameter.VAR_KEYWORD in kinds
+    return argument in declared or any(one.kind is one.VAR_KEYWORD for one in declared.values())
+
+
+def _declared(maker: EnvSpec | EnvFactory) -> Mapping[str, inspect.Parameter] | None:
+    try:
+        return inspect.signature(
+            _load(maker.entry_point if isinstance(maker, EnvSpec) else maker)
+        ).parameters
+    except (TypeError, ValueError):
+        return None
 
 
 def _load(entry: Any) -> Any:

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from distrl import usercode
 from distrl.config.settings import EnvSettings
 from distrl.envs import atari, catalog
-from distrl.envs.catalog import Factory
+from distrl.envs.catalog import EnvFactory
 from distrl.envs.images import PrepareImages
 from distrl.errors import InputError, did_you_mean
 
@@ -25,7 +25,7 @@ PORTING = (
 class EnvSource:
     """The env's settings, with `auto` decided, and what makes it. It travels to every process."""
 
-    def __init__(self, settings: EnvSettings, factory: Factory | None = None) -> None:
+    def __init__(self, settings: EnvSettings, factory: EnvFactory | None = None) -> None:
         if factory is not None and not callable(factory):
             raise InputError(
                 "env= takes a class or a function that makes an env, since each actor makes its "
@@ -163,12 +163,12 @@ def names_code(settings: EnvSettings) -> list[str]:
     return named
 
 
-def _wrapper(name: str) -> Factory:
+def _wrapper(name: str) -> EnvFactory:
     if not name.isidentifier():
         return usercode.load_callable(name, "env.wrappers")
     known = [known for known in gym.wrappers.__all__ if known[0].isupper()]
     if name not in known:
         hint = did_you_mean(name, known) or " For your own, give file.py:Class."
         raise InputError(f"env.wrappers: {name} is not in gymnasium.wrappers.{hint}")
-    found: Factory = getattr(gym.wrappers, name)
+    found: EnvFactory = getattr(gym.wrappers, name)
     return found

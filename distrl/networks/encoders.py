@@ -47,10 +47,12 @@ class Encoder(nn.Module):
         for one in self.parts:
             one.observe(observation[one.key])
 
-    def plain_convolutions(self) -> list[nn.Conv2d]:
-        """Those of an observation that is one image, unless the encoder is the user's."""
-        if isinstance(self.body, Own) or len(self.parts) > 1:
-            return []
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is not the user's, and has convolutions only if they are all that it has."""
+        return isinstance(self.body, Towers) and (len(self.parts) == 1 or not self.convolutions())
+
+    def convolutions(self) -> list[nn.Conv2d]:
         return [one for one in self.body.modules() if isinstance(one, nn.Conv2d)]
 
 

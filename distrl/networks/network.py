@@ -53,10 +53,8 @@ class Network(nn.Module):
     @property
     def is_plain(self) -> bool:
         """Whether all that it learns is one chain of layers, on the CPU."""
-        encoder = self.encoder
-        chain = isinstance(self.head, nn.Linear) and not self._dense
-        plain_encoder = bool(encoder.plain_convolutions()) or not list(encoder.parameters())
-        return chain and plain_encoder and next(self.parameters()).is_cpu
+        chain = isinstance(self.head, nn.Linear) and not self._dense and self.encoder.is_plain
+        return chain and next(self.parameters()).is_cpu
 
     def plain_layers(self) -> list[Layer]:
         assert isinstance(self.head, nn.Linear)

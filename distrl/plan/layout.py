@@ -30,22 +30,30 @@ from distrl.roles.pace import StreamPlan
 ACTORS_PER_SHARD = 64
 CALL_BYTES = 2**24
 """The most that the observations of one sample call should take, unpacked."""
+CALL_SAMPLES, USUAL_BATCHES, MOST_BATCHES = 2**14, 64, 256
 SMALLEST_PACKED_IMAGE = 1024
 """Bytes. Smaller images cost more to unpack than they cost to keep."""
 
 
 def make_plan(
-    source: Source, overrides: Overrides = (), env: catalog.Factory | None = None
+    source: Source, overrides: Overrides = (), env: catalog.EnvFactory | None = None
 ) -> Plan:
     return plan_for(read_config(source, overrides, agents.SETTINGS), env)
 
 
-def plan_for(config: Config, env: catalog.Factory | None = None) -> Plan:
-    """Raises `InputError` for whatever would stop the run and can be known without starting it."""
+def plan_for(
+    config: Config, env: catalog.EnvFactory | None = None, cores: int | None = None
+) -> Plan:
+    """Raises `InputError` for whatever would stop the run and can be known without starting it.
+
+    `cores` is the run's share of this machine, if that is not all of it.
+    """
     if env is not None:
         named = config.env.model_copy(update={"id": catalog.name_of(env)})
         config = config.model_copy(update={"env": named})
-    hardware = Hardware(machine.cores(), torch.cuda.device_count(), bool(config.cluster_address))
+    hardware = Hardware(
+        cores or machine.cores(), torch.cuda.device_count(), bool(config.cluster_address)
+    )
     _device(config, hardware)
     with interrupting(config.step_timeout) as stopwatch:
         found = probe(EnvSource(config.env, env), config.seed, stopwatch)
@@ -53,8 +61,7 @@ def plan_for(config: Config, env: catalog.Factory | None = None) -> Plan:
     codec = recipe.codec
     blueprint = Blueprint(config.agent, config.network, codec)
     agent = agents.build(blueprint, recipe.source.name, found.action_space)
-    with torch.random.fork_rng(devices=[]):
-        footprint = agent.model().footprint()
+    footprint = agents.blank_model(agent).footprint()
     found = dataclasses.replace(found, recipe=recipe)
     return _lay_out(config, hardware, found, agent, footprint)
 
@@ -161,10 +168,17 @@ def _stream_plan(config: Config, agent: Agent, actors: int, envs_each: int) -> S
         turn_steps = 1 if config.env.exclusive else turn_steps
     batches = config.learner.batches_per_call
     if batches == "auto":
-        batches = max(1, min(64, CALL_BYTES // batch_bytes(codec, config.learner.batch_size)))
+        batches = _batches_per_call(agent, config.learner.batch_size)
     if shards == "auto":
         shards = math.ceil(actors / ACTORS_PER_SHARD)
     return StreamPlan(config.replay, shards, turn_steps, config.learner.batch_size, batches)
+
+
+def _batches_per_call(agent: Agent, batch_size: int) -> int:
+    """Small batches are quickly learned, so a call brings more; unless episodes wait meanwhile."""
+    wanted = max(USUAL_BATCHES, 0 if agent.diet.queue else CALL_SAMPLES // batch_size)
+    fitting = CALL_BYTES // batch_bytes(agent.blueprint.codec, batch_size)
+    return max(1, min(wanted, MOST_BATCHES, fitting))
 
 
 def _device(config: Config, hardware: Hardware) -> str:

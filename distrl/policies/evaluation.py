@@ -11,10 +11,11 @@ import numpy as np
 
 from distrl import seeds
 from distrl.envs.batch import EnvBatch, EnvRecipe
+from distrl.envs.catalog import EnvFactory
 from distrl.envs.probe import probe
 from distrl.errors import InputError, warn
 from distrl.networks.devices import torch_state
-from distrl.policies.policy import EnvFactory, Policy, load_policy
+from distrl.policies.policy import Policy, load_policy
 from distrl.policies.storage import Place
 from distrl.policies.video import Film, Filmed, filming
 from distrl.roles.evaluator import play

@@ -1,22 +1,19 @@
 """A trained policy: loading it, and acting."""
 
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
 
 from distrl import agents
 from distrl.agents.contract import Agent, Blueprint, Model
 from distrl.arrays import MASK, Array, Observation
 from distrl.config.settings import EnvSettings, NetworkSettings
+from distrl.envs.catalog import EnvFactory
 from distrl.envs.codec import Codec
 from distrl.envs.source import EnvSource, names_code
 from distrl.errors import InputError
 from distrl.policies.storage import Place, read_policy
-
-EnvFactory = Callable[..., gym.Env[Any, Any]]
 
 
 class Policy:
@@ -103,11 +100,9 @@ def load_policy(
     if blueprint.network.has_own_encoder and not trusted:
         raise _untrusted([blueprint.network.encoder])
     agent = agents.build(blueprint)
-    with torch.random.fork_rng(devices=[]):
-        model = agent.model()
     try:
-        model.load_state_dict(arrays)
-    except (RuntimeError, LookupError, TypeError, ValueError) as error:
+        model = agents.loaded_model(agent, arrays)
+    except agents.Misfit as error:
         raise InputError(f"the weights in {file} do not fit its network: {error}") from None
     return Policy(agent, model, env_settings, env, trusted)
 

@@ -5,10 +5,10 @@ never adjusted by a difference, so no error builds up. Batches go level by level
 cache misses of different items overlap.
 """
 
-import numba
 import numpy as np
 
 from distrl.arrays import Array
+from distrl.compiled import compiled
 
 WIDTH = 8
 
@@ -35,11 +35,10 @@ class SumTree:
 
     def find(self, targets: Array) -> Array:
         """The slot in which each cumulative weight falls; never one of weight zero."""
-        slots: Array = _find(self._nodes, self._starts, np.array(targets, np.float64))
-        return slots
+        return _find(self._nodes, self._starts, np.array(targets, np.float64))
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _set(nodes: Array, starts: Array, slots: Array, weights: Array) -> None:
     for item in range(len(slots)):
         nodes[starts[-1] + slots[item]] = weights[item]
@@ -55,7 +54,7 @@ def _set(nodes: Array, starts: Array, slots: Array, weights: Array) -> None:
             slots[item] = parent
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _find(nodes: Array, starts: Array, targets: Array) -> Array:
     slots = np.zeros(len(targets), np.int64)
     sums = np.zeros(WIDTH)

@@ -15,7 +15,8 @@ from distrl.config.values import value_at
 from distrl.networks.devices import Transfer
 from distrl.networks.encoders import Tensors
 from distrl.replay.episodes import Episodes
-from distrl.replay.samples import Batches, Mixer, PriorityUpdate, Sample, ShardStatus
+from distrl.replay.mixer import Batches, Mixer
+from distrl.replay.samples import PriorityUpdate, Sample, ShardStatus
 from distrl.roles.messages import Lesson
 
 Draw = Callable[[list[int], list[list[PriorityUpdate]]], list[Sample]]

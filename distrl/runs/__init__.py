@@ -1,1 +1,1 @@
-"""The run directory, its metrics, and showing progress."""
+"""The run directory, its metrics and its log, and showing how a run stands."""

@@ -34,6 +34,10 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def facts(summary: Summary) -> dict[str, str]:
     """Labelled lines about a run."""
     progress = (

@@ -6,8 +6,8 @@ It is entered before the run directory is made, so that a wrong address leaves n
 from collections.abc import Callable
 
 from distrl.checkpoints.shelf import Checkpoint
+from distrl.driver.recorder import Recorder
 from distrl.plan import Plan
-from distrl.runs.recorder import Recorder
 
 TakeStart = Callable[[], Checkpoint]
 """Hands the first checkpoint over, once, so that it is freed when it has been used."""

@@ -9,6 +9,8 @@ from typing import Any
 
 from distrl.arrays import Array
 from distrl.checkpoints.shelf import Checkpoint
+from distrl.driver.recorder import Process, Recorder
+from distrl.driver.saver import Saver
 from distrl.envs.watchdog import Stopwatch
 from distrl.errors import DistrlError
 from distrl.networks.devices import torch_state
@@ -23,8 +25,6 @@ from distrl.roles.learner import Learner
 from distrl.roles.messages import Evaluation, Lesson, Stop, Turn
 from distrl.roles.weights import LocalStore
 from distrl.runs import scaling
-from distrl.runs.recorder import Process, Recorder
-from distrl.runs.saver import Saver
 from distrl.runtime.contract import Runner, TakeStart
 
 

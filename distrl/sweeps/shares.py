@@ -3,14 +3,13 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from unittest import mock
 
 import torch
 
 from distrl import machine
+from distrl.driver.starts import first_checkpoint
 from distrl.errors import InputError, UserCodeError
 from distrl.plan import Plan, plan_for
-from distrl.runs.starts import first_checkpoint
 from distrl.sweeps.grid import Job, Variant
 
 DRIVER_BYTES = 400 * 2**20
@@ -36,8 +35,7 @@ def share_out(jobs: list[Job], wanted: int | None, say: Callable[[str], None]) -
         if (wanted or 1) > 1:
             raise InputError("env.exclusive allows one env, and so one run at a time. Drop --jobs.")
         slots = 1
-    with mock.patch.dict(os.environ, Shares(slots, max(1, cores // slots), []).environment(0)):
-        plans = [plan for variant in variants if (plan := _plan(variant))]
+    plans = [plan for variant in variants if (plan := _plan(variant, max(1, cores // slots)))]
     each = DRIVER_BYTES + max((plan.local_memory for plan in plans), default=0)
     if (fitting := max(1, machine.free_memory() // each)) < slots:
         size = machine.describe_bytes(each)
@@ -56,9 +54,10 @@ def _cores_needed(variant: Variant) -> int:
     return 1 + (1 if config.actors.count == "auto" else config.actors.count)
 
 
-def _plan(variant: Variant) -> Plan | None:
+def _plan(variant: Variant, cores: int) -> Plan | None:
     try:
-        plan = plan_for(variant.config.model_copy(update={"run_dir": str(variant.folder)}))
+        config = variant.config.model_copy(update={"run_dir": str(variant.folder)})
+        plan = plan_for(config, cores=cores)
         first_checkpoint(plan)
     except UserCodeError:
         return None  # Its runs will fail with the traceback, and the others go on.

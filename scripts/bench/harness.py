@@ -37,9 +37,9 @@ def peer_python(name: str) -> Path:
     return venv / "bin/python"
 
 
-def last_json(*command: object, env: dict[str, str] | None = None) -> Any:
-    """Runs a command, and reads its last line."""
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=env)
+def last_json(*command: object, **options: Any) -> Any:
+    """Runs a command, and reads its last line. The options are those of `subprocess.run`."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])

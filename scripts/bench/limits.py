@@ -30,12 +30,12 @@ from distrl.roles.actor import Actor
 from distrl.roles.feed import Feed
 from distrl.roles.messages import Lesson, LessonReport, Turn, TurnReport
 from distrl.roles.weights import Follower, LocalStore, Weights
-from distrl.runtime import ray_start
-from distrl.runtime.arrival import Arrival
+from distrl.runtime.ray import startup
+from distrl.runtime.ray.arrival import Arrival
 
-ray = ray_start.import_ray()
-from distrl.runtime.ray_links import ObjectStore  # noqa: E402
-from distrl.runtime.ray_services import CoordinatorProcess, Orders, ShardProcess  # noqa: E402
+ray = startup.import_ray()
+from distrl.runtime.ray.links import ObjectStore  # noqa: E402
+from distrl.runtime.ray.services import CoordinatorProcess, Orders, ShardProcess  # noqa: E402
 
 SETTINGS = {"env.id": "MsPacmanNoFrameskip-v4", "actors.count": 1, "actors.envs_each": 1}
 SETTINGS |= {"replay.capacity": 200_000, "eval.every_steps": None}
@@ -162,7 +162,7 @@ def main() -> None:
     torch.set_num_threads(1)
     plan = make_plan("apex-atari", SETTINGS)
     print("| part | a CPU second | range |\n|---|---|---|")
-    with ray_start.private_ray(2, None, 2**30), tempfile.TemporaryDirectory() as folder:
+    with startup.private_ray(2, None, 2**30), tempfile.TemporaryDirectory() as folder:
         sizes = replay(plan, Path(folder)) | {"the weights": plan.footprint.nbytes}
         broadcast(plan)
         for actors in (360, 3600):

@@ -17,10 +17,10 @@ from distrl.agents.dictionary.keeper import Keeper, Visits
 from distrl.agents.dictionary.table import Dictionary
 from distrl.agents.mfec import MfecSettings, highest_return, match_or_mean
 from distrl.roles.weights import Follower, Weights
-from distrl.runtime import ray_start
+from distrl.runtime.ray import startup
 
-ray = ray_start.import_ray()
-from distrl.runtime.ray_links import ObjectStore  # noqa: E402
+ray = startup.import_ray()
+from distrl.runtime.ray.links import ObjectStore  # noqa: E402
 
 WRITE, WRITES = 512, 36
 SETTINGS = MfecSettings(name="mfec")
@@ -70,5 +70,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     frame_keys = frames.keys(arguments.keys + (WRITES + 2) * WRITE)
     print("| keys | readers | memory, MiB | first sent, MiB | then, for 512 new keys |")
-    with ray_start.private_ray(arguments.readers, None, 2**31):
+    with startup.private_ray(arguments.readers, None, 2**31):
         print(measure(frame_keys, arguments.keys, arguments.readers))

@@ -8,7 +8,18 @@ import sys
 import tempfile
 from functools import partial
 
+import numpy as np
+import pyarrow.parquet as pq
 from harness import HERE, compare, distrl, isolated, last_json, peer_python
+
+
+def updates_per_second(run: str) -> float:
+    """From the report of the first updates on: the others, too, are timed after their first."""
+    speeds = pq.read_table(f"{run}/metrics", filters=[("name", "=", "speed/updates_per_second")])
+    seconds, rates = speeds["seconds"].to_numpy(), speeds["value"].to_numpy()
+    first, last = np.flatnonzero(rates)[[0, -1]]
+    spans = np.diff(seconds[first : last + 1])
+    return float(np.average(rates[first + 1 : last + 1], weights=spans))
 
 
 def main() -> None:
@@ -26,15 +37,13 @@ def main() -> None:
     def ours() -> float:
         with tempfile.TemporaryDirectory() as folder:
             distrl("train", *config, f"run_dir={folder}", f"stop.seconds={seconds}")
-            summary = distrl("status", folder, "--json")
-        # Actors run a little ahead of the learner, so the rate is the one that it has paid for.
-        paid = summary["updates_per_second"] / plan["updates_per_step"]
-        return min(paid, summary["steps_per_second"])
+            # Actors run a little ahead of the learner, so the rate is the one that it has paid for.
+            return updates_per_second(folder) / plan["updates_per_step"]
 
     def bare() -> float:
         threads = f"learner.threads={plan['processes']['learner_threads']}"
         rate = last_json(
-            sys.executable, HERE / "learner.py", *config, threads, "--seconds", seconds / 4
+            sys.executable, HERE / "learner.py", *config, threads, "--seconds", seconds / 2
         )
         return rate / plan["updates_per_step"]
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from distrl.checkpoints.archive import Archive, Holding, ShardGone
 from distrl.checkpoints.shelf import Checkpoint
+from distrl.driver.recorder import Recorder
+from distrl.driver.saver import MOST_UNSAVED_BYTES, Saver
 from distrl.plan import make_plan
 from distrl.replay.chunk import ReturnRule
 from distrl.replay.samples import ShardStatus
@@ -15,8 +17,6 @@ from distrl.roles.coordinator import Coordinator
 from distrl.roles.messages import LessonReport
 from distrl.roles.weights import Weights
 from distrl.runs.display import Silent
-from distrl.runs.recorder import Recorder
-from distrl.runs.saver import MOST_UNSAVED_BYTES, Saver
 from tests.support import QUICK, chunk_of
 
 

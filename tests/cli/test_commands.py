@@ -1,13 +1,15 @@
 import json
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
+import distrl
 from distrl import cli
 from distrl.config import presets
-from tests.support import QUICK, TINY, distrl_command, words
+from tests.support import QUICK, ROOT, TINY, distrl_command, words
 
 
 @pytest.fixture
@@ -25,6 +27,12 @@ def test_help_imports_nothing_heavy():
     code = "import sys, distrl.cli; print({'torch', 'ray', 'numpy', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
     assert "train" in distrl_command("--help").stdout
+
+
+def test_the_version_is_the_projects(command):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert command("--version") == (0, f"distrl {version}\n", "")
+    assert distrl.__version__ == version
 
 
 def test_train_status_and_eval(command):

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -92,3 +94,8 @@ def test_an_outlier_is_clipped_and_a_nan_is_not_hidden():
 
 def test_a_picture_beside_a_vector_is_left_to_autograd():
     assert not make([PICTURE, VECTOR], TOWER).is_plain
+
+
+def test_so_is_the_users_encoder_which_may_drop_out_in_the_trained_pass_alone():
+    Path("dropping.py").write_text("from torch import nn\nmake = lambda space: nn.Dropout()")
+    assert not make([VECTOR], {"encoder": "dropping.py:make"}).is_plain

@@ -13,7 +13,7 @@ from distrl.plan import make_plan
 from distrl.replay import shard
 from distrl.replay.chunk import ReturnRule
 from distrl.replay.logs import DiskLog
-from distrl.replay.samples import Mixer
+from distrl.replay.mixer import Mixer
 from distrl.replay.shard import Shard, ShardSpec
 from tests import tiny
 from tests.support import chunk_of, run_inline

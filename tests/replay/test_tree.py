@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from distrl.compiled import compiled
 from distrl.replay.tree import SumTree
 
 
@@ -35,3 +36,11 @@ def test_a_million_wild_priorities_leave_no_drift():
     tree.set(np.arange(1000), np.where(np.arange(1000) == 3, 1e-8, 0))
     assert tree.total == 1e-8
     assert set(tree.find(np.linspace(0, 1e-8, 100))) == {3}
+
+
+def test_code_is_compiled_also_where_no_cache_can_be_written():
+    homeless = {}
+    exec(compile("def twice(x): return 2 * x", "/nowhere/twice.py", "exec"), homeless)
+    twice = compiled(homeless["twice"])
+    assert twice(21) == 42
+    assert twice.signatures

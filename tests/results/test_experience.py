@@ -12,9 +12,9 @@ import pytest
 from gymnasium import spaces
 
 import distrl
+from distrl.driver.starts import first_checkpoint
 from distrl.plan import make_plan
 from distrl.results.experience import export_replay
-from distrl.runs.starts import first_checkpoint
 from tests import tiny
 from tests.support import QUICK, TINY
 

@@ -6,11 +6,11 @@ import subprocess
 import pytest
 
 from distrl.config.settings import AgentSettings, Config
+from distrl.driver.summarizer import Summarizer
 from distrl.replay.samples import ShardStatus
 from distrl.roles.messages import Snapshot
 from distrl.runs import wording
 from distrl.runs.display import sparkline
-from distrl.runs.summary import Summarizer
 from tests.support import COMMAND, QUICK, words
 
 

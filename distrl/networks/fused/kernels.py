@@ -1,20 +1,17 @@
 """Compiled passes over arrays. Each does in one sweep what would be several calls to torch."""
 
-import numba
 import numpy as np
 
 from distrl.arrays import Array
+from distrl.compiled import vectorized
 
 LAYER_NORM_EPSILON = 1e-5
 NEGLIGIBLE = 1e-30
 """A moment below this counts as zero. That of a unit which never fires would decay into the
 subnormal numbers, on which a CPU is many times slower."""
 
-# Sums may be reordered, so that they vectorise. NaN still spreads, so that it is noticed.
-_kernel = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
 
-
-@_kernel
+@vectorized
 def standardize(values: Array, mean: Array, deviation: Array, clip: float, out: Array) -> None:
     bound = np.float32(clip)
     for i in range(len(values)):
@@ -23,7 +20,7 @@ def standardize(values: Array, mean: Array, deviation: Array, clip: float, out: 
             out[i, j] = bound if value > bound else -bound if value < -bound else value
 
 
-@_kernel
+@vectorized
 def interleave(planes: Array, channels: tuple[int, ...], scale: float, out: Array) -> None:
     """Scales bytes [B, channels, pixels] into the bits of floats [B, pixels × channels].
 
@@ -40,7 +37,7 @@ def interleave(planes: Array, channels: tuple[int, ...], scale: float, out: Arra
                 cells[pixel * len(channels) + channel] = np.uint32(bits + half) >> dropped
 
 
-@_kernel
+@vectorized
 def bias_relu(sums: Array, bias: Array) -> None:
     for row in sums:
         for j in range(len(row)):
@@ -48,7 +45,7 @@ def bias_relu(sums: Array, bias: Array) -> None:
             row[j] = np.float32(0) if total < 0 else total
 
 
-@_kernel
+@vectorized
 def bias_relu_back(slope: Array, active: Array, bias_slope: Array) -> None:
     """Turns the slope of the layer's output into that of its sums, in place."""
     bias_slope[:] = 0
@@ -60,7 +57,7 @@ def bias_relu_back(slope: Array, active: Array, bias_slope: Array) -> None:
             bias_slope[j] += passed
 
 
-@_kernel
+@vectorized
 def norm_relu(
     sums: Array, active: Array, scales: Array, bias: Array, gain: Array, shift: Array
 ) -> None:
@@ -85,7 +82,7 @@ def norm_relu(
             out[j] = np.float32(0) if value < 0 else value
 
 
-@_kernel
+@vectorized
 def norm_relu_back(
     slope: Array,
     active: Array,
@@ -118,7 +115,7 @@ def norm_relu_back(
             bias_slope[j] += row[j]
 
 
-@_kernel
+@vectorized
 def adam(
     values: Array,
     gradient: Array,

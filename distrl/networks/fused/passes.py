@@ -38,7 +38,7 @@ class FusedNetwork:
         self._forward: Calls = []
         self._backward: Calls = []
         dtype = torch.bfloat16 if network.bf16 else torch.float32
-        convolutions = network.encoder.plain_convolutions()
+        convolutions = network.encoder.convolutions()
         self._read, features = reader_for(network.encoder, batch_size, dtype)
         slope = None
         if convolutions:

@@ -18,7 +18,7 @@ MOST_CHANNELS = 64
 def reader_for(encoder: Encoder, batch_size: int, dtype: torch.dtype) -> tuple[Read, Tensor]:
     """The buffer is an image in `dtype` if convolutions follow, and else float32 features."""
     first = encoder.parts[0]
-    if encoder.plain_convolutions():
+    if encoder.convolutions():
         shape, order = (batch_size, *first.shape), torch.channels_last
         image = torch.empty(shape, dtype=dtype, memory_format=order).zero_()
         if type(first) is Image and first.part.dtype == "uint8" and first.shape[0] <= MOST_CHANNELS:

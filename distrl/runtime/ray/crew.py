@@ -1,4 +1,4 @@
-"""A team's processes: starting and removing them, and keeping the list that the user sees."""
+"""A run's processes: starting and removing them, and keeping the list that the user sees."""
 
 import os
 from collections.abc import Iterator
@@ -7,13 +7,13 @@ from typing import Any
 import ray
 
 from distrl.arrays import State
+from distrl.driver.recorder import Process, Recorder
 from distrl.errors import RunError
 from distrl.plan import Plan
-from distrl.runs.recorder import Process, Recorder
-from distrl.runtime import ray_services, ray_workers
-from distrl.runtime.ray_members import Member
-from distrl.runtime.ray_services import Parcel
-from distrl.runtime.ray_sites import Site
+from distrl.runtime.ray import services, workers
+from distrl.runtime.ray.members import Member
+from distrl.runtime.ray.services import Parcel
+from distrl.runtime.ray.sites import Site
 
 SECONDS_TO_MENTION_WAITING = 15.0
 NICENESS = {"learner": 0, "coordinator": 5, "replay": 5, "actor": 10, "evaluator": 15}
@@ -35,13 +35,13 @@ class Crew:
         self._members: dict[tuple[str, int], Member] = {}
         self._started: set[tuple[str, int]] = set()
         self._mentioned_waiting = 0
-        self.learner = self._spawn("learner", 0, self.life, ray_services.WorkerProcess)
+        self.learner = self._spawn("learner", 0, self.life, services.WorkerProcess)
         self.coordinator = self._spawn(
-            "coordinator", 0, self.life, ray_services.CoordinatorProcess, plan.coordinator, counts
+            "coordinator", 0, self.life, services.CoordinatorProcess, plan.coordinator, counts
         )
         for index in range(plan.coordinator.shards):
             self.start("replay", index)
-        self._set_to_work(self.learner, ray_workers.learn, plan.learner, [learner])
+        self._set_to_work(self.learner, workers.learn, plan.learner, [learner])
 
     def __iter__(self) -> Iterator[Member]:
         return iter(list(self._members.values()))
@@ -58,15 +58,15 @@ class Crew:
         restart = self._recorder.new_life() if is_restart else self.life
         self._started.add((role, index))
         if role == "replay":
-            shard = self._spawn(role, index, restart, ray_services.ShardProcess)
+            shard = self._spawn(role, index, restart, services.ShardProcess)
             shard.call = shard.handle.start.remote(plan.shard(index, self._recorder.path, restart))
             return
-        member = self._spawn(role, index, restart, ray_services.WorkerProcess)
+        member = self._spawn(role, index, restart, services.WorkerProcess)
         if role == "evaluator":
-            self._set_to_work(member, ray_workers.evaluate, plan.evaluator)
+            self._set_to_work(member, workers.evaluate, plan.evaluator)
         else:
             evaluation = plan.evaluator if plan.coordinator.actor_evaluates else None
-            self._set_to_work(member, ray_workers.act, plan.actor, evaluation)
+            self._set_to_work(member, workers.act, plan.actor, evaluation)
 
     def arrived(self, member: Member, pid: int, node: str) -> None:
         member.entering, member.pid, member.node = None, pid, node

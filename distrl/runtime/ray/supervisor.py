@@ -1,7 +1,7 @@
-"""Supervising one set of roles on Ray: replacing those that fail, and ending them.
+"""Supervising one crew of roles: replacing those that fail, and ending them.
 
 The learner and the coordinator cannot be replaced alone, since versions and counters would go
-backwards. When one fails the team ends, and the next starts from the last checkpoint.
+backwards. When one fails the crew ends, and the next starts from the last checkpoint.
 """
 
 import contextlib
@@ -14,20 +14,20 @@ import ray
 from ray.exceptions import RayError
 
 from distrl.checkpoints.shelf import Checkpoint
+from distrl.driver.recorder import Recorder
+from distrl.driver.saver import Saver
 from distrl.envs.watchdog import SECONDS_TO_MAKE
 from distrl.errors import DistrlError, UserCodeError
 from distrl.plan import Plan, scaled
 from distrl.roles.messages import Snapshot
 from distrl.runs import scaling
-from distrl.runs.recorder import Recorder
-from distrl.runs.saver import Saver
-from distrl.runtime.budget import Budget
-from distrl.runtime.ray_crew import Crew
-from distrl.runtime.ray_links import SECONDS_TO_ANSWER, Key, ObjectStore
-from distrl.runtime.ray_members import Member, first_cause
-from distrl.runtime.ray_restores import Restores, call_shard
-from distrl.runtime.ray_services import Orders
-from distrl.runtime.ray_sites import Site
+from distrl.runtime.ray.budget import Budget
+from distrl.runtime.ray.crew import Crew
+from distrl.runtime.ray.links import SECONDS_TO_ANSWER, Key, ObjectStore
+from distrl.runtime.ray.members import Member, first_cause
+from distrl.runtime.ray.restores import Restores, call_shard
+from distrl.runtime.ray.services import Orders
+from distrl.runtime.ray.sites import Site
 
 SECONDS_TO_CLOSE = 5.0
 """For actors to send their steps and close their envs, when the run is cut short."""
@@ -43,7 +43,7 @@ class Setback(Exception):
         self.name, self.cause = name, cause
 
 
-class Team:
+class Supervisor:
     def __init__(
         self, plan: Plan, recorder: Recorder, budget: Budget, site: Site, start: Checkpoint
     ) -> None:

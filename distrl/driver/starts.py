@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
+from distrl import agents
 from distrl.arrays import Array
 from distrl.checkpoints.shelf import Checkpoint, Shelf
 from distrl.config.settings import Config
+from distrl.driver.prefill import prefilled
 from distrl.envs.codec import Codec
 from distrl.errors import InputError
 from distrl.plan import Plan
 from distrl.policies.storage import best_score, read_policy
-from distrl.runs.prefill import prefilled
 
 
 def first_checkpoint(plan: Plan) -> Checkpoint:
@@ -72,10 +71,8 @@ def refuse_changes(before: Config, after: Config) -> None:
 
 
 def _misfit(plan: Plan, arrays: dict[str, Array]) -> str | None:
-    with torch.random.fork_rng(devices=[]):
-        model = plan.agent.model()
     try:
-        model.load_state_dict(arrays)
-    except (RuntimeError, LookupError, TypeError, ValueError) as error:
+        agents.loaded_model(plan.agent, arrays)
+    except agents.Misfit as error:
         return f"fails to load ({str(error).splitlines()[-1].strip():.200})"
     return None

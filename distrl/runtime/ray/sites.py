@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from distrl import machine
 from distrl.plan import Plan
-from distrl.runtime.arrival import Arrival
+from distrl.runtime.ray.arrival import Arrival
 
 
 class Site(Protocol):

@@ -11,8 +11,9 @@ from typing import Any
 from distrl import machine
 from distrl.errors import InputError
 from distrl.plan import Hardware, Plan
-from distrl.runtime import bundle, handshake, ray_start, signals
-from distrl.runtime.arrival import Arrival
+from distrl.runtime import signals
+from distrl.runtime.ray import bundle, handshake, startup
+from distrl.runtime.ray.arrival import Arrival
 
 
 class Cluster:
@@ -79,8 +80,8 @@ class Cluster:
 def joined(address: str, plan: Plan) -> Iterator[Cluster]:
     """The cluster goes on when the block ends. Our processes do not, as they belong to our job."""
     address = handshake.confirmed(address)
-    ray = ray_start.import_ray(private=False)
-    with ray_start.exclusive_use(ray), tempfile.TemporaryDirectory() as folder:
+    ray = startup.import_ray(private=False)
+    with startup.exclusive_use(ray), tempfile.TemporaryDirectory() as folder:
         packed = bundle.pack(Path(folder))
         try:
             _connect(ray, address, Path(folder) / bundle.PACKAGE)
@@ -95,7 +96,7 @@ def _connect(ray: Any, address: str, package: Path) -> None:
         with signals.handlers_restored(), warnings.catch_warnings(action="ignore"):
             ray.init(
                 address=address,
-                runtime_env={"py_modules": [str(package)], "env_vars": ray_start.FOR_WORKERS},
+                runtime_env={"py_modules": [str(package)], "env_vars": startup.FOR_WORKERS},
                 log_to_driver=False,
                 logging_level=logging.CRITICAL,
             )
@@ -104,7 +105,7 @@ def _connect(ray: Any, address: str, package: Path) -> None:
             f"cannot join the cluster at {address}: {str(error).rstrip('.')}. distrl has to run on "
             "one of its nodes, or through `ray job submit`."
         ) from None
-    ray_start.silence(ray)
+    startup.silence(ray)
 
 
 def _amounts(held: dict[str, float], names: dict[str, float]) -> str:

@@ -7,17 +7,18 @@ from contextlib import contextmanager
 
 from distrl import usercode
 from distrl.checkpoints.shelf import Checkpoint
+from distrl.driver import starts
+from distrl.driver.recorder import Recorder
 from distrl.errors import InputError
 from distrl.plan import Plan, fitted
-from distrl.runs import starts
-from distrl.runs.recorder import Recorder
-from distrl.runtime import ray_cluster, ray_start
-from distrl.runtime.budget import Budget
 from distrl.runtime.contract import Runner, TakeStart
-from distrl.runtime.ray_sites import Site, ThisMachine
+from distrl.runtime.ray import startup
+from distrl.runtime.ray.budget import Budget
+from distrl.runtime.ray.cluster import Cluster, joined
+from distrl.runtime.ray.sites import Site, ThisMachine
 
-ray = ray_start.import_ray()
-from distrl.runtime.ray_team import Team  # noqa: E402
+ray = startup.import_ray()
+from distrl.runtime.ray.supervisor import Supervisor  # noqa: E402
 
 
 @contextmanager
@@ -27,7 +28,7 @@ def prepared(plan: Plan) -> Iterator[tuple[Plan, Runner]]:
     if (address := plan.config.cluster_address) is None:
         yield plan, _run_here
         return
-    with ray_cluster.joined(address, plan) as cluster:
+    with joined(address, plan) as cluster:
         yield fitted(plan, cluster.hardware()), functools.partial(_run_on_cluster, cluster)
 
 
@@ -36,12 +37,12 @@ def _run_here(plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
     store_bytes = 2**28 + 20 * plan.footprint.nbytes + 4 * (plan.call_bytes + plan.dictionary_bytes)
     kind, _, index = plan.learner.device.partition(":")
     gpu = int(index or 0) if kind == "cuda" else None
-    with ray_start.private_ray(plan.processes, gpu, store_bytes) as logs:
+    with startup.private_ray(plan.processes, gpu, store_bytes) as logs:
         _run(ThisMachine(logs), plan, recorder, take_start)
 
 
 def _run_on_cluster(
-    cluster: ray_cluster.Cluster, plan: Plan, recorder: Recorder, take_start: TakeStart
+    cluster: Cluster, plan: Plan, recorder: Recorder, take_start: TakeStart
 ) -> None:
     for note in cluster.notes:
         recorder.log.info("%s", note)
@@ -59,12 +60,14 @@ def _run(site: Site, plan: Plan, recorder: Recorder, take_start: TakeStart) -> N
     # Ray shows the learner its GPU alone, as the first.
     learner = dataclasses.replace(plan.learner, device=plan.learner.device.partition(":")[0])
     budget = Budget(plan.config)
-    team = Team(dataclasses.replace(plan, learner=learner), recorder, budget, site, take_start())
-    while (setback := team.run()) is not None and not recorder.stop_request:
+    plan = dataclasses.replace(plan, learner=learner)
+    supervisor = Supervisor(plan, recorder, budget, site, take_start())
+    while (setback := supervisor.run()) is not None and not recorder.stop_request:
         budget.spend(setback.name, setback.cause)
         recorder.restarts += 1
         recorder.log.alert(f"{setback.cause} The run goes back to its last checkpoint.")
-        team = Team(team.plan, recorder, budget, site, _rewound(team.plan, recorder))
+        plan = supervisor.plan
+        supervisor = Supervisor(plan, recorder, budget, site, _rewound(plan, recorder))
 
 
 def _rewound(plan: Plan, recorder: Recorder) -> Checkpoint:

@@ -8,11 +8,11 @@ import ray
 from ray.exceptions import RayError
 
 from distrl.checkpoints.archive import ShardGone
+from distrl.driver.saver import Saver
 from distrl.replay.samples import ShardStatus
-from distrl.runs.saver import Saver
-from distrl.runtime.ray_crew import Crew
-from distrl.runtime.ray_links import SECONDS_TO_ANSWER
-from distrl.runtime.ray_members import Member
+from distrl.runtime.ray.crew import Crew
+from distrl.runtime.ray.links import SECONDS_TO_ANSWER
+from distrl.runtime.ray.members import Member
 
 
 class Restores:

@@ -16,7 +16,7 @@ PACKAGE = "distrl_user_code"
 MOST_DATA_BYTES = 2**26
 """Of files that are not Python. The smallest go first."""
 MOST_FILES = 10_000
-_OWN = Path(__file__).resolve().parent.parent
+_OWN = Path(__file__).resolve().parents[2]
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from distrl import files
 from distrl.arrays import State
 from distrl.checkpoints.shelf import Checkpoint
 from distrl.config import yamltext
+from distrl.driver.policy_writer import PolicyWriter
+from distrl.driver.summarizer import Summarizer
 from distrl.errors import InputError, RunError
 from distrl.plan import Plan
 from distrl.roles.coordinator import Coordinator
@@ -23,8 +23,6 @@ from distrl.runs.directory import Summary
 from distrl.runs.display import Display
 from distrl.runs.log import Log
 from distrl.runs.metrics import MetricsWriter, read_curve
-from distrl.runs.policies import PolicyWriter
-from distrl.runs.summary import Summarizer
 
 SECONDS_BETWEEN_SNAPSHOTS = 1.0
 
@@ -139,8 +137,7 @@ class Recorder:
         self.checkpoint_steps: int | None = None if start.coordinator is None else then.env_steps
         self._metrics = MetricsWriter(self.path, then.env_steps, then.seconds, self.log.alert)
         self._summarizer = Summarizer(self._plan.config, then)
-        with torch.random.fork_rng(devices=[]):
-            self._policies = PolicyWriter(self._plan, self.path)
+        self._policies = PolicyWriter(self._plan, self.path)
         summary = self._summarizer.summary("starting")
         self._curve = read_curve(self.path, summary["score_metric"])
         self._publish(summary)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from distrl.errors import InputError
-from distrl.runtime.bundle import Bundle, edition
+from distrl.runtime.ray.bundle import Bundle, edition
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from distrl.roles.evaluator import Evaluator, EvaluatorSpec
 from distrl.roles.feed import Material
 from distrl.roles.learner import Learner, LearnerSpec
 from distrl.roles.messages import Evaluation, EvaluationReport, Interrupted, Stop, Turn, TurnReport
-from distrl.runtime.ray_links import Handle, Key, ObjectStore, Pulse, Shards, beating
+from distrl.runtime.ray.links import Handle, Key, ObjectStore, Pulse, Shards, beating
 from distrl.runtime.signals import SIGNALS
 
 

@@ -22,7 +22,8 @@ from unittest import mock
 
 from distrl import machine
 from distrl.errors import InputError, RunError
-from distrl.runtime import reaper, signals
+from distrl.runtime import signals
+from distrl.runtime.ray import reaper
 
 _QUIET = {
     # Without this, Ray replaces a loopback address by the outward one.

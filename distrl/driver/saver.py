@@ -11,12 +11,12 @@ from typing import Any
 from distrl.arrays import State
 from distrl.checkpoints.archive import Archive, Call
 from distrl.checkpoints.shelf import Checkpoint, Shelf
+from distrl.driver.recorder import Recorder
 from distrl.errors import DistrlError, RunError
 from distrl.plan import Plan
 from distrl.replay.samples import ShardStatus
 from distrl.roles.messages import Saved, Snapshot
 from distrl.roles.weights import Store
-from distrl.runs.recorder import Recorder
 
 SECONDS_BETWEEN_PULLS = 30.0
 PULLS_PER_REPLAY = 32

@@ -23,8 +23,8 @@ from distrl.roles.messages import (
     Turn,
     TurnReport,
 )
-from distrl.runtime.arrival import Arrival
-from distrl.runtime.ray_links import Handle, Key
+from distrl.runtime.ray.arrival import Arrival
+from distrl.runtime.ray.links import Handle, Key
 
 LONGEST_WAIT = 2.0
 """Seconds. A caller that got no job by then gets None, and asks again."""
@@ -42,7 +42,7 @@ class RoleProcess:
 
 @dataclass(frozen=True)
 class Parcel:
-    """A loop of `ray_workers` and its spec. Opening it imports torch and the user's code.
+    """A loop of `workers` and its spec. Opening it imports torch and the user's code.
 
     If Ray opened it, what that raises would be lost in an error of Ray's own.
     """

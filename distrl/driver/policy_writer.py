@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from distrl.agents import blank_model
 from distrl.plan import Plan
 from distrl.policies.storage import BEST, LAST, best_score, save_policy
 from distrl.roles.messages import Snapshot
@@ -16,7 +17,7 @@ class PolicyWriter:
     """It serves one learner's weights. What it fails to write, it tries again the next time."""
 
     def __init__(self, plan: Plan, run_dir: Path) -> None:
-        self._plan, self._run_dir, self._model = plan, run_dir, plan.agent.model()
+        self._plan, self._run_dir, self._model = plan, run_dir, blank_model(plan.agent)
         self._follower: Follower | None = None
         self._owed: dict[str, tuple[Weights, float | None]] = {}
         self._earlier_best = best_score(run_dir)

@@ -1,0 +1,93 @@
+"""Trying a config without Ray. The findings are what `--json` prints."""
+
+import contextlib
+import statistics
+from typing import Any
+
+from distrl import machine, seeds
+from distrl.config.entries import Overrides, Source
+from distrl.driver.starts import first_checkpoint
+from distrl.envs.codec import Part
+from distrl.envs.probe import Trial, play_randomly
+from distrl.envs.watchdog import interrupting
+from distrl.networks.devices import torch_state
+from distrl.plan import Plan, make_plan
+from distrl.runs.wording import counted
+
+TRIAL_EPISODES = 64
+TRIAL_SECONDS = 3.0
+
+Findings = dict[str, Any]
+
+
+def check(source: Source, overrides: Overrides) -> Findings:
+    plan = make_plan(source, overrides)
+    config, pace, codec = plan.config, plan.coordinator, plan.env.recipe.codec
+    first_checkpoint(plan)
+    trial, native = _try(plan)
+    scores = [episode.score for episode in trial.episodes]
+    rounds = plan.agent.diet.rounds
+    ratio = config.replay.samples_per_insert if plan.agent.diet.replay else None
+    return {
+        "config": config.model_dump(mode="json"),
+        "env": {
+            "name": plan.env.recipe.source.name,
+            "observation_space": plan.env.observation_space,
+            "action_space": plan.env.action_space,
+            "inputs": {part.key: _input(part, codec.stack) for part in codec.parts},
+            "action_mask": codec.mask_source,
+            "has_time_limit": plan.env.has_limit,
+            "native_vector": native,
+            "steps_per_second": trial.steps / trial.seconds,
+            "info_keys": sorted({key for episode in trial.episodes for key in episode.info}),
+        },
+        "random_policy": {
+            "episodes": len(scores),
+            "steps": trial.steps,
+            "score": statistics.fmean(scores) if scores else None,
+        },
+        "network": plan.footprint.description,
+        "processes": {
+            "actors": pace.actors,
+            "envs_each": pace.envs_each,
+            "shards": pace.shards,
+            "evaluators": int(plan.has_evaluator_process),
+            "learner_device": plan.learner.device,
+            "learner_threads": plan.learner.threads,
+        },
+        "updates_per_step": 1 / rounds.steps
+        if rounds
+        else ratio and ratio / config.learner.batch_size,
+        "memory": {
+            "replay_bytes": plan.replay_memory,
+            "replay_disk_bytes": plan.replay_disk,
+            "dictionary_bytes": plan.dictionary_memory,
+            "checkpoint_bytes": plan.checkpoint_bytes,
+            "free_bytes": machine.free_memory(),
+        },
+    }
+
+
+def _try(plan: Plan) -> tuple[Trial, bool]:
+    """Makes one actor's envs, plays in them, and passes what they show through the network."""
+    rng = seeds.stream(plan.config.seed, seeds.Role.PLAYER)
+    with (
+        interrupting(plan.config.step_timeout) as stopwatch,
+        contextlib.closing(plan.env.recipe.open(plan.actor.envs, rng, stopwatch=stopwatch)) as envs,
+    ):
+        trial = play_randomly(envs, rng, TRIAL_EPISODES, TRIAL_SECONDS)
+        with torch_state(threads=1, seed=plan.config.seed):
+            plan.agent.model().greedy(envs.observation)
+        return trial, envs.is_native
+
+
+def _input(part: Part, stack: int) -> str:
+    if part.kind == "image":
+        channels, height, width = part.shape
+        layout = "" if part.channels == "none" else f", channels {part.channels}"
+        text = f"an image of {height}×{width}, {counted(channels, 'channel')}{layout}"
+    elif part.kind == "category":
+        text = f"one-hot, {sum(part.sizes)} wide"
+    else:
+        text = f"a vector of {part.shape[0]}"
+    return text if stack == 1 else f"{text}, the last {stack} stacked"

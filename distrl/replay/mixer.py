@@ -1,0 +1,95 @@
+"""How several shards act as one replay."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from distrl.arrays import MASK, Array, Observation
+from distrl.replay.frames import PackedSelection
+from distrl.replay.samples import Keys, PriorityUpdate, Sample
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Several batches. Every array is [batches, batch size, ...]."""
+
+    observation: Observation
+    next_observation: Observation
+    fields: dict[str, Array]
+    """Those of a `Sample`, and the importance `weight`."""
+    keys: list[Keys]
+    order: Array | None
+    """Where each item stood among the samples, laid end to end; None if it has not moved."""
+
+    def updates(self, priorities: Array) -> list[PriorityUpdate]:
+        """Each shard's share of new priorities, for as many of the batches as were used."""
+        if self.order is None:
+            shard, restart, serial = self.keys[0]
+            return [
+                PriorityUpdate(Keys(shard, restart, serial[: priorities.size]), priorities.ravel())
+            ]
+        by_sample = np.full(self.fields["weight"].size, np.nan)
+        by_sample[self.order[: priorities.size]] = priorities.ravel()
+        shares = np.split(by_sample, np.cumsum([len(keys.serial) for keys in self.keys[:-1]]))
+        return [
+            PriorityUpdate(keys._replace(serial=keys.serial[used]), share[used])
+            for keys, share in zip(self.keys, shares, strict=True)
+            if (used := ~np.isnan(share)).any()
+        ]
+
+
+class Mixer:
+    """Draws from all shards in proportion to their mass.
+
+    The masses are those last reported, so a little old. The importance weights use the chance
+    with which each item was really drawn, which makes up for that.
+    """
+
+    def __init__(self, batch_size: int, rng: np.random.Generator) -> None:
+        self._batch_size, self._rng = batch_size, rng
+
+    def split(self, batches: int, masses: Sequence[float]) -> tuple[Array, Array]:
+        """How many items to ask of each shard, and each shard's chance to be asked."""
+        shares = np.array(masses) / sum(masses)
+        return self._rng.multinomial(batches * self._batch_size, shares), shares
+
+    def mix(self, samples: list[Sample], shares: Array, beta: float) -> Batches:
+        samples = [sample for sample in samples if len(sample.probability)]
+        count = sum(len(sample.probability) for sample in samples)
+        order = self._rng.permutation(count) if len(samples) > 1 else None
+
+        def join(pieces: list[Array]) -> Array:
+            items = pieces[0] if order is None else np.concatenate(pieces)[order]
+            return items.reshape(-1, self._batch_size, *items.shape[1:])
+
+        chance = join([sample.probability * shares[sample.keys.shard] for sample in samples])
+        fields = {name: join([one.fields[name] for one in samples]) for name in samples[0].fields}
+        # (N·P)^−β over the batch's largest: N cancels.
+        fields["weight"] = ((chance.min(axis=1, keepdims=True) / chance) ** beta).astype(np.float32)
+        observation, next_observation = {}, {}
+        for key in samples[0].frames:
+            pairs = _gathered([sample.frames[key] for sample in samples], order)
+            pairs = pairs[:, :, -1] if key == MASK else pairs
+            observation[key], next_observation[key] = (
+                side.reshape(-1, self._batch_size, *side.shape[1:]) for side in pairs
+            )
+        return Batches(observation, next_observation, fields, [one.keys for one in samples], order)
+
+
+def _gathered(pieces: list[Array | PackedSelection], order: Array | None) -> Array:
+    """[2, items, stack, ...]. Images are large, so each is unpacked straight into its place."""
+    packed = [piece for piece in pieces if isinstance(piece, PackedSelection)]
+    if not packed:
+        plain = cast(list[Array], pieces)
+        return plain[0] if order is None else np.concatenate(plain, axis=1).take(order, axis=1)
+    if order is None:
+        return packed[0].unpack()
+    blocks, shape = packed[0].blocks, (2, len(order), packed[0].block.shape[2])
+    frames = np.empty((math.prod(shape), *blocks.frame_shape), blocks.dtype)
+    rows, first = np.arange(len(frames)).reshape(shape)[:, order.argsort()], 0
+    for piece in packed:
+        piece.unpack_into(frames, rows[:, first : (first := first + piece.block.shape[1])])
+    return frames.reshape(*shape, *blocks.frame_shape)
