@@ -2,11 +2,12 @@
 
     .venv/bin/python scripts/bench/breakdown.py pong
 
-Each thread's CPU time is measured first, undisturbed. That of a role's Python threads is then shared
-out by py-spy's samples of their native stacks.
+Each thread's CPU time is measured first, undisturbed. That of a role's Python threads is then
+shared out by py-spy's samples of their stacks.
 """
 
 import argparse
+import linecache
 import re
 import shutil
 import subprocess
@@ -19,16 +20,15 @@ from pathlib import Path
 import psutil
 from live import Live
 
+PRODUCTS = "matrix products and convolutions"
+PRODUCT_LINE = r"\bmm\(|matmul\(|conv2d\(|convolution_backward\(|\.linear\("
 KINDS = {
-    "matrix products and convolutions": (
-        r"gemm|dnnl|mkldnn|cblas|at::_ops::(\w*conv|mm|addmm|linear)|_Tower|torch::autograd::THPVariable_(mm|conv)"
-    ),
-    "the env": r"\((gymnasium|ale_py|Box2D)/",
-    "Ray's calls": r"\(ray/(actor|_private/(serialization|client_mode))",
-    "the replay's code": r"\(distrl/(replay/|roles/feed)",
-    "the rest of the network, and the optimiser": r"\(distrl/(networks|agents)/",
+    "the env": r"/(gymnasium|ale_py|Box2D)/",
+    "Ray's calls": r"/ray/(actor|_private/(serialization|client_mode))",
+    "the replay's code": r"/distrl/(replay/|roles/feed)",
+    "the rest of the network, and the optimiser": r"/distrl/(networks|agents)/",
 }
-"""A sample is of the first kind that its stack matches."""
+"""A sample that is not at a product is of the first kind that its stack matches."""
 OTHER, NATIVE = "other Python", "native threads"
 SAMPLED = ("learner", "actor", "evaluator")
 
@@ -38,16 +38,22 @@ def thread_seconds(processes: list[psutil.Process]) -> Counter[tuple[int, int]]:
     return Counter({(pid, one.id): one.user_time + one.system_time for pid, one in threads})
 
 
+def kind_of(stack: str) -> str:
+    places = re.findall(r"\((\S+):(\d+)\)", stack)
+    if any(re.search(PRODUCT_LINE, linecache.getline(file, int(line))) for file, line in places):
+        return PRODUCTS
+    return next((kind for kind, pattern in KINDS.items() if re.search(pattern, stack)), OTHER)
+
+
 def samples(spy: str, pid: int, seconds: int, file: Path) -> dict[int, Counter[str]]:
     """The kinds of each thread's samples."""
-    options = f"--native --threads --format raw --rate 40 --duration {seconds} --pid {pid}"
+    options = f"--nonblocking --full-filenames --threads --format raw -d {seconds} -p {pid}"
     subprocess.run([spy, "record", *options.split(), "-o", file], check=True, capture_output=True)
     by_thread: dict[int, Counter[str]] = defaultdict(Counter)
     for line in file.read_text().splitlines():
         stack, count = line.rsplit(" ", 1)
         if thread := re.match(r"thread \((\d+)\)", stack):
-            kinds = (kind for kind, pattern in KINDS.items() if re.search(pattern, stack))
-            by_thread[int(thread[1])][next(kinds, OTHER)] += int(count)
+            by_thread[int(thread[1])][kind_of(stack)] += int(count)
     return by_thread
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +22,16 @@ TOWER = {"convolutions": [(8, 5, 3), (6, 3, 2)]}
 PLAIN = {
     "vector": ([VECTOR], {"hidden": [128, 96]}),
     "raw vector": ([VECTOR], {"normalize": False, "layer_norm": False}),
+    "half floats": ([replace(VECTOR, dtype="float16")], {}),
+    "small integers": ([replace(VECTOR, dtype="int8")], {}),
+    "flags": ([replace(VECTOR, dtype="bool")], {}),
     "linear": ([VECTOR], {"hidden": []}),
     "several parts": ([VECTOR, CATEGORY], {}),
     "picture": ([PICTURE], TOWER),
     "picture alone": ([PICTURE], TOWER | {"hidden": []}),
+    "picture of floats": ([replace(PICTURE, dtype="float32")], TOWER),
+    "one channel in the end": ([PICTURE], {"convolutions": [(4, 5, 3), (1, 3, 2)]}),
+    "one cell in the end": ([PICTURE], {"convolutions": [(8, 37, 9)]}),
     "grid": ([GRID], {}),
     "flat grid": ([GRID], {"encoder": "flat"}),
 }
@@ -40,7 +47,7 @@ def draw(parts):
     def values(part):
         shape = (BATCH, 4, *part.shape)
         if part.kind == "vector":
-            return 3 + 2 * torch.randn(shape)
+            return (1 + 2 * torch.randn(shape)).clamp(min=0).to(getattr(torch, part.dtype))
         return torch.randint(3 if part.sizes else 256, shape, dtype=getattr(torch, part.dtype))
 
     return {part.key: values(part) for part in parts}
@@ -98,4 +105,4 @@ def test_a_picture_beside_a_vector_is_left_to_autograd():
 
 def test_so_is_the_users_encoder_which_may_drop_out_in_the_trained_pass_alone():
     Path("dropping.py").write_text("from torch import nn\nmake = lambda space: nn.Dropout()")
-    assert not make([VECTOR], {"encoder": "dropping.py:make"}).is_plain
+    assert not make([replace(VECTOR, path=())], {"encoder": "dropping.py:make"}).is_plain

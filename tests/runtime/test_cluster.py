@@ -11,7 +11,7 @@ from tests import namespaces
 from tests.namespaces import ADDRESS, HEAD, RAY
 from tests.support import COMMAND, QUICK, ROOT, live_command, wait_until, words
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 
 MAZE = """
 import time

@@ -12,12 +12,12 @@ subnormal numbers, on which a CPU is many times slower."""
 
 
 @vectorized
-def standardize(values: Array, mean: Array, deviation: Array, clip: float, out: Array) -> None:
+def standardize(values: Array, mean: Array, deviation: Array, clip: float) -> None:
     bound = np.float32(clip)
     for i in range(len(values)):
         for j in range(len(mean)):
             value = (values[i, j] - mean[j]) / deviation[j]
-            out[i, j] = bound if value > bound else -bound if value < -bound else value
+            values[i, j] = bound if value > bound else -bound if value < -bound else value
 
 
 @vectorized

@@ -184,10 +184,11 @@ def _operand(tensor: Tensor, dtype: torch.dtype, calls: Calls) -> Tensor:
 def _product(left: Tensor, right: Tensor, out: Tensor) -> Calls:
     if left.dtype != out.dtype:
         rounded = out.to(left.dtype)
-        return [partial(torch.mm, left, right, out=rounded), partial(out.copy_, rounded)]
-    if left.shape[1] * out.numel() <= SMALL_PRODUCT:
-        return [partial(np.matmul, *map(_array, (left, right, out)))]
-    return [partial(torch.mm, left, right, out=out)]
+        return [*_product(left, right, rounded), partial(out.copy_, rounded)]
+    if left.dtype == torch.float32 and left.shape[1] * out.numel() <= SMALL_PRODUCT:
+        first, second, result = map(_array, (left, right, out))
+        return [lambda: np.matmul(first, second, result)]
+    return [lambda: torch.mm(left, right, out=out)]
 
 
 def _array(tensor: Tensor) -> Array:
