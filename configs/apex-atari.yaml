@@ -19,7 +19,7 @@ replay:
 learner:
   batch_size: 512
   lr: 6.25e-5
-  epsilon: 1.5e-7
+  optimizer_epsilon: 1.5e-7
   max_grad_norm: 40
 eval:
   every_steps: 1_000_000

@@ -22,7 +22,7 @@ replay:
 learner:
   batch_size: 256
   lr: 2e-4
-  epsilon: 2e-5
+  optimizer_epsilon: 2e-5
 eval:
   every_steps: 250_000
   # A little noise, so that a policy which never serves the ball does not stall an evaluation.

@@ -18,7 +18,7 @@ learner:
   batch_size: 64
   optimizer: rmsprop
   square_decay: 0.95
-  epsilon: 0.01
+  optimizer_epsilon: 0.01
   epsilon_inside_root: true
   lr: 3e-4
 stop:

@@ -9,13 +9,9 @@ from collections.abc import Iterable
 class DistrlError(Exception):
     """An error whose message is all that the user needs to see."""
 
-    exit_status = 1
-
 
 class InputError(DistrlError, ValueError):
     """A setting, file or env that distrl cannot use."""
-
-    exit_status = 2
 
 
 class RunError(DistrlError, RuntimeError):

@@ -4,7 +4,7 @@ import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from distrl import agents, files
+from distrl import agents, filenames, files
 from distrl.checkpoints.shelf import Checkpoint, Shelf
 from distrl.config.entries import Overrides, Source
 from distrl.config.reader import read_config
@@ -82,8 +82,8 @@ def _resume(
     ray_address: str | None = None,
 ) -> Run:
     with directory.reclaim(path) as path:
-        saved = read_config(path / directory.CONFIG, (), agents.SETTINGS)
-        settings = read_config(path / directory.CONFIG, overrides, agents.SETTINGS)
+        saved = read_config(path / filenames.CONFIG, (), agents.SETTINGS)
+        settings = read_config(path / filenames.CONFIG, overrides, agents.SETTINGS)
         starts.refuse_changes(saved, settings)
         if Path(settings.run_dir or path).expanduser().resolve() != path.resolve():
             raise InputError("a run is resumed where it is. Copy its folder, and resume the copy.")

@@ -25,7 +25,7 @@ RUNS = {
     "dqn": {"env.frame_stack": 2, "replay.shards": 2, "replay.storage": "disk"},
     "naf": {"env.id": "Pendulum-v1"},
     "mfec": {"agent.exact_entries": 16},
-    "nec": {"agent.key_size": 4, "agent.neighbours": 5},
+    "nec": {"agent.key_size": 4, "agent.neighbors": 5},
     "reinforce": {"agent.round_steps": 50},
 }
 STORED = sorted(str(file.parent.relative_to(FIXTURES)) for file in FIXTURES.glob("*/*/known.json"))

@@ -129,7 +129,7 @@ def test_without_the_replay_it_is_refilled_before_the_next_update(train):
 
 
 def test_each_chunk_is_written_once_and_goes_when_nothing_needs_it(train, monkeypatch):
-    monkeypatch.setattr("distrl.driver.recorder.SECONDS_BETWEEN_SNAPSHOTS", 0)
+    monkeypatch.setattr("distrl.driver.recorder.SECONDS_BETWEEN_BULLETINS", 0)
     sizes, seen = [], set()
 
     def look(_):
@@ -146,7 +146,7 @@ def test_each_chunk_is_written_once_and_goes_when_nothing_needs_it(train, monkey
 
 def test_checkpoints_do_not_change_what_is_learned(train, monkeypatch):
     plain = train({"env.id": "CartPole-v1", "stop.steps": 500})
-    monkeypatch.setattr("distrl.driver.recorder.SECONDS_BETWEEN_SNAPSHOTS", 0)
+    monkeypatch.setattr("distrl.driver.recorder.SECONDS_BETWEEN_BULLETINS", 0)
     saving = train({"env.id": "CartPole-v1", "stop.steps": 500, "checkpoint.every_seconds": 1e-6})
     np.testing.assert_equal(*(load_file(run.path / "last.safetensors") for run in (plain, saving)))
 
@@ -317,3 +317,22 @@ def test_what_a_dictionary_cannot_follow_is_refused(train, change):
     run = train({"env.id": "CartPole-v1", "stop.steps": 200}, None, "mfec")
     with pytest.raises(distrl.InputError, match=next(iter(change))):
         distrl.resume(run.path, change | {"stop.steps": 400})
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "complaint"),
+    [
+        # Both heads are three wide.
+        (
+            "dqn",
+            {"env.id": f"{ROOT}/tests/tiny.py:three_doors", "agent.dueling": False},
+            "other spaces",
+        ),
+        ("dqn", {"agent.reward_scale": 2}, r"agent.reward_scale=1.0\. Set the same"),
+        ("mfec", {"agent.gamma": 0.5}, "agent.gamma="),
+    ],
+)
+def test_init_from_refuses_weights_that_mean_something_else(train, name, change, complaint):
+    first = train({"env.id": "CartPole-v1", "stop.steps": 100}, preset=name)
+    with pytest.raises(InputError, match=complaint):
+        train({"env.id": "CartPole-v1", "init_from": first.path} | change, preset=name)

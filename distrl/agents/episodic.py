@@ -40,7 +40,7 @@ class EpisodicSettings(AgentSettings):
     """Cells that a search looks into, in an index of a million entries; fewer in a smaller one.
     More are slower, and miss fewer neighbours."""
     key_size: Count
-    neighbours: Count
+    neighbors: Count
     capacity: Count
 
 
@@ -80,7 +80,7 @@ class EpisodicModel(NeuralModel[Network]):
         q = np.full((len(keys), len(self.dictionaries)), np.inf, np.float32)
         for action, dictionary in enumerate(self.dictionaries):
             if len(dictionary):
-                slots = dictionary.nearest(keys, self._settings.neighbours)
+                slots = dictionary.nearest(keys, self._settings.neighbors)
                 q[:, action] = self._estimate(dictionary, keys, hashes, slots)
         return keys, hashes, np.where(observation[MASK], q, -np.inf) if MASK in observation else q
 

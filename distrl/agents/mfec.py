@@ -31,7 +31,7 @@ class MfecSettings(EpisodicSettings):
 
     key_size: Count = 64
     """An observation with more numbers than this is projected down to so many, at random."""
-    neighbours: Count = 11
+    neighbors: Count = 11
     """Q of a new observation is the mean value of this many nearest entries."""
     capacity: Count = 1_000_000
     """Entries for each action. Past that, the least recently used go."""

@@ -35,7 +35,7 @@ class NecSettings(EpisodicSettings):
     """As for `mfec`."""
     key_size: Count = 128
     """The width of the network's output."""
-    neighbours: Count = 50
+    neighbors: Count = 50
     """Q is a weighted mean of the values of this many nearest entries."""
     capacity: Count = 500_000
     """Entries for each action. Past that, the least recently used go."""
@@ -131,7 +131,7 @@ class NecTrainer:
             rows, dictionary = (actions == action).nonzero()[0], self._model.dictionaries[action]
             if not len(dictionary):
                 continue  # Its first episode is still in the queue.
-            slots = dictionary.nearest(queries[rows], self._settings.neighbours)
+            slots = dictionary.nearest(queries[rows], self._settings.neighbors)
             kernel = kernel_at(dictionary, queries[rows], slots, self._settings.delta)
             errors[rows] = kernel.q - returns[rows]
             by_queries[rows], *by_entries = kernel.backward(

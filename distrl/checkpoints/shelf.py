@@ -17,9 +17,8 @@ from distrl.checkpoints.statefile import (
     write_state,
 )
 from distrl.errors import InputError
+from distrl.filenames import CHECKPOINTS
 from distrl.replay.chunk import Chunk
-
-FOLDER = "checkpoints"
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Shelf:
     def __init__(
         self, run_dir: Path, warn: Callable[[str], None], is_read_only: bool = False
     ) -> None:
-        self.folder, self._warn, self._is_read_only = run_dir / FOLDER, warn, is_read_only
+        self.folder, self._warn, self._is_read_only = run_dir / CHECKPOINTS, warn, is_read_only
 
     def add(self, checkpoint: Checkpoint) -> Path:
         numbers = [int(one.stem) for one in self.folder.glob("*") if one.stem.isdecimal()]

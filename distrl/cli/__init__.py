@@ -9,7 +9,7 @@ import typer
 
 import distrl
 from distrl.cli import check, evaluate, export, presets, report, resume, scale, status, sweep, train
-from distrl.errors import DistrlError
+from distrl.errors import DistrlError, InputError
 
 app = typer.Typer(
     help="Distributed actor-learner reinforcement learning. Start with: train cartpole",
@@ -56,4 +56,4 @@ def main() -> None:
         app(prog_name=os.environ.get("DISTRL_COMMAND", "distrl"))
     except DistrlError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
+        sys.exit(2 if isinstance(error, InputError) else 1)

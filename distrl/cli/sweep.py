@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from distrl import filenames
+
 
 def command(
     words: Annotated[
@@ -25,7 +27,7 @@ def command(
     """Train configs × a grid of settings × seeds. The same command resumes it."""
     from distrl.cli import shared
     from distrl.results import groups, tables
-    from distrl.runs import directory, wording
+    from distrl.runs import wording
     from distrl.sweeps.grid import jobs_of
     from distrl.sweeps.pool import Pool
     from distrl.sweeps.shares import share_out
@@ -40,7 +42,7 @@ def command(
     _say(f"Runs: {len(every)}, {shares.slots} at a time, in {out}")
     pool = Pool(every, shares, _say)
     pool.run()
-    ran = (job.run_dir for job in every if (job.run_dir / directory.SUMMARY).exists())
+    ran = (job.run_dir for job in every if (job.run_dir / filenames.SUMMARY).exists())
     if results := list(map(groups.read_result, ran)):
         _say("\n" + tables.as_plain_text(tables.score_rows(groups.grouped(results))))
         report = shlex.join(["report", str(out), "--out", str(out / "report.html")])

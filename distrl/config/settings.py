@@ -191,10 +191,10 @@ class LearnerSettings(Section):
     """The learning rate."""
     square_decay: Annotated[Fraction, Field(lt=1)] | Auto = "auto"
     """The decay of the mean squared gradient. `auto` is 0.999 for Adam and 0.99 for RMSprop."""
-    epsilon: Positive = 1e-8
+    optimizer_epsilon: Positive = 1e-8
     """Added to the root of the mean squared gradient."""
     epsilon_inside_root: bool = False
-    """For RMSprop: adds `learner.epsilon` before the root is taken, as some papers do."""
+    """For RMSprop: adds `learner.optimizer_epsilon` before the root is taken, as some papers do."""
     max_grad_norm: Positive | None = 10.0
     """Clips the gradient's norm."""
 

@@ -4,12 +4,12 @@ import time
 from pathlib import Path
 
 from distrl.agents import blank_model
+from distrl.filenames import BEST, LAST, SNAPSHOTS
 from distrl.plan import Plan
-from distrl.policies.storage import BEST, LAST, best_score, save_policy
-from distrl.roles.messages import Snapshot
+from distrl.policies.storage import best_score, save_policy
+from distrl.roles.messages import Bulletin
 from distrl.roles.weights import Follower, Store, Weights
 
-SNAPSHOTS = "snapshots"
 SECONDS_BETWEEN_LAST_POLICIES = 10.0
 
 
@@ -24,14 +24,14 @@ class PolicyWriter:
         """From before a resume or a setback. Only a better policy replaces that one."""
         self._last_is_due = time.monotonic() + SECONDS_BETWEEN_LAST_POLICIES
 
-    def write(self, snapshot: Snapshot, store: Store, final: bool) -> None:
+    def write(self, bulletin: Bulletin, store: Store, final: bool) -> None:
         started = time.monotonic()
         earlier = self._earlier_best
-        if snapshot.best and (earlier is None or earlier <= (snapshot.best_score or 0)):
-            self._owed[BEST] = snapshot.best, snapshot.best_score
-        for steps, weights in snapshot.numbered.items():
+        if bulletin.best and (earlier is None or earlier <= (bulletin.best_score or 0)):
+            self._owed[BEST] = bulletin.best, bulletin.best_score
+        for steps, weights in bulletin.numbered.items():
             self._owed[f"{SNAPSHOTS}/{steps:012}.safetensors"] = weights, None
-        last = snapshot.latest if final or started >= self._last_is_due else None
+        last = bulletin.latest if final or started >= self._last_is_due else None
         if last is not None:
             self._owed[LAST] = last, None
             # Training scores mix many weights with exploration, so they cannot pick a policy.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distrl import files
+from distrl import filenames, files
 from distrl.arrays import State
 from distrl.checkpoints.shelf import Checkpoint
 from distrl.config import yamltext
@@ -16,7 +16,7 @@ from distrl.driver.summarizer import Summarizer
 from distrl.errors import InputError, RunError
 from distrl.plan import Plan
 from distrl.roles.coordinator import Coordinator
-from distrl.roles.messages import Snapshot
+from distrl.roles.messages import Bulletin
 from distrl.roles.weights import Store
 from distrl.runs import directory
 from distrl.runs.directory import Summary
@@ -24,7 +24,7 @@ from distrl.runs.display import Display
 from distrl.runs.log import Log
 from distrl.runs.metrics import MetricsWriter, read_curve
 
-SECONDS_BETWEEN_SNAPSHOTS = 1.0
+SECONDS_BETWEEN_BULLETINS = 1.0
 
 Callback = Callable[[Summary], Any]
 
@@ -52,14 +52,14 @@ class Recorder:
             start.run.get("restarts", 0), directory.known(path).get("restarts", 0)
         )
         self._lives: int = start.run.get("lives", 0)
-        files.write_text(path / directory.CONFIG, yamltext.dump(plan.config.saved()))
-        self.log = Log(path / directory.LOG)
+        files.write_text(path / filenames.CONFIG, yamltext.dump(plan.config.saved()))
+        self.log = Log(path / filenames.LOG)
         self._recorded = time.monotonic()
         self._go_to(start)
 
     @property
     def due(self) -> bool:
-        return time.monotonic() - self._recorded >= SECONDS_BETWEEN_SNAPSHOTS
+        return time.monotonic() - self._recorded >= SECONDS_BETWEEN_BULLETINS
 
     def request_stop(self, reason: str) -> None:
         self.stop_request = self.stop_request or reason
@@ -74,24 +74,24 @@ class Recorder:
         self._plan = plan
         self.log.info("scaling to %d actors", plan.coordinator.actors)
         with self._tolerating():
-            files.write_text(self.path / directory.CONFIG, yamltext.dump(plan.config.saved()))
+            files.write_text(self.path / filenames.CONFIG, yamltext.dump(plan.config.saved()))
 
     def rewind(self, start: Checkpoint) -> None:
         """Forgets what came after a checkpoint, since every role starts again from it."""
         self._metrics.close()
         self._go_to(start)
 
-    def record(self, snapshot: Snapshot, store: Store, final: bool = False) -> None:
+    def record(self, bulletin: Bulletin, store: Store, final: bool = False) -> None:
         self._recorded = time.monotonic()
-        self._log_news(snapshot)
-        metrics = snapshot.metrics + self._summarizer.add(snapshot)
-        summary = self._summarizer.summary("running" if snapshot.latest else "starting")
+        self._log_news(bulletin)
+        metrics = bulletin.metrics + self._summarizer.add(bulletin)
+        summary = self._summarizer.summary("running" if bulletin.latest else "starting")
         name = summary["score_metric"]
         self._curve += [(one.env_steps, one.value) for one in metrics if one.name == name]
         with self._tolerating(not final):
             self._metrics.add(metrics)
         with self._tolerating(not final):
-            self._policies.write(snapshot, store, final)
+            self._policies.write(bulletin, store, final)
         if not final:
             with self._tolerating():
                 self._publish(summary)
@@ -131,7 +131,7 @@ class Recorder:
         return {"restarts": self.restarts, "lives": self._lives, "codec": codec}
 
     def _go_to(self, start: Checkpoint) -> None:
-        then = Coordinator(self._plan.coordinator, start.coordinator).snapshot()
+        then = Coordinator(self._plan.coordinator, start.coordinator).bulletin()
         if start.coordinator is not None:
             self.log.info("going on from the checkpoint at %d steps", then.env_steps)
         self.checkpoint_steps: int | None = None if start.coordinator is None else then.env_steps
@@ -142,16 +142,16 @@ class Recorder:
         self._curve = read_curve(self.path, summary["score_metric"])
         self._publish(summary)
 
-    def _log_news(self, snapshot: Snapshot) -> None:
-        if snapshot.updates and not self._summarizer.latest.updates:
+    def _log_news(self, bulletin: Bulletin) -> None:
+        if bulletin.updates and not self._summarizer.latest.updates:
             self.log.info("learning has begun")
-        if snapshot.best:
-            score, version = snapshot.best_score, snapshot.best.version
+        if bulletin.best:
+            score, version = bulletin.best_score, bulletin.best.version
             self.log.info("best score %.6g, at update %d", score, version)
-        if snapshot.env_faults:
-            self.restarts += snapshot.env_faults.total()
-            self.log.info("envs made anew: %d", snapshot.env_faults.total())
-            for fault in snapshot.env_faults:
+        if bulletin.env_faults:
+            self.restarts += bulletin.env_faults.total()
+            self.log.info("envs made anew: %d", bulletin.env_faults.total())
+            for fault in bulletin.env_faults:
                 # Its text may differ each time, so the same place counts as a repeat.
                 place = next((one for one in fault.splitlines()[::-1] if ' File "' in one), "")
                 where = place.strip().removeprefix("File ") or "its own code"
@@ -174,7 +174,7 @@ class Recorder:
         summary["actors_wanted"] = self._plan.coordinator.actors
         summary["processes"] = [process._asdict() for process in self.processes]
         try:
-            files.write_text(self.path / directory.SUMMARY, json.dumps(summary, indent=2) + "\n")
+            files.write_text(self.path / filenames.SUMMARY, json.dumps(summary, indent=2) + "\n")
         finally:
             self._display.show(summary, self._curve)
 

@@ -15,7 +15,7 @@ from distrl.driver.recorder import Recorder
 from distrl.errors import DistrlError, RunError
 from distrl.plan import Plan
 from distrl.replay.samples import ShardStatus
-from distrl.roles.messages import Saved, Snapshot
+from distrl.roles.messages import Bulletin, Saved
 from distrl.roles.weights import Store
 
 SECONDS_BETWEEN_PULLS = 30.0
@@ -27,7 +27,7 @@ MOST_UNSAVED_BYTES = 2**28
 
 
 class Saver:
-    """Serves one set of roles, from `restore` to `finish`. The runtime shows it each snapshot."""
+    """Serves one set of roles, from `restore` to `finish`. The runtime shows it each bulletin."""
 
     def __init__(
         self, plan: Plan, recorder: Recorder, start: Checkpoint, call: Call, in_background: bool
@@ -76,12 +76,12 @@ class Saver:
         unsaved = (self._unsaved(one) * one.nbytes / max(1, one.size) for one in shards)
         return not self._is_failing and max(unsaved, default=0) > MOST_UNSAVED_BYTES
 
-    def follow(self, snapshot: Snapshot, store: Store) -> None:
-        """Call it once the snapshot is recorded, so that no checkpoint is ahead of the metrics."""
-        if (saved := snapshot.saved) is not None:
+    def follow(self, bulletin: Bulletin, store: Store) -> None:
+        """Call it once the bulletin is recorded, so that no checkpoint is ahead of the metrics."""
+        if (saved := bulletin.saved) is not None:
             self._is_awaited = False
             self._submit(self._guarded, self._save, *self._fetch(saved, store))
-        elif not self._is_busy() and (due := self._due_pulls(snapshot.shards)):
+        elif not self._is_busy() and (due := self._due_pulls(bulletin.shards)):
             self._submit(self._guarded, self._pull, due)
 
     def finish(self, saved: Saved | None, store: Store) -> None:

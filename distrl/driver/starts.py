@@ -1,5 +1,6 @@
 """What a run starts from: nothing, another policy's weights, or a checkpoint of its own."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -27,10 +28,21 @@ def _first_weights(plan: Plan) -> Checkpoint:
         _, header, arrays, _ = read_policy(plan.config.init_from)
     except InputError as error:
         raise InputError(f"init_from: {error}") from None
-    remedy = "Give a policy with the same agent, network and spaces."
-    name = plan.config.agent.name
-    if not isinstance(header.get("agent"), dict) or header["agent"].get("name") != name:
-        raise InputError(f"init_from is not a policy of {name}. {remedy}")
+    remedy, settings = "Give a policy with the same agent, network and spaces.", plan.config.agent
+    if not isinstance(agent := header.get("agent"), dict) or agent.get("name") != settings.name:
+        raise InputError(f"init_from is not a policy of {settings.name}. {remedy}")
+    for name in settings.fixed:
+        if agent.get(name) != getattr(settings, name):
+            raise InputError(
+                f"init_from was trained with agent.{name}={json.dumps(agent.get(name))}. "
+                "Set the same for this run."
+            )
+    try:
+        is_alike = Codec.from_json(header.get("codec")) == plan.env.recipe.codec
+    except ValueError:
+        is_alike = False
+    if not is_alike:
+        raise InputError(f"init_from has other spaces, masks or preprocessing. {remedy}")
     if misfit := _misfit(plan, arrays):
         raise InputError(f"the weights of init_from do not fit this run: {misfit}. {remedy}")
     return Checkpoint(learner={"model": arrays})

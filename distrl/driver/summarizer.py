@@ -1,40 +1,39 @@
-"""Working out `summary.json` and the speed metrics from the coordinator's snapshots."""
+"""Working out `summary.json` and the speed metrics from the coordinator's bulletins."""
 
 import dataclasses
 from collections import deque
 
 from distrl.config.settings import Config
-from distrl.roles.messages import Metric, Snapshot
-from distrl.runs.directory import Summary
+from distrl.roles.messages import Bulletin, Metric
+from distrl.runs.directory import FORMAT_VERSION, Summary
 
-FORMAT_VERSION = 1
 WINDOW = 10
-"""Snapshots over which the recent speed and the bottleneck are judged."""
+"""Bulletins over which the recent speed and the bottleneck are judged."""
 
 
 class Summarizer:
-    def __init__(self, config: Config, first: Snapshot) -> None:
+    def __init__(self, config: Config, first: Bulletin) -> None:
         self._config, self.latest = config, first
         self._recent = deque([first], maxlen=WINDOW)
 
-    def add(self, snapshot: Snapshot) -> list[Metric]:
-        """Takes the next snapshot, and returns the metrics of the time since the one before."""
+    def add(self, bulletin: Bulletin) -> list[Metric]:
+        """Takes the next bulletin, and returns the metrics of the time since the one before."""
         # The weights that it names must not be kept alive.
-        snapshot = dataclasses.replace(snapshot, latest=None, best=None, numbered={}, saved=None)
-        before, self.latest = self._recent[-1], snapshot
-        seconds = snapshot.training_seconds - before.training_seconds
-        if seconds <= 0 or snapshot.env_steps == before.env_steps:
+        bulletin = dataclasses.replace(bulletin, latest=None, best=None, numbered={}, saved=None)
+        before, self.latest = self._recent[-1], bulletin
+        seconds = bulletin.training_seconds - before.training_seconds
+        if seconds <= 0 or bulletin.env_steps == before.env_steps:
             return []
-        self._recent.append(snapshot)
+        self._recent.append(bulletin)
         values = {
-            "speed/steps_per_second": (snapshot.env_steps - before.env_steps) / seconds,
-            "speed/updates_per_second": (snapshot.updates - before.updates) / seconds,
-            "replay/size": sum(shard.size for shard in snapshot.shards),
-            "replay/dropped_updates": sum(shard.dropped_updates for shard in snapshot.shards),
+            "speed/steps_per_second": (bulletin.env_steps - before.env_steps) / seconds,
+            "speed/updates_per_second": (bulletin.updates - before.updates) / seconds,
+            "replay/size": sum(shard.size for shard in bulletin.shards),
+            "replay/dropped_updates": sum(shard.dropped_updates for shard in bulletin.shards),
         }
-        for role, busy in snapshot.busy.items():
+        for role, busy in bulletin.busy.items():
             values[f"busy/{role}"] = (busy - before.busy.get(role, 0.0)) / seconds
-        return [Metric(snapshot.env_steps, snapshot.seconds, *pair) for pair in values.items()]
+        return [Metric(bulletin.env_steps, bulletin.seconds, *pair) for pair in values.items()]
 
     def summary(self, status: str) -> Summary:
         config, now = self._config, self.latest

@@ -16,6 +16,9 @@ from distrl.networks.flat import Flat, views
 
 MEAN_DECAY = 0.9
 """Adam's β₁."""
+NEGLIGIBLE = 1e-30
+"""A moment below this counts as zero. That of a unit which never fires would decay into the
+subnormal numbers, on which a CPU is many times slower."""
 
 
 class Optimizer:
@@ -63,8 +66,8 @@ class Optimizer:
     def root(self, mean_square: Tensor) -> Tensor:
         """What RMSprop divides a gradient by."""
         if self._settings.epsilon_inside_root:
-            return (mean_square + self._settings.epsilon).sqrt_()
-        return mean_square.sqrt().add_(self._settings.epsilon)
+            return (mean_square + self._settings.optimizer_epsilon).sqrt_()
+        return mean_square.sqrt().add_(self._settings.optimizer_epsilon)
 
     def state_dict(self) -> State:
         return {name: tensor.cpu().numpy().copy() for name, tensor in self._state.items()}
@@ -75,19 +78,18 @@ class Optimizer:
 
     def _bind_adam(self) -> Callable[[float], None]:
         """The whole of `step` in one call."""
-        from distrl.networks.fused.kernels import adam
+        from distrl.networks.fused.adam import adam
 
-        state, settings, epsilon = self._state, self._settings, self._settings.epsilon
+        state, settings = self._state, self._settings
         values, gradient = self._flat.trained.numpy(), self.gradient.numpy()
-        mean, square = state["mean"].numpy(), state["mean_square"].numpy()
+        moments = state["mean"].numpy(), state["mean_square"].numpy()
         steps, norm = state["steps"].numpy(), self.gradient_norm.numpy()
-        decays, limit = (MEAN_DECAY, float(self.square_decay)), settings.max_grad_norm or math.inf
+        limit, epsilon = settings.max_grad_norm or math.inf, settings.optimizer_epsilon
+        constants = MEAN_DECAY, float(self.square_decay), epsilon, limit, NEGLIGIBLE
 
         def step(lr: float) -> None:
             steps[()] = count = float(steps) + 1
-            norm[()] = adam(
-                values, gradient, mean, square, count, float(lr), decays, epsilon, limit
-            )
+            norm[()] = adam(values, gradient, *moments, count, float(lr), *constants)
 
         return step
 
@@ -103,7 +105,7 @@ class Optimizer:
             beta1=MEAN_DECAY,
             beta2=self.square_decay,
             weight_decay=0.0,
-            eps=self._settings.epsilon,
+            eps=self._settings.optimizer_epsilon,
             amsgrad=False,
             maximize=False,
             grad_scale=excess,
@@ -114,4 +116,5 @@ class Optimizer:
         mean_square = self._state["mean_square"]
         decay = self.square_decay
         mean_square.mul_(decay).addcmul_(gradient, gradient, value=1 - decay)
+        torch.threshold_(mean_square, NEGLIGIBLE, 0.0)
         self._flat.trained.addcdiv_(gradient, self.root(mean_square), value=-lr)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from distrl import machine
 from distrl.errors import InputError
+from distrl.filenames import CHECKPOINTS
 from distrl.plan.specs import BYTES_PER_PROCESS, Plan
 
 
@@ -34,7 +35,7 @@ def check_memory(plan: Plan) -> None:
 def check_disk(plan: Plan) -> None:
     size, run_dir = machine.describe_bytes, Path(plan.config.run_dir or "runs").expanduser()
     free_disk = machine.free_disk(run_dir)
-    saved = sum(file.stat().st_size for file in run_dir.glob("checkpoints/*/*"))
+    saved = sum(file.stat().st_size for file in run_dir.glob(f"{CHECKPOINTS}/*/*"))
     needed = plan.replay_disk + max(0, plan.checkpoint_bytes - saved)
     if needed > free_disk:
         raise InputError(

@@ -52,7 +52,9 @@ def evaluate(
         film = None if video is None else cleanup.enter_context(filming(Path(video).expanduser()))
         if not isinstance(policy, Policy):
             policy = load_policy(policy, env=env, trust_code=trust_code, last=last)
-        source = policy._source(env)
+        elif last:
+            raise InputError("a loaded policy has no last. Give its run directory.")
+        source = policy._source(env, trust_code)
         recipe = probe(source, seed).recipe
         if recipe.codec != policy._codec:
             raise InputError(

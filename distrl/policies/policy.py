@@ -4,6 +4,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from pydantic import ValidationError
 
 from distrl import agents
 from distrl.agents.contract import Agent, Blueprint, Model
@@ -44,7 +45,10 @@ class Policy:
         return float(value) / self._agent.blueprint.settings.reward_scale
 
     def q_values(self, observation: Any, action_mask: Any = None) -> Array:
-        """Q of each discrete action, in order from the first, and −inf where the mask forbids."""
+        """Q of each discrete action, in order from the first, and −inf where the mask forbids.
+
+        For MFEC and NEC an action that was never taken has +inf, which `value` leaves out.
+        """
         q: Array = self._model.q_values(self._encode(observation, action_mask))[0]
         return q / self._agent.blueprint.settings.reward_scale
 
@@ -52,10 +56,10 @@ class Policy:
         """The env, with training's wrappers, resizing and stacking."""
         return self._source().make_stacked(render_mode)
 
-    def _source(self, factory: EnvFactory | None = None) -> EnvSource:
+    def _source(self, factory: EnvFactory | None = None, trust_code: bool = False) -> EnvSource:
         factory = factory or self._factory
         imported = names_code(self._env.model_copy(update={"id": None}) if factory else self._env)
-        if imported and not self._trusted:
+        if imported and not (self._trusted or trust_code):
             raise _untrusted(imported)
         remedy = "In Python, pass the env's class or factory as env=."
         if factory is None and self._env.id is None:
@@ -96,6 +100,11 @@ def load_policy(
         )
         env_settings = EnvSettings.model_validate(header["env"])
     except (KeyError, TypeError, ValueError) as error:
+        faults = error.errors() if isinstance(error, ValidationError) else []
+        if unknown := [fault["loc"][0] for fault in faults if fault["type"] == "extra_forbidden"]:
+            raise InputError(
+                f"{file} has the setting `{unknown[0]}`, from a newer distrl. Upgrade distrl."
+            ) from None
         raise InputError(f"{file} has damaged settings ({error!r:.100}). Copy it again.") from None
     if blueprint.network.has_own_encoder and not trusted:
         raise _untrusted([blueprint.network.encoder])

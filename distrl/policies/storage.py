@@ -13,9 +13,9 @@ from distrl.agents.contract import Agent, Model
 from distrl.arrays import Array
 from distrl.config.settings import EnvSettings
 from distrl.errors import InputError
+from distrl.filenames import BEST, LAST
 
 FORMAT_VERSION = 1
-BEST, LAST = "best.safetensors", "last.safetensors"
 
 Place = str | os.PathLike[str]
 """A run directory, a policy file or a URL."""
@@ -78,7 +78,7 @@ def _read(file: Path, name: str, arrays: bool) -> Stored:
         with safetensors.safe_open(file, "numpy") as opened:
             header = json.loads(opened.metadata()["distrl"])
             version = int(header["format_version"])
-            tensors = opened.get_tensors() if arrays else {}
+            tensors = {key: opened.get_tensor(key) for key in (opened.keys() if arrays else ())}
     except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError):
         raise InputError(f"{name} {_what_it_is(file)}") from None
     if version > FORMAT_VERSION:

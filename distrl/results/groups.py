@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from distrl import filenames
 from distrl.config import yamltext
 from distrl.errors import InputError
 from distrl.runs import directory
@@ -48,9 +49,9 @@ def find_runs(places: Iterable[str | os.PathLike[str]]) -> list[Result]:
 
 
 def read_result(path: Path) -> Result:
-    summary, settings = directory.read_summary(path), yamltext.read_file(path / directory.CONFIG)
+    summary, settings = directory.read_summary(path), yamltext.read_file(path / filenames.CONFIG)
     if not isinstance(settings.value, dict):
-        raise InputError(f"{path / directory.CONFIG} holds no settings. Restore it.")
+        raise InputError(f"{path / filenames.CONFIG} holds no settings. Restore it.")
     return Result(path, dotted(settings.value), summary)
 
 
@@ -91,7 +92,7 @@ def as_text(value: Any) -> str:
 
 
 def _runs_in(place: Path) -> Iterator[Path]:
-    if (place / directory.SUMMARY).is_file() and (place / directory.CONFIG).is_file():
+    if (place / filenames.SUMMARY).is_file() and (place / filenames.CONFIG).is_file():
         yield place
     elif place.is_dir() and os.access(place, os.R_OK):
         for inner in sorted(place.iterdir()):

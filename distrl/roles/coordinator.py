@@ -16,12 +16,12 @@ from distrl.envs.records import Position
 from distrl.replay.diet import Rounds
 from distrl.replay.samples import ShardStatus
 from distrl.roles.messages import (
+    Bulletin,
     Evaluation,
     EvaluationReport,
     Lesson,
     LessonReport,
     Saved,
-    Snapshot,
     Stop,
     Turn,
     TurnReport,
@@ -35,7 +35,7 @@ from distrl.roles.weights import Weights
 SHORT_TURNS_PER_SECOND, LONGEST_TURN = 100, 4.0
 """Each turn costs the coordinator and a shard a call, so many slow actors report more seldom."""
 CURVE_POINTS = 200
-"""Means are logged this often in a run's budget of steps, and at every snapshot."""
+"""Means are logged this often in a run's budget of steps, and at every bulletin."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class Coordinator:
         self._note_warmth()
 
     def ask_to_save(self) -> None:
-        """A later snapshot will carry the learner's state, and the coordinator's of that moment."""
+        """A later bulletin will carry the learner's state, and the coordinator's of that moment."""
         self._wants_state = True
 
     def next_lesson(self) -> Lesson | Stop | None:
@@ -204,7 +204,7 @@ class Coordinator:
         if self.stop_reason is None or (hurried and not self.hurried):
             self.stop_reason, self.hurried = reason, hurried
 
-    def snapshot(self, final: bool = False) -> Snapshot:
+    def bulletin(self, final: bool = False) -> Bulletin:
         """The learner's last state is kept for the `final` one, after the last evaluation."""
         tally, saved = self._tally, None
         self._check_budgets()
@@ -215,7 +215,7 @@ class Coordinator:
         elif final and self._saved is not None:
             saved = self._saved._replace(coordinator=self.state_dict())
         metrics, env_faults = tally.take_news()
-        return Snapshot(
+        return Bulletin(
             env_steps=tally.env_steps,
             updates=tally.updates,
             episodes=tally.episodes,

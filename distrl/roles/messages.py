@@ -106,7 +106,7 @@ class Saved(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Bulletin:
     """The run as the driver sees it."""
 
     env_steps: int = 0
@@ -127,7 +127,7 @@ class Snapshot:
     latest: Weights | None = None
     stop_reason: str | None = None
 
-    # The rest is what is new since the last snapshot.
+    # The rest is what is new since the last bulletin.
     metrics: list[Metric] = field(default_factory=list)
     best: Weights | None = None
     numbered: dict[int, Weights] = field(default_factory=dict)

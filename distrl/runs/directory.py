@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from distrl.errors import InputError
+from distrl.filenames import CONFIG, LOG, OVERWRITTEN, SUMMARY
 
-CONFIG, SUMMARY, METRICS, LOG = "config.yaml", "summary.json", "metrics", "train.log"
+FORMAT_VERSION = 1
+"""Of the summary."""
 _LOCK = ".lock"
 LIVE = ("starting", "running")
 
@@ -34,7 +36,7 @@ def claim(run_dir: str | None, name: str) -> Iterator[Path]:
             raise InputError(
                 f"{path} already holds a run. Set another run_dir, or add --resume to continue it."
             )
-        for taken in (CONFIG, METRICS, LOG, "checkpoints"):
+        for taken in OVERWRITTEN:
             if (path / taken).exists():
                 raise InputError(
                     f"{path} already holds {taken}, which a run would overwrite. "
@@ -106,6 +108,8 @@ def _read_summary(folder: Path) -> Summary:
         summary = {}
     if not isinstance(summary, dict) or "status" not in summary:
         raise InputError(f"{folder / SUMMARY} is damaged, or is not distrl's. Restore it.")
+    if isinstance(version := summary.get("format_version"), int) and version > FORMAT_VERSION:
+        raise InputError(f"{folder} has format {version}, from a newer distrl. Upgrade distrl.")
     return summary
 
 

@@ -13,8 +13,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from distrl import files
 from distrl.errors import InputError
+from distrl.filenames import METRICS, TENSORBOARD
 from distrl.roles.messages import Metric
-from distrl.runs.directory import METRICS
 from distrl.runs.wording import Curve
 
 SCHEMA = pa.schema(
@@ -59,7 +59,7 @@ class MetricsWriter:
                 break
             file.unlink()
         self._write()
-        events = run_dir / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.distrl"
+        events = run_dir / TENSORBOARD / f"events.out.tfevents.{time.time():.6f}.distrl"
         events.parent.mkdir(exist_ok=True)
         self._events = RecordWriter(events.open("ab"))
         self._event(file_version="brain.Event:2")

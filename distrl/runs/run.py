@@ -6,12 +6,16 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from distrl import filenames
 from distrl.runs import directory
 from distrl.runs.notebook import as_html
 
 
 class Run:
-    """A live or ended run. What it gives is read from its directory each time."""
+    """A live or ended run. What it gives is read from its directory each time.
+
+    Get one by `train`, `resume` or `load_run`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -23,7 +27,7 @@ class Run:
 
     def metrics(self) -> pa.Table:
         """Columns `env_steps`, `seconds`, `name` and `value`."""
-        return pq.read_table(self.path / directory.METRICS)
+        return pq.read_table(self.path / filenames.METRICS)
 
     def __fspath__(self) -> str:
         return str(self.path)

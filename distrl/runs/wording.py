@@ -4,8 +4,9 @@ import os
 import shlex
 from pathlib import Path
 
+from distrl.filenames import CHECKPOINTS, LOG
 from distrl.machine import describe_bytes
-from distrl.runs.directory import LIVE, LOG, Summary
+from distrl.runs.directory import LIVE, Summary
 
 Curve = list[tuple[int, float]]
 """(env steps, score)."""
@@ -109,7 +110,7 @@ def closing_lines(path: Path, summary: Summary) -> list[str]:
         lines.append(f"Its log: {shown / LOG}")
     elif any(path.glob("*.safetensors")):
         lines.append(f"Score it:  {command()} eval {quoted}")
-    if summary["status"] != "finished" and any(path.glob("checkpoints/*/*.json")):
+    if summary["status"] != "finished" and any(path.glob(f"{CHECKPOINTS}/*/*.json")):
         lines.append(f"Resume it: {command()} resume {quoted}")
     return lines
 

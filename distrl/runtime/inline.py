@@ -89,11 +89,11 @@ class Inline:
         self._save_last()
 
     def _save_last(self) -> None:
-        snapshot = self.coordinator.snapshot(final=True)
+        bulletin = self.coordinator.bulletin(final=True)
         try:
-            self._recorder.record(snapshot, self._store, final=True)
+            self._recorder.record(bulletin, self._store, final=True)
         finally:
-            self._saver.finish(snapshot.saved, self._store)
+            self._saver.finish(bulletin.saved, self._store)
 
     def _round(self) -> None:
         coordinator = self.coordinator
@@ -125,8 +125,8 @@ class Inline:
     def _stopping(self, may_record: bool = True) -> bool:
         """Does the driver's work, if it is due."""
         if may_record and self._recorder.due:
-            self._recorder.record(snapshot := self.coordinator.snapshot(), self._store)
-            self._saver.follow(snapshot, self._store)
+            self._recorder.record(bulletin := self.coordinator.bulletin(), self._store)
+            self._saver.follow(bulletin, self._store)
             scaling.serve(self._recorder.path, self._refuse_scaling)
             if self._saver.takes_checkpoint():
                 self.coordinator.ask_to_save()

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from distrl import agents, files
+from distrl import agents, filenames, files
 from distrl.config.reader import read_config
 from distrl.config.settings import Config
 from distrl.errors import InputError
@@ -107,7 +107,7 @@ def _name(words: list[str]) -> str:
 def _changes(job: Job) -> tuple[str, ...]:
     if not directory.holds_run(job.run_dir):
         return ()
-    saved = dotted(read_config(job.run_dir / directory.CONFIG, (), agents.SETTINGS).saved())
+    saved = dotted(read_config(job.run_dir / filenames.CONFIG, (), agents.SETTINGS).saved())
     wanted = dotted(job.variant.config.saved() | {"seed": job.seed})
     changed = {key: as_text(value) for key, value in wanted.items() if saved.get(key) != value}
     for key, value in changed.items():

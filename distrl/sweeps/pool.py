@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from distrl import filenames
 from distrl.errors import InputError
 from distrl.runs import directory, wording
 from distrl.runtime import signals
@@ -88,7 +89,7 @@ class Pool:
 
     def _show_progress(self) -> None:
         for job, _ in self._running.values():
-            if (job.run_dir / directory.SUMMARY).exists():
+            if (job.run_dir / filenames.SUMMARY).exists():
                 self._say(f"  {job.name}: {wording.one_line(directory.read_summary(job.run_dir))}")
 
 

@@ -152,7 +152,7 @@ def coordinate(plan: Plan, actors: int) -> None:
     def turns() -> int:
         reports = (TurnReport(one, 128, [], 0, 1.0, status) for one in range(actors))
         ray.get([coordinator.next_job.remote(("actor", one.actor, 0), one) for one in reports])
-        ray.get(coordinator.snapshot.remote(Orders(actors)))
+        ray.get(coordinator.bulletin.remote(Orders(actors)))
         return actors
 
     report(f"the coordinator: turns, among {actors:,} actors", turns, pid)

@@ -95,7 +95,7 @@ def of_run(run: str) -> None:
         observation, _, terminated, truncated, _ = env.step(policy.act(observation))
         if terminated or truncated:
             observation, _ = env.reset()
-    largest, count = max(model.dictionaries, key=len), model._settings.neighbours
+    largest, count = max(model.dictionaries, key=len), model._settings.neighbors
     print(row(len(largest), [compare(largest, np.array(queries), count) for _ in range(3)]))
 
 

@@ -33,7 +33,7 @@ class Reader:
 
     def search(self, weights: Weights, queries: np.ndarray) -> None:
         self._follower.follow(weights)
-        slots = self._dictionary.nearest(queries, SETTINGS.neighbours)
+        slots = self._dictionary.nearest(queries, SETTINGS.neighbors)
         match_or_mean(self._dictionary, queries, np.zeros(len(queries), int), slots)
 
     def memory(self) -> int:

@@ -27,7 +27,7 @@ def start_value(run, env):
 
 
 def nec_with_entries(count=12, **settings):
-    settings = {"agent.key_size": 3, "agent.neighbours": 4, "agent.delta": 0.05} | settings
+    settings = {"agent.key_size": 3, "agent.neighbors": 4, "agent.delta": 0.05} | settings
     plan, rng = make_plan("nec", QUICK | settings, tiny.Noise), np.random.default_rng(0)
     model = plan.agent.model()
     for keeper in model.keepers():
@@ -40,7 +40,7 @@ def nec_with_entries(count=12, **settings):
 
 def test_necs_gradient_matches_finite_differences_and_touches_only_neighbours():
     # With so large an epsilon, RMSprop is plain descent at a rate of 0.01.
-    plain = {"learner.epsilon": 1e8, "learner.lr": 100, "learner.max_grad_norm": None}
+    plain = {"learner.optimizer_epsilon": 1e8, "learner.lr": 100, "learner.max_grad_norm": None}
     model, trainer, batch = nec_with_entries(40, **plain)
     network = model.twin().network
     network.double().encoder.inputs[0].forward = lambda values: values.flatten(1).double()
@@ -164,13 +164,13 @@ def test_mfec_projects_only_what_is_larger_than_a_key(tmp_path, width, key_size)
 
 @BOTH
 def test_a_saved_policy_and_a_late_actor_act_as_the_learner_does(tmp_path, name):
-    settings = {"agent.exact_entries": 64, "agent.capacity": 500, "agent.neighbours": 5}
+    settings = {"agent.exact_entries": 64, "agent.capacity": 500, "agent.neighbors": 5}
     system = run_inline(tmp_path, settings | {"stop.steps": 2000}, tiny.Noise, name)
     model = system.learner.model
     assert model.entries == 1000
     assert all(one.segments for one in model.dictionaries)
     late = make_plan(name, QUICK | settings, tiny.Noise).agent.model()
-    Follower(late.receive, LocalStore()).follow(system.coordinator.snapshot().latest)
+    Follower(late.receive, LocalStore()).follow(system.coordinator.bulletin().latest)
     policy = distrl.load_policy(tmp_path, last=True)
     for observation in np.random.default_rng(0).uniform(0, 255, (50, 3)).astype("f"):
         seen = {"observation": observation[None, None]}

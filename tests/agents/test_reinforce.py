@@ -156,7 +156,7 @@ def test_a_round_is_whole_episodes_played_by_the_very_policy_that_learns(tmp_pat
     settings = ROUNDS | env | {"actors.count": 2, "stop.steps": 900, "learner.lr": 1e-3}
     system = run_inline(tmp_path, settings, preset="reinforce", before=watch)
     assert min(rounds) >= 100
-    assert sum(rounds) == system.coordinator.snapshot().env_steps >= 900
+    assert sum(rounds) == system.coordinator.bulletin().env_steps >= 900
 
 
 def test_endless_episodes_are_truncated_at_the_cutoff(train):

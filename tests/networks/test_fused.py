@@ -30,22 +30,20 @@ PLAIN = {
     "picture": ([PICTURE], TOWER),
     "picture alone": ([PICTURE], TOWER | {"hidden": []}),
     "picture of floats": ([replace(PICTURE, dtype="float32")], TOWER),
-    "one channel in the end": ([PICTURE], {"convolutions": [(4, 5, 3), (1, 3, 2)]}),
-    "one cell in the end": ([PICTURE], {"convolutions": [(8, 37, 9)]}),
     "grid": ([GRID], {}),
     "flat grid": ([GRID], {"encoder": "flat"}),
 }
 
 
-def make(parts, settings):
+def make(parts, settings, stack=4):
     torch.manual_seed(0)
-    codec = Codec(tuple(parts), Choices((), "int64", (0,), (3,)), 4)
+    codec = Codec(tuple(parts), Choices((), "int64", (0,), (3,)), stack)
     return Network(codec, NetworkSettings(**settings), outputs=3)
 
 
-def draw(parts):
+def draw(parts, stack=4, batch=BATCH):
     def values(part):
-        shape = (BATCH, 4, *part.shape)
+        shape = (batch, stack, *part.shape)
         if part.kind == "vector":
             return (1 + 2 * torch.randn(shape)).clamp(min=0).to(getattr(torch, part.dtype))
         return torch.randint(3 if part.sizes else 256, shape, dtype=getattr(torch, part.dtype))
@@ -81,7 +79,32 @@ def test_the_passes_agree_with_autograd_in_float32(case, bf16, outputs_off, slop
         fused.forward(draw(parts))
         assert distance(fused.forward(observation), outputs.detach()) < outputs_off
         fused.backward(slope.numpy())
-        assert max(map(distance, optimizer.gradients.values(), expected)) < slopes_off
+        distances = map(distance, optimizer.gradients.values(), expected)
+        assert all(one < slopes_off for one in distances)
+
+
+@pytest.mark.parametrize(
+    ("stack", "batch", "convolutions"),
+    [
+        (1, 3, [(8, 5, 3)]),
+        (4, 1, [(8, 5, 3)]),
+        (65, 2, [(8, 5, 3)]),
+        (4, 3, [(4, 5, 3), (1, 3, 2)]),
+        (4, 3, [(8, 37, 9)]),
+    ],
+)
+def test_they_agree_on_odd_shapes_too(stack, batch, convolutions):
+    network = make([PICTURE], {"convolutions": convolutions}, stack)
+    flat = Flat(network)
+    network.encoder.convolutions()[-1].bias.data += 1  # Or a lone channel may never fire.
+    gradients = Optimizer(flat, LearnerSettings()).gradients
+    fused = FusedNetwork(network, batch, gradients)
+    observation, slope = draw([PICTURE], stack, batch), torch.randn(batch, 3)
+    outputs = network(observation)
+    assert distance(fused.forward(observation), outputs.detach()) < 1e-5
+    fused.backward(slope.numpy())
+    expected = torch.autograd.grad(outputs, flat.parameters, slope)
+    assert all(distance(*pair) < 1e-4 for pair in zip(gradients.values(), expected, strict=True))
 
 
 def test_bf16_really_rounds():

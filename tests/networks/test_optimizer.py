@@ -14,7 +14,9 @@ from distrl.networks.optimizer import Optimizer
 def test_agrees_with_torch(kind, limit):
     ours = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Flatten(), nn.Linear(12, 2))
     theirs = copy.deepcopy(ours)
-    settings = LearnerSettings(optimizer=kind, max_grad_norm=limit, square_decay=0.9, epsilon=1e-3)
+    settings = LearnerSettings(
+        optimizer=kind, max_grad_norm=limit, square_decay=0.9, optimizer_epsilon=1e-3
+    )
     optimizer = Optimizer(Flat(ours), settings)
     if kind == "adam":
         reference = torch.optim.Adam(theirs.parameters(), 0.01, (0.9, 0.9), 1e-3)
@@ -45,18 +47,19 @@ def test_the_flat_buffer_holds_buffers_and_frozen_parameters_but_does_not_train_
 def test_rmsprops_epsilon_goes_inside_the_root_if_asked(inside, root):
     flat = Flat(torch.nn.Linear(1, 1, bias=False))
     before = flat.values[0].item()
-    settings = {"square_decay": 0, "epsilon": 16, "epsilon_inside_root": inside}
+    settings = {"square_decay": 0, "optimizer_epsilon": 16, "epsilon_inside_root": inside}
     optimizer = Optimizer(flat, LearnerSettings(optimizer="rmsprop", **settings))
     optimizer.gradient[0] = 3
     optimizer.step(1.0)
     assert before - flat.values[0].item() == pytest.approx(3 / root)
 
 
-def test_the_moments_of_a_dead_unit_never_become_subnormal():
-    optimizer = Optimizer(Flat(nn.Linear(1, 1)), LearnerSettings(square_decay=0.9))
+@pytest.mark.parametrize("kind", ["adam", "rmsprop"])
+def test_the_moments_of_a_dead_unit_never_become_subnormal(kind):
+    optimizer = Optimizer(Flat(nn.Linear(1, 1)), LearnerSettings(optimizer=kind, square_decay=0.9))
     optimizer.gradient[0] = 1
     for _ in range(900):
         optimizer.step(0.1)
         optimizer.gradient[0] = 0
     state = optimizer.state_dict()
-    assert (state["steps"], state["mean"][0], state["mean_square"][0]) == (900, 0, 0)
+    assert (state["steps"], state["mean"].any(), state["mean_square"].any()) == (900, False, False)

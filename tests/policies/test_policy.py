@@ -7,6 +7,8 @@ from safetensors.numpy import load_file, save_file
 
 import distrl
 from distrl.errors import InputError
+from distrl.policies.storage import read_policy
+from tests.support import TINY
 
 
 @pytest.fixture
@@ -56,3 +58,22 @@ def test_every_way_for_a_file_to_name_code_needs_trust(file, env):
     rewrite(file, env=env)
     with pytest.raises(InputError, match="--trust-code"):
         distrl.load_policy(file).make_env()
+
+
+def test_evaluate_heeds_its_options_for_a_policy_that_is_already_loaded(train):
+    run = train({"env.id": f"{TINY}:three_doors"})
+    policy = distrl.load_policy(run.path / "best.safetensors")
+    with pytest.raises(InputError, match="trust_code=True"):
+        distrl.evaluate(policy)
+    assert distrl.evaluate(policy, trust_code=True).mean == 1
+    with pytest.raises(InputError, match="has no last"):
+        distrl.evaluate(policy, last=True)
+
+
+def test_a_setting_from_a_newer_version_is_not_taken_for_damage(train):
+    file = train({"env.id": "CartPole-v1", "stop.steps": 8}).path / "best.safetensors"
+    stored = read_policy(file)
+    stored.header["network"]["noisy"] = True
+    save_file(stored.arrays, file, {"distrl": json.dumps(stored.header)})
+    with pytest.raises(InputError, match="`noisy`, from a newer distrl"):
+        distrl.load_policy(file)

@@ -44,7 +44,7 @@ def test_no_transition_spans_two_episodes(tmp_path, monkeypatch, mode, ending):
     settings = {"env.id": spec.id, "actors.envs_total": 2, "agent.n_step": 1, "agent.gamma": 0.5}
     system = run_inline(tmp_path, ACT_ONLY | settings)
     assert system.actors[0].envs.is_native == (mode == AutoresetMode.NEXT_STEP)
-    assert system.shards[0].size == system.coordinator.snapshot().env_steps
+    assert system.shards[0].size == system.coordinator.bulletin().env_steps
     sample = system.shards[0].sample(3000)
     now, then = sample.frames["observation"][:, :, 0]
     assert np.array_equal(then - now, np.tile([0, 0, 1], (3000, 1)))

@@ -81,9 +81,9 @@ def test_policy_lag_is_the_updates_made_since_the_weights_acted_on():
     coordinator.finish_turn(report(1, inserted=1))
     coordinator.next_lesson()
     coordinator.finish_lesson(learned(9))
-    coordinator.snapshot()
+    coordinator.bulletin()
     coordinator.finish_turn(report(10, inserted=11, version=4))
-    assert coordinator.snapshot().policy_lag == 5
+    assert coordinator.bulletin().policy_lag == 5
 
 
 def test_the_best_weights_are_those_that_were_evaluated_and_the_last_are_evaluated_too():
@@ -101,7 +101,7 @@ def test_the_best_weights_are_those_that_were_evaluated_and_the_last_are_evaluat
     learn(2)
     coordinator.finish_evaluation(EvaluationReport(job, [Episode(0, 5.0, 1, {})], 0.0))
     assert coordinator.next_evaluation() is None
-    assert coordinator.snapshot().best.version == 1
+    assert coordinator.bulletin().best.version == 1
     coordinator.finish_turn(report(1, inserted=35))
     coordinator.stop("stop.steps", hurried=False)
     assert coordinator.next_evaluation() is None
@@ -138,7 +138,7 @@ def test_a_restored_coordinator_goes_on_counting():
     assert second.state_dict()["seconds"] >= saved["seconds"]
     assert second.state_dict() | {"seconds": 0} == saved | {"seconds": 0}
     assert second.next_turn(0).position[:2] == (30, 10)
-    assert second.snapshot().best_score == 2
+    assert second.bulletin().best_score == 2
 
 
 def test_the_queue_is_bounded_and_gives_each_chunk_once():

@@ -1,5 +1,6 @@
 import json
 import threading
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -70,3 +71,17 @@ def test_metrics_can_be_read_at_any_moment(tmp_path, monkeypatch):
         assert steps == list(range(len(steps)))
     writer.close()
     assert pq.read_table(tmp_path / "metrics").num_rows == 450
+
+
+@pytest.mark.parametrize("name", ["best.safetensors", "last.safetensors", "snapshots"])
+def test_a_folder_with_a_policy_of_the_users_is_refused(train, name):
+    Path(name).write_text("mine")
+    with pytest.raises(InputError, match=f"already holds {name}"):
+        train({"env.id": "CartPole-v1", "run_dir": "."})
+    assert Path(name).read_text() == "mine"
+
+
+def test_a_run_from_a_newer_version_says_so():
+    Path("summary.json").write_text('{"status": "finished", "format_version": 2}')
+    with pytest.raises(InputError, match="Upgrade distrl"):
+        distrl.load_run(".")

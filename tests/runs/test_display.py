@@ -8,7 +8,7 @@ import pytest
 from distrl.config.settings import AgentSettings, Config
 from distrl.driver.summarizer import Summarizer
 from distrl.replay.samples import ShardStatus
-from distrl.roles.messages import Snapshot
+from distrl.roles.messages import Bulletin
 from distrl.runs import wording
 from distrl.runs.display import sparkline
 from tests.support import COMMAND, QUICK, words
@@ -16,10 +16,10 @@ from tests.support import COMMAND, QUICK, words
 
 def summary_after(busy, episodes=3, **config):
     settings = Config(agent=AgentSettings(name=""), stop={"steps": 4000}, **config)
-    summarizer = Summarizer(settings, Snapshot())
+    summarizer = Summarizer(settings, Bulletin())
     busy = dict(zip(("actors", "replay", "learner"), busy, strict=True))
     shards = [ShardStatus(0, 1000, 0, 1.0, 1000, 0)]
-    summarizer.add(Snapshot(1000, 40, episodes, 10, (200, 2), 10, None, None, 0, shards, busy))
+    summarizer.add(Bulletin(1000, 40, episodes, 10, (200, 2), 10, None, None, 0, shards, busy))
     return summarizer.summary("running") | {"restarts": 0, "actors": 1, "actors_wanted": 1}
 
 

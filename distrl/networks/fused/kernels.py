@@ -1,4 +1,4 @@
-"""Compiled passes over arrays. Each does in one sweep what would be several calls to torch."""
+"""A layer's work beside its product: one sweep for what would be several calls to torch."""
 
 import numpy as np
 
@@ -6,9 +6,6 @@ from distrl.arrays import Array
 from distrl.compiled import vectorized
 
 LAYER_NORM_EPSILON = 1e-5
-NEGLIGIBLE = 1e-30
-"""A moment below this counts as zero. That of a unit which never fires would decay into the
-subnormal numbers, on which a CPU is many times slower."""
 
 
 @vectorized
@@ -113,38 +110,3 @@ def norm_relu_back(
             row[j] = (row[j] * gain[j] - mean - normal[j] * along) * scale
         for j in range(width):
             bias_slope[j] += row[j]
-
-
-@vectorized
-def adam(
-    values: Array,
-    gradient: Array,
-    mean: Array,
-    mean_square: Array,
-    steps: float,
-    lr: float,
-    decays: tuple[float, float],
-    epsilon: float,
-    max_norm: float,
-) -> float:
-    """One step on the clipped gradient. Returns its norm before clipping."""
-    squares = np.float32(0)
-    for i in range(len(gradient)):
-        squares += gradient[i] * gradient[i]
-    norm = np.sqrt(squares)
-    scale = np.float32(max_norm / norm if norm > max_norm else 1.0)
-    keep, keep_square = np.float32(decays[0]), np.float32(decays[1])
-    take, take_square = np.float32(1 - decays[0]), np.float32(1 - decays[1])
-    # Both corrections for the moments' start at zero are folded into these two.
-    correction = np.sqrt(1 - decays[1] ** steps)
-    rate = np.float32(lr * correction / (1 - decays[0] ** steps))
-    floor = np.float32(epsilon * correction)
-    zero, negligible = np.float32(0), np.float32(NEGLIGIBLE)
-    for i in range(len(values)):
-        clipped = gradient[i] * scale
-        first = keep * mean[i] + take * clipped
-        second = keep_square * mean_square[i] + take_square * clipped * clipped
-        mean[i] = zero if abs(first) < negligible else first
-        mean_square[i] = zero if second < negligible else second
-        values[i] -= rate * first / (np.sqrt(second) + floor)
-    return float(norm)

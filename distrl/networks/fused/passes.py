@@ -26,7 +26,7 @@ class FusedNetwork:
 
     Call `refresh` when the weights have changed, then `forward`, and `backward` after the pass
     that is to be learned from. Between layers all is float32. With `network.bf16`, the operands
-    of every product but the head's are rounded.
+    and the result of every product but the head's are rounded.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from distrl import files, usercode
+from distrl import filenames, files, usercode
 
 PACKAGE = "distrl_user_code"
 MOST_DATA_BYTES = 2**26
@@ -108,7 +108,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
                 count += 1
                 yield entry
             elif entry.is_dir() and not entry.is_symlink():
-                marks = ("train.log", "pyvenv.cfg", "conda-meta")
+                marks = (filenames.LOG, "pyvenv.cfg", "conda-meta")
                 pending += [] if any((entry / mark).exists() for mark in marks) else [entry]
 
 

@@ -14,11 +14,11 @@ from distrl.replay.samples import ShardStatus
 from distrl.replay.shard import Shard, ShardSpec
 from distrl.roles.coordinator import Coordinator, CoordinatorSpec
 from distrl.roles.messages import (
+    Bulletin,
     Evaluation,
     EvaluationReport,
     Lesson,
     LessonReport,
-    Snapshot,
     Stop,
     Turn,
     TurnReport,
@@ -62,7 +62,7 @@ class WorkerProcess(RoleProcess):
 
 @dataclass(frozen=True)
 class Orders:
-    """What the driver sends along when it asks for a snapshot."""
+    """What the driver sends along when it asks for a bulletin."""
 
     actors: int
     save: bool = False
@@ -145,15 +145,15 @@ class CoordinatorProcess(RoleProcess):
         """With `hurried`: so that even an evaluation should be dropped."""
         return self._coordinator.hurried if hurried else bool(self._coordinator.stop_reason)
 
-    async def snapshot(self, orders: Orders) -> tuple[Snapshot, dict[Key, str | None]]:
+    async def bulletin(self, orders: Orders) -> tuple[Bulletin, dict[Key, str | None]]:
         """Also gives the workers that were heard from since the last one."""
         self._coordinator.scale(orders.actors)
         if orders.save:
             self._coordinator.ask_to_save()
         self._coordinator.holds_actors = orders.hold_actors
-        snapshot, heard, self._heard = self._coordinator.snapshot(orders.final), self._heard, {}
+        bulletin, heard, self._heard = self._coordinator.bulletin(orders.final), self._heard, {}
         self._announce()
-        return snapshot, heard
+        return bulletin, heard
 
     def _job_for(self, key: Key) -> Job | Stop | None:
         role, index, _ = key

@@ -19,7 +19,7 @@ from distrl.driver.saver import Saver
 from distrl.envs.watchdog import SECONDS_TO_MAKE
 from distrl.errors import DistrlError, UserCodeError
 from distrl.plan import Plan, scaled
-from distrl.roles.messages import Snapshot
+from distrl.roles.messages import Bulletin
 from distrl.runs import scaling
 from distrl.runtime.ray.budget import Budget
 from distrl.runtime.ray.crew import Crew
@@ -51,7 +51,7 @@ class Supervisor:
         self._crew = crew = Crew(plan, recorder, site, start.learner, start.coordinator)
         self._saver = Saver(plan, recorder, start, functools.partial(call_shard, crew), True)
         self._restores, self._store = Restores(crew, self._saver), ObjectStore()
-        self._latest, self._polled, self._is_ending = Snapshot(), time.monotonic(), False
+        self._latest, self._polled, self._is_ending = Bulletin(), time.monotonic(), False
         self._fill_places()
         crew.list_processes()
 
@@ -106,12 +106,12 @@ class Supervisor:
     def _save_last(self) -> None:
         if self._crew.coordinator.entering is None:
             orders = Orders(self.plan.coordinator.actors, final=True)
-            snapshot, _ = self._ask_coordinator("snapshot", orders)
+            bulletin, _ = self._ask_coordinator("bulletin", orders)
             with self._using_weights():
                 try:
-                    self._recorder.record(snapshot, self._store, final=True)
+                    self._recorder.record(bulletin, self._store, final=True)
                 finally:
-                    self._saver.finish(snapshot.saved, self._store)
+                    self._saver.finish(bulletin.saved, self._store)
 
     def _working(self) -> list[Member]:
         """The workers whose loops have not ended."""
@@ -149,7 +149,7 @@ class Supervisor:
             saver.takes_checkpoint(),
             saver.is_behind(self._latest.shards),
         )
-        self._latest, heard = self._ask_coordinator("snapshot", orders)
+        self._latest, heard = self._ask_coordinator("bulletin", orders)
         with self._using_weights():
             self._recorder.record(self._latest, self._store)
             saver.follow(self._latest, self._store)

@@ -1,0 +1,9 @@
+"""What a run directory holds."""
+
+CONFIG, SUMMARY, LOG = "config.yaml", "summary.json", "train.log"
+METRICS, TENSORBOARD = "metrics", "tensorboard"
+BEST, LAST, SNAPSHOTS = "best.safetensors", "last.safetensors", "snapshots"
+CHECKPOINTS = "checkpoints"
+
+OVERWRITTEN = (CONFIG, SUMMARY, LOG, METRICS, BEST, LAST, SNAPSHOTS, CHECKPOINTS)
+"""A run would overwrite these, or take them for its own."""
