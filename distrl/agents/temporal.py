@@ -98,14 +98,22 @@ class TemporalTrainer(Generic[N]):
     def update(self, batch: Batch, env_steps: int) -> Tensor:
         if self._updates == 0:
             # The normalisation has just seen its first data.
-            self.target.flat.values.copy_(self.model.flat.values)
+            self._move_target(1.0)
         error, value = self._fused_gradient(batch) if self._fused else self._gradient(batch)
         self.optimizer.step(value_at(self._lr, env_steps))
         self._updates += 1
         if self._updates % (self._settings.target_every_updates or 1) == 0:
-            self.target.flat.values.lerp_(self.model.flat.values, self._settings.tau or 1.0)
+            self._move_target(self._settings.tau or 1.0)
         self._latest = (error, batch.weight, value)
         return error
+
+    def _move_target(self, share: float) -> None:
+        self.target.flat.values.lerp_(self.model.flat.values, share)
+        self._target_changed()
+
+    def _target_changed(self) -> None:
+        if self._fused:
+            self._fused[1].refresh()
 
     def _gradient(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Of the mean of the weighted losses, whose own graph autograd is spared."""
@@ -118,7 +126,6 @@ class TemporalTrainer(Generic[N]):
         assert self._fused is not None
         online, target = self._fused
         online.refresh()
-        target.refresh()
         # What is not finite is reported by the learner, in better words than a warning's.
         with np.errstate(all="ignore"):
             error, value, derivative = self._objective.fused_error(
@@ -148,4 +155,5 @@ class TemporalTrainer(Generic[N]):
     def load_state_dict(self, state: State) -> None:
         self._updates = state["updates"]
         self.target.load_state_dict(state["target"])
+        self._target_changed()
         self.optimizer.load_state_dict(state["optimizer"])

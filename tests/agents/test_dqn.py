@@ -105,6 +105,24 @@ def test_dueling_q_has_the_value_as_its_mean(head_hidden):
     assert any(one.shape == (7, 20) for one in network.parameters()) == bool(head_hidden)
 
 
+@pytest.mark.parametrize("target", [{"tau": 0.5}, {"tau": None, "target_every_updates": 3}])
+def test_in_bf16_the_rounded_weights_follow_every_change(target):
+    def trainer(seed):
+        torch.manual_seed(seed)
+        agent = Dqn(Blueprint(DqnSettings(name="dqn", **target), NetworkSettings(), CODEC))
+        model = agent.model()
+        model.use_precision("bf16", 8)
+        return agent.trainer(model, LearnerSettings(batch_size=8, lr=0.05))
+
+    first, batch = trainer(0), make_batch()
+    for _ in range(7):
+        first.update(batch, 0)
+    second = trainer(1)
+    second.model.load_state_dict(first.model.state_dict())
+    second.load_state_dict(first.state_dict())
+    assert torch.equal(first.update(batch, 0), second.update(batch, 0))
+
+
 def test_a_soft_step_moves_weights_and_buffers():
     trainer = make_trainer(tau=0.25)
     trainer.update(batch := make_batch(), 0)
