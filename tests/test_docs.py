@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from distrl.config import presets
 from distrl.plan import make_plan
 from tests.support import ROOT
 
@@ -41,3 +42,24 @@ def test_the_guides_config_and_encoder_work():
         "Eyes"
         in make_plan("cartpole", {"network.encoder": "guide_eyes.py:Eyes"}).footprint.description
     )
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{one.name}" for one in sorted(ROOT.glob("docs/*.md")))]
+)
+def test_every_link_leads_somewhere(page):
+    def anchors(file):
+        headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings}
+
+    here = ROOT / page
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", here.read_text()):
+        file = here.parent / target if target else here
+        assert file.exists(), target
+        assert not anchor or anchor in anchors(file), f"{target}#{anchor}"
+
+
+def test_the_readme_lists_every_page_and_the_figures_name_every_preset():
+    readme, figures = (ROOT / "README.md").read_text(), (ROOT / "docs/performance.md").read_text()
+    assert [page for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    assert [name for name in presets.files() if not re.search(f"`{name}[` ]", figures)] == []
