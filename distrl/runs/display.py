@@ -43,12 +43,17 @@ class Silent:
 class Lines:
     def __init__(self, path: Path, title: str) -> None:
         self._path, self._printed = path, -math.inf
+        self._first_steps: int | None = None
         _print(f"Training {title}, in {path}")
 
     def show(self, summary: Summary, curve: Curve) -> None:
+        if self._first_steps is None:
+            self._first_steps = summary["env_steps"]
+        # Until a resumed run steps, its replay is still loading, and would look lost.
+        has_stepped = summary["env_steps"] != self._first_steps
         if summary["status"] not in LIVE:
             _print("\n".join(wording.closing_lines(self._path, summary)))
-        elif summary["env_steps"] and time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES:
+        elif has_stepped and time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES:
             self._printed = time.monotonic()
             _print(wording.one_line(summary))
 

@@ -10,7 +10,7 @@ from distrl.driver.summarizer import Summarizer
 from distrl.replay.samples import ShardStatus
 from distrl.roles.messages import Bulletin
 from distrl.runs import wording
-from distrl.runs.display import sparkline
+from distrl.runs.display import Lines, sparkline
 from tests.support import COMMAND, QUICK, words
 
 
@@ -32,6 +32,13 @@ def test_the_busiest_role_is_the_bottleneck(busy, role):
 
 def test_free_running_sides_do_not_hold_each_other_up():
     assert summary_after((9, 1, 9), replay={"samples_per_insert": None})["bottleneck"] is None
+
+
+def test_lines_begin_once_a_resumed_run_steps(tmp_path, capsys):
+    lines, resumed = Lines(tmp_path, "dqn"), summary_after((1, 1, 2))
+    for summary in (resumed, resumed, resumed | {"env_steps": 1200}):
+        lines.show(summary, [])
+    assert re.findall(r"([\d,]+) steps ", capsys.readouterr().out) == ["1,200"]
 
 
 def test_rates_leave_out_the_warm_up():
