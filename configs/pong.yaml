@@ -1,6 +1,6 @@
 # Double DQN on Pong, tuned for a few CPU cores: small frames and a small network.
 # Needs: the atari extra
-# Reaches: 20 of 21, in under ten minutes on two cores
+# Reaches: about 20 of 21, in 6 to 22 minutes on two cores
 env:
   id: PongNoFrameskip-v4
   resize: [42, 42]
