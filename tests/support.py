@@ -130,7 +130,7 @@ class LiveCommand:
         return self.process.returncode, out, err
 
     def survivors(self):
-        return [process.cmdline() for process in self.family if is_alive(process)]
+        return [process for process in self.family if is_alive(process)]
 
 
 @contextmanager
