@@ -33,6 +33,7 @@ def settings_for(name):
     return rounds | {"env.frame_stack": 2, "learner.lr": 5e-4, "stop.steps": 800, "actors.count": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), KINDS)
 def test_it_learns_from_every_kind_of_observation_and_repeats_from_a_seed(train, name, kind):
     settings = settings_for(name) | ({"replay.samples_per_insert": 12} if name == "naf" else {})

@@ -129,6 +129,7 @@ def test_mfec_keeps_the_discounted_return_and_does_not_clip_it(train):
     assert curve(run, "learner/entries")[-1] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "more"), [("mfec", {}), ("nec", {"agent.n_step": 2})])
 def test_truncation_bootstraps_from_max_q(train, name, more):
     run = train({"agent.gamma": 0.9, "stop.steps": 12_000} | more, tiny.Constant, name)

@@ -74,6 +74,7 @@ def answers(path, name):
     return np.array(actions).tolist()
 
 
+@pytest.mark.slow
 def test_every_space_is_learned_and_the_policy_acts_in_a_new_process(train):
     expected = {}
     for name, case in CASES.items():

@@ -121,6 +121,7 @@ def test_windows_span_rows_that_follow_on_and_no_others():
         assert (windows.length.tolist(), windows.reward.tolist()) == (lengths, rewards)
 
 
+@pytest.mark.slow
 def test_a_good_policys_data_teaches_what_the_same_budget_cannot_find(train):
     env, rng, rows, over = Lock(), np.random.default_rng(0), [], True
     for _ in range(1000):

@@ -18,6 +18,7 @@ def weights(run):
     )
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_weights_and_another_does_not(train, monkeypatch):
     settings = {
         "env.id": "CartPole-v1",
