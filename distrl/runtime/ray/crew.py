@@ -105,7 +105,8 @@ class Crew:
         waiting = sum(
             bool(one.entering) and one.waited > SECONDS_TO_MENTION_WAITING for one in actors
         )
-        if waiting > self._mentioned_waiting:
+        # On one machine there is always room, and a late actor is only slow to start.
+        if self._plan.hardware.is_cluster and waiting > self._mentioned_waiting:
             self._recorder.log.alert(
                 f"{waiting} of {len(actors)} actors wait for room. Each joins when there is some."
             )
