@@ -163,7 +163,8 @@ def test_a_run_outlasts_a_lost_node_and_a_cut_link_and_leaves_nothing(cluster, p
 
         goes_on_with(2, 3)
         assert nodes(command.summary(), "learner") == nodes(command.summary(), "replay") == [HEAD]
-        wait_until(lambda: "1 of 3 actors wait" in Path("run/train.log").read_text())
+        # The count is higher if the other two were slow to start.
+        wait_until(lambda: "of 3 actors wait" in Path("run/train.log").read_text())
         cluster.kill(3)
         goes_on_with(2)
         goes_on_with(2, new := cluster.add_node())
