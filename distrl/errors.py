@@ -27,6 +27,12 @@ def warn(message: str) -> None:
         print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote inside a sentence."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return f"{lines[0]:.200}".rstrip(".")
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence with the nearest known names, led by a space; empty if none is near."""
     by_lowercase = {candidate.lower(): candidate for candidate in known}

@@ -3,7 +3,9 @@ import torch
 from hypothesis import settings
 
 import distrl
+from distrl.networks import graphs
 from tests.support import QUICK
+from tests.tape import Tape
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -21,6 +23,13 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("DISTRL_COMMAND", raising=False)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Each device, with a graph: on the CPU, a recorded tape stands in for it."""
+    monkeypatch.setitem(graphs.KINDS, "cpu", Tape)
+    return request.param
 
 
 @pytest.fixture

@@ -72,6 +72,32 @@ def three_doors():
     return Match(spaces.Discrete(3), lambda case: case)
 
 
+class Catch(gym.Env):
+    """A ball falls down one of three lanes, in two steps. Catching it pays 1, and missing it −1.
+
+    The paddle can reach any lane in that time, so the best score is 1. Random play gives −1/3.
+    """
+
+    action_space = spaces.Discrete(3)
+    observation_space = spaces.Box(0, 255, (36, 36, 3), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.ball, self.paddle = self.np_random.integers(3, size=2)
+        self.height = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.paddle, self.height = np.clip(self.paddle + action - 1, 0, 2), self.height + 1
+        over = self.height == 2
+        return self.observe(), over * (1.0 if self.ball == self.paddle else -1.0), over, False, {}
+
+    def observe(self):
+        cells = np.zeros((3, 3, 3), np.uint8)
+        cells[2, self.paddle], cells[self.height, self.ball] = (80, 255, 80), (255, 200, 0)
+        return cells.repeat(12, axis=0).repeat(12, axis=1)
+
+
 class Noise(gym.Env):
     """Random observations, and episodes of random length."""
 

@@ -7,6 +7,7 @@ An `Agent` is made once, in the driver, and sent to every process. There it make
 - the evaluator and a saved policy call `Model.greedy`.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -79,19 +80,23 @@ class Model(Protocol):
     def chooser(self) -> nn.Module:
         """`greedy` on tensors, for export. If there is none, `InputError` gives the reason."""
 
-    def observe(self, observation: Tensors) -> None:
+    def observe(self, observation: Mapping[str, Tensor]) -> None:
         """Updates the running normalisation. The learner calls it with all that it samples."""
 
     def is_due(self) -> bool:
         """Whether enough has changed to be worth publishing now."""
 
     def publish(self) -> Changes:
-        """Copies of the arrays that changed since the last call; at first, of all."""
+        """Copies of the arrays that changed since the last call; at first, of all.
+
+        It does not wait for a GPU: the copies are whole once that has caught up.
+        """
 
     def receive(self, changes: Changes) -> None:
         """Takes arrays that were published. They are read-only."""
 
-    def use_precision(self, precision: str, batch_size: int) -> None: ...
+    def use_precision(self, precision: str, batch_size: int) -> str:
+        """Returns the one in use, `fp32` or `bf16`."""
 
     def footprint(self) -> Footprint: ...
 
@@ -127,6 +132,17 @@ class ReplayTrainer(Trainer, Protocol):
         """One update. Returns each item's error, without waiting for the device."""
 
 
+Step = Callable[[Batch], tuple[Tensor, ...]]
+
+
+class CapturableTrainer(ReplayTrainer, Protocol):
+    def step(self, batch: Batch) -> tuple[Tensor, ...]:
+        """The part of `update` that a graph can replay: the same calls on the same tensors."""
+
+    def update(self, batch: Batch, env_steps: int, step: Step | None = None) -> Tensor:
+        """Moves the schedules, calls `step` in place of its own, and does the periodic work."""
+
+
 class EpisodeTrainer(Trainer, Protocol):
     def learn(self, episodes: Episodes, env_steps: int) -> None:
         """Learns from whole episodes. With no replay, that counts as one update."""
@@ -136,6 +152,8 @@ class Agent(Protocol):
     Settings: ClassVar[type[AgentSettings]]
     actions: ClassVar[tuple[str, ...]]
     """The kinds of action that it can take: "discrete", "continuous"."""
+    is_capturable: ClassVar[bool]
+    """Whether its trainer is a `CapturableTrainer`."""
     blueprint: Blueprint
     diet: Diet
 

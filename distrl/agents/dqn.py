@@ -95,6 +95,7 @@ class QModel(NeuralModel[QNetwork]):
 class Dqn:
     Settings: ClassVar[type[AgentSettings]] = DqnSettings
     actions: ClassVar[tuple[str, ...]] = ("discrete",)
+    is_capturable: ClassVar[bool] = True
 
     def __init__(self, blueprint: Blueprint) -> None:
         assert isinstance(blueprint.settings, DqnSettings)

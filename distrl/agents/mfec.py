@@ -90,6 +90,7 @@ class MfecTrainer:
 class Mfec:
     Settings: ClassVar[type[AgentSettings]] = MfecSettings
     actions: ClassVar[tuple[str, ...]] = ("discrete",)
+    is_capturable: ClassVar[bool] = False
 
     def __init__(self, blueprint: Blueprint) -> None:
         assert isinstance(blueprint.settings, MfecSettings)

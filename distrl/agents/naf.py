@@ -144,6 +144,7 @@ class NoisyMean:
 class Naf:
     Settings: ClassVar[type[AgentSettings]] = NafSettings
     actions: ClassVar[tuple[str, ...]] = ("continuous",)
+    is_capturable: ClassVar[bool] = True
 
     def __init__(self, blueprint: Blueprint) -> None:
         assert isinstance(blueprint.settings, NafSettings)

@@ -177,6 +177,7 @@ def _summed(slots: Array, by_keys: Array, by_values: Array) -> tuple[Array, Arra
 class Nec:
     Settings: ClassVar[type[AgentSettings]] = NecSettings
     actions: ClassVar[tuple[str, ...]] = ("discrete",)
+    is_capturable: ClassVar[bool] = False
 
     def __init__(self, blueprint: Blueprint) -> None:
         assert isinstance(blueprint.settings, NecSettings)

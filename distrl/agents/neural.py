@@ -1,6 +1,6 @@
 """What all models that are one neural network have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
 import torch
@@ -42,22 +42,23 @@ class NeuralModel(Generic[N]):
         with torch.inference_mode():
             return self.network.forward(self.tensors(observation)).cpu().numpy()
 
-    def observe(self, observation: Tensors) -> None:
+    def observe(self, observation: Mapping[str, Tensor]) -> None:
         self.network.encoder.observe(observation)
 
     def is_due(self) -> bool:
         return True
 
     def publish(self) -> Changes:
-        return {WEIGHTS: _array(self.flat.values)}
+        return {WEIGHTS: self.flat.values.to("cpu", non_blocking=True, copy=True).numpy()}
 
     def receive(self, changes: Changes) -> None:
         if (weights := changes.get(WEIGHTS)) is not None:
             self.flat.values.copy_(devices.as_tensor(weights))
 
-    def use_precision(self, precision: str, batch_size: int) -> None:
+    def use_precision(self, precision: str, batch_size: int) -> str:
         work = batch_size * self.footprint().multiplications
         self.network.bf16 = devices.wants_bf16(precision, self.device, work)
+        return "bf16" if self.network.bf16 else "fp32"
 
     def footprint(self) -> Footprint:
         network = self.network

@@ -133,7 +133,7 @@ class Sampler:
             # The env gets it clipped. It is stored as drawn, since that is what has this chance.
             noise, logs = (
                 self._rng.standard_normal(head.shape, np.float32),
-                log_std.detach().numpy(),
+                log_std.detach().cpu().numpy(),
             )
             action = head + np.exp(logs) * noise
             log_chance = -(noise**2 / 2 + logs + _LOG_ROOT_TAU).sum(axis=1)
@@ -212,6 +212,7 @@ class PolicyTrainer:
 class Reinforce:
     Settings: ClassVar[type[AgentSettings]] = ReinforceSettings
     actions: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
+    is_capturable: ClassVar[bool] = False
 
     def __init__(self, blueprint: Blueprint) -> None:
         assert isinstance(blueprint.settings, ReinforceSettings)

@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from distrl.agents.contract import Batch
+from distrl.agents.contract import Batch, Step
 from distrl.agents.neural import N, NeuralModel
 from distrl.arrays import Array, State
 from distrl.config.settings import AgentSettings, LearnerSettings
@@ -85,9 +85,11 @@ class TemporalTrainer(Generic[N]):
         self._objective, self._settings, self._lr = objective, settings, learner.lr
         self.optimizer = Optimizer(model.flat, learner)
         self._updates = 0
-        self._latest: tuple[Tensor, Tensor, Tensor | Array] | None = None
+        self._rate, self._rate_steps = model.flat.values.new_zeros(()), -1
+        self._latest: tuple[Tensor, ...] = ()
         self._fused = None
-        if fuse and model.network.is_plain:
+        # A graph holds only torch's own calls.
+        if fuse and model.network.is_plain and learner.cuda_graph is not True:
             from distrl.networks.fused.passes import FusedNetwork
 
             self._fused = (
@@ -95,17 +97,24 @@ class TemporalTrainer(Generic[N]):
                 FusedNetwork(self.target.network, learner.batch_size),
             )
 
-    def update(self, batch: Batch, env_steps: int) -> Tensor:
+    def update(self, batch: Batch, env_steps: int, step: Step | None = None) -> Tensor:
         if self._updates == 0:
             # The normalisation has just seen its first data.
             self._move_target(1.0)
-        error, value = self._fused_gradient(batch) if self._fused else self._gradient(batch)
-        self.optimizer.step(value_at(self._lr, env_steps))
+        if env_steps != self._rate_steps:
+            self._rate.fill_(value_at(self._lr, env_steps))
+            self._rate_steps = env_steps
+        self._latest = (*(step or self.step)(batch), batch.weight)
         self._updates += 1
         if self._updates % (self._settings.target_every_updates or 1) == 0:
             self._move_target(self._settings.tau or 1.0)
-        self._latest = (error, batch.weight, value)
-        return error
+        return self._latest[0]
+
+    def step(self, batch: Batch) -> tuple[Tensor, ...]:
+        """Returns the errors, and the values to log."""
+        results = self._fused_gradient(batch) if self._fused else self._gradient(batch)
+        self.optimizer.step(self._rate)
+        return results
 
     def _move_target(self, share: float) -> None:
         self.target.flat.values.lerp_(self.model.flat.values, share)
@@ -122,7 +131,7 @@ class TemporalTrainer(Generic[N]):
         self.optimizer.backward(error.dot(slope.div_(len(slope))))
         return error.detach(), value.detach()
 
-    def _fused_gradient(self, batch: Batch) -> tuple[Tensor, Array]:
+    def _fused_gradient(self, batch: Batch) -> tuple[Tensor, Tensor]:
         assert self._fused is not None
         online, target = self._fused
         online.refresh()
@@ -133,17 +142,15 @@ class TemporalTrainer(Generic[N]):
             )
             slope = loss_slope(error, self._settings.loss) * batch.weight.numpy() / len(error)
             online.backward(derivative * slope[:, None])
-        return torch.from_numpy(error), value
+        return torch.from_numpy(error), torch.from_numpy(value)
 
     def metrics(self) -> dict[str, float]:
-        if self._latest is None:
+        if not self._latest:
             return {}
-        error, weight, value = self._latest
-        return {
-            "loss": float((weight * item_loss(error, self._settings.loss)).mean()),
-            "value": float(value.mean()),
-            "gradient_norm": float(self.optimizer.gradient_norm),
-        }
+        error, value, weight = self._latest
+        loss = (weight * item_loss(error, self._settings.loss)).mean()
+        numbers = torch.stack([loss, value.mean(), self.optimizer.gradient_norm]).tolist()
+        return dict(zip(("loss", "value", "gradient_norm"), numbers, strict=True))
 
     def state_dict(self) -> State:
         return {

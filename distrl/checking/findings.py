@@ -10,8 +10,9 @@ from distrl.driver.starts import first_checkpoint
 from distrl.envs.codec import Part
 from distrl.envs.probe import Trial, play_randomly
 from distrl.envs.watchdog import interrupting
-from distrl.networks.devices import torch_state
+from distrl.networks.devices import acting_device, torch_state
 from distrl.plan import Plan, make_plan
+from distrl.roles.placement import Placement
 from distrl.runs.wording import counted
 
 TRIAL_EPISODES = 64
@@ -24,7 +25,7 @@ def check(source: Source, overrides: Overrides) -> Findings:
     plan = make_plan(source, overrides)
     config, pace, codec = plan.config, plan.coordinator, plan.env.recipe.codec
     first_checkpoint(plan)
-    trial, native = _try(plan)
+    device, (trial, native) = _device(plan), _try(plan)
     scores = [episode.score for episode in trial.episodes]
     rounds = plan.agent.diet.rounds
     ratio = config.replay.samples_per_insert if plan.agent.diet.replay else None
@@ -52,15 +53,18 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "envs_each": pace.envs_each,
             "shards": pace.shards,
             "evaluators": int(plan.has_evaluator_process),
-            "learner_device": plan.learner.device,
-            "learner_threads": plan.learner.threads,
+            "learner_device": device["name"],
+            "learner_threads": plan.learner.threads_while_actors_wait,
+            "actors_device": plan.actor.device,
         },
+        "device": device,
         "updates_per_step": 1 / rounds.steps
         if rounds
         else ratio and ratio / config.learner.batch_size,
         "memory": {
             "replay_bytes": plan.replay_memory,
             "replay_disk_bytes": plan.replay_disk,
+            "cache_bytes": plan.cache_memory,
             "dictionary_bytes": plan.dictionary_memory,
             "checkpoint_bytes": plan.checkpoint_bytes,
             "free_bytes": machine.free_memory(),
@@ -68,16 +72,26 @@ def check(source: Source, overrides: Overrides) -> Findings:
     }
 
 
+def _device(plan: Plan) -> dict[str, Any]:
+    """What the learner would choose. On a cluster, only its own node can tell."""
+    if plan.hardware.is_cluster:
+        return {"name": plan.config.learner.device, "reasons": {"device": "chosen on the cluster"}}
+    placement = Placement(plan.learner)
+    chosen = {"name": str(placement.device), "cache": placement.cache, "graph": placement.graph}
+    return chosen | {"reasons": placement.reasons}
+
+
 def _try(plan: Plan) -> tuple[Trial, bool]:
     """Makes one actor's envs, plays in them, and passes what they show through the network."""
     rng = seeds.stream(plan.config.seed, seeds.Role.PLAYER)
+    device = "cpu" if plan.hardware.is_cluster else plan.actor.device
     with (
         interrupting(plan.config.step_timeout) as stopwatch,
         contextlib.closing(plan.env.recipe.open(plan.actor.envs, rng, stopwatch=stopwatch)) as envs,
     ):
         trial = play_randomly(envs, rng, TRIAL_EPISODES, TRIAL_SECONDS)
         with torch_state(threads=1, seed=plan.config.seed):
-            plan.agent.model().greedy(envs.observation)
+            plan.agent.model(acting_device(device)).greedy(envs.observation)
         return trial, envs.is_native
 
 

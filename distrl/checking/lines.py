@@ -29,8 +29,9 @@ def _env_lines(findings: Findings) -> dict[str, str]:
 def _plan_lines(findings: Findings) -> dict[str, str]:
     config, roles, memory = findings["config"], findings["processes"], findings["memory"]
     size, rate = machine.describe_bytes, findings["updates_per_step"]
+    acting = "" if roles["actors_device"] == "cpu" else f" (acting on {roles['actors_device']})"
     processes = [
-        f"{counted(roles['actors'], 'actor')} of {counted(roles['envs_each'], 'env')}",
+        f"{counted(roles['actors'], 'actor')} of {counted(roles['envs_each'], 'env')}{acting}",
         counted(roles["shards"], "shard"),
         counted(roles["evaluators"], "evaluator"),
         f"the learner on {roles['learner_device']}",
@@ -47,12 +48,15 @@ def _plan_lines(findings: Findings) -> dict[str, str]:
         if rate:
             updates = f"one for each round of at least {1 / rate:,.0f} steps"
         memory_line = "this agent has no replay, so the replay settings play no part"
+    if memory["cache_bytes"]:
+        memory_line += f"; the device cache needs {size(memory['cache_bytes'])}"
     if memory["dictionary_bytes"]:
         memory_line += f"; the dictionaries need up to {size(memory['dictionary_bytes'])}"
     return {
         "agent": config["agent"]["name"],
         "network": findings["network"],
         "processes": f"runtime {config['runtime']}: {', '.join(processes)}",
+        **findings["device"]["reasons"],
         "updates": updates,
         "memory": memory_line,
         "checkpoints": f"at least {size(memory['checkpoint_bytes'])} of disk in the end",

@@ -129,6 +129,8 @@ class ActorSettings(Section):
     sync_every_steps: Count | Auto = "auto"
     """Steps, over all its envs, after which an actor sends a chunk and fetches weights. `auto` is
     32 for each env (64 with stacked frames), and at least 128."""
+    device: Literal["cpu", "cuda"] = "cpu"
+    """Where the actors and the evaluator run the policy. Envs always step on CPUs."""
 
 
 class ReplaySettings(Section):
@@ -173,18 +175,29 @@ class LearnerSettings(Section):
     fixed = ("optimizer",)
 
     device: str = "auto"
-    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
+    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if one works and the network is large enough
+    to gain."""
+    device_cache: bool | Auto = "auto"
+    """Keeps the replay's observations on the learner's device. `auto` does on a GPU with room for
+    them. `true` works on a CPU too."""
+    cuda_graph: bool | Auto = "auto"
+    """Replays each update as one CUDA graph. Where that fails, `auto` warns and updates eagerly,
+    and `true` ends the run."""
     gpu_fraction: Annotated[Positive, Field(le=1)] = 1.0
     """The share of a GPU that Ray reserves for the learner."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` takes bf16 where the hardware has it and the network is large enough to gain."""
     threads: Count | Auto = "auto"
-    """The learner's CPU threads. `auto` is one, or the spare cores for a large network."""
+    """The learner's CPU threads. `auto` is one for a small network. A large one gets the spare
+    cores, and at least two while the actors wait for it."""
     batch_size: Count = 256
     """Transitions in an update."""
     batches_per_call: Count | Auto = "auto"
-    """The most batches fetched at once, and so the most updates between broadcasts. `auto` is 64;
-    up to 256 if they are small, and fewer if their observations are large."""
+    """The most batches sampled at once. `auto` is 64; up to 256 if they are small, and fewer if
+    their observations are large and not cached."""
+    publish_every_updates: Count | Auto = "auto"
+    """Updates between broadcasts of the weights. `auto` broadcasts after each sample call; less
+    often on a GPU whose calls are short, and with many actors."""
     optimizer: Literal["adam", "rmsprop"] = "adam"
     """The optimiser."""
     lr: Schedule = 1e-3
@@ -257,6 +270,8 @@ class CheckpointSettings(Section):
 class ClusterSettings(Section):
     actor_cpus: NonNegative = 1.0
     """The CPUs that each actor reserves on a cluster, and so what an autoscaler is asked for."""
+    actor_gpus: Annotated[Positive, Field(le=1)] = 0.02
+    """With `actors.device=cuda`: the share of a GPU that an actor or the evaluator reserves."""
     stable_resources: dict[str, Positive] = Field(default_factory=dict)
     """Ray resources that the learner and each shard reserve, such as `{on_demand: 0.01}`."""
     stable_labels: dict[str, str] = Field(default_factory=dict)

@@ -143,6 +143,8 @@ class Recorder:
         self._publish(summary)
 
     def _log_news(self, bulletin: Bulletin) -> None:
+        for notice in bulletin.notices:
+            (self.log.alert if notice.is_warning else self.log.info)(notice.text)
         if bulletin.updates and not self._summarizer.latest.updates:
             self.log.info("learning has begun")
         if bulletin.best:

@@ -61,6 +61,7 @@ class Summarizer:
             "replay_capacity": config.replay.capacity if now.shards else 0,
             "replay_bytes": sum(shard.nbytes for shard in now.shards),
             "bottleneck": self._bottleneck(),
+            "device": now.device and now.device._asdict(),
         }
 
     def _bottleneck(self) -> str | None:

@@ -1,30 +1,89 @@
 """Choosing the device and the precision, and moving arrays there."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from distrl import machine
 from distrl.arrays import Array
-from distrl.errors import InputError
+from distrl.errors import InputError, first_line
 
 LARGE_UPDATE = 20_000_000
-"""Multiplications in a batch's forward pass from which bf16 and more threads pay on a CPU."""
+"""Multiplications in a batch's forward pass from which bf16 and a GPU pay."""
 
 
-def choose_device(name: str) -> str:
+def why_missing(name: str) -> str | None:
+    """Why torch does not see this GPU, as a clause. It opens no context on the card."""
     count = torch.cuda.device_count()
-    if name == "auto":
-        return "cuda" if count else "cpu"
-    if name != "cpu" and int(name.partition(":")[2] or 0) >= count:
-        found = f"finds {count} GPUs" if torch.version.cuda else "is a build without CUDA"
-        raise InputError(
-            f"learner.device is {name}, and torch {torch.__version__} {found}. "
-            "Set learner.device=auto, or install a CUDA build on a machine with a GPU."
-        )
-    return name
+    if int(name.partition(":")[2] or 0) < count:
+        return None
+    found = f"finds {count} GPUs" if torch.version.cuda else "is a build without CUDA"
+    return f"torch {torch.__version__} {found}"
+
+
+def why_unusable(name: str) -> str | None:
+    """Why kernels do not run on this GPU, as a clause.
+
+    torch also counts a card whose driver is too old, or for which it has no code.
+    """
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ones = torch.ones(1, 1, 2, 2, device=name)
+            if torch.conv2d(ones @ ones, ones).item() == 8:
+                return None
+    except Exception as error:  # Which kind depends on the build and on the fault.
+        return f"no kernel runs on it ({first_line(error)})"
+    return "it computes wrong results"
+
+
+def acting_device(name: str) -> torch.device:
+    if name != "cpu" and (fault := why_unusable(name)):
+        raise InputError(f"actors.device is {name}, but {fault}. Set actors.device=cpu.")
+    return torch.device(name)
+
+
+def card(name: str) -> str:
+    return torch.cuda.get_device_name(name)
+
+
+def free_memory(device: torch.device, share: float = 1.0) -> float:
+    """Bytes. Of a GPU, no more than this share of it."""
+    if device.type == "cpu":
+        return machine.free_memory()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free, share * total)
+
+
+def marker(device: torch.device) -> Callable[[], None]:
+    """A function that waits, on any thread, for the work that the device has been given so far."""
+    if device.type == "cpu":
+        return lambda: None
+    event = torch.cuda.Event(blocking=True)
+    event.record(torch.cuda.current_stream(device))
+    return event.synchronize
+
+
+def repeatable(device: torch.device) -> AbstractContextManager[object]:
+    """Has cuDNN take only algorithms that give the same result each time."""
+    if device.type == "cpu":
+        return nullcontext()
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True)
+
+
+def random_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state(device)
+
+
+def set_random_state(device: torch.device, state: Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.cuda.set_rng_state(state, device)
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -62,16 +121,31 @@ def as_tensor(array: Array) -> Tensor:
         return torch.from_numpy(array)
 
 
+def as_dtype(name: str) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, name)).dtype
+
+
 class Transfer:
     """Copies arrays to the device in their own types, so that images cross as uint8.
 
-    On a GPU the copy goes through pinned memory on a stream of its own. `send` is called from the
-    prefetching thread, and so overlaps the updates on the main stream.
+    On a GPU the copy goes through pinned memory on a stream of its own. The loader's thread calls
+    these methods and waits for them, while the updates go on in the main stream.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Array:
+        """An empty array that can be sent with no further copy on the host."""
+        if self._stream is None:
+            return np.empty(shape, dtype)
+        return torch.empty(shape, dtype=as_dtype(dtype), pin_memory=True).numpy()
+
+    def write(self, target: Tensor, array: Array) -> None:
+        """No update that is under way may use `target`."""
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            target.copy_(as_tensor(array))
 
     def send(self, *groups: dict[str, Array]) -> list[dict[str, Tensor]]:
         sent = [{name: self._copy(array) for name, array in group.items()} for group in groups]

@@ -1,6 +1,8 @@
 """From an observation to one vector of features."""
 
+import contextlib
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -42,10 +44,11 @@ class Encoder(nn.Module):
         return self.body.forward([one.forward(observation[one.key]) for one in self.parts])
 
     @torch.no_grad()
-    def observe(self, observation: Tensors) -> None:
-        """Updates the running normalisation."""
+    def observe(self, observation: Mapping[str, Tensor]) -> None:
+        """Updates the running normalisation. It reads only the parts that have one."""
         for one in self.parts:
-            one.observe(observation[one.key])
+            if one.observes:
+                one.observe(observation[one.key])
 
     @property
     def is_plain(self) -> bool:
@@ -91,7 +94,10 @@ class Own(nn.Module):
             self.module = kind(self._space(inputs), **settings.encoder_kwargs)
         if not isinstance(self.module, nn.Module):
             raise InputError(f"network.encoder: {settings.encoder} must be a torch.nn.Module.")
-        with torch.no_grad():
+        with torch.no_grad(), contextlib.ExitStack() as hooks:
+            for layer in self.module.modules():
+                if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+                    hooks.enter_context(layer.register_forward_hook(self._count))
             features = self.forward([torch.zeros(2, *one.shape) for one in inputs])
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
             got = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
@@ -108,6 +114,9 @@ class Own(nn.Module):
         with usercode.running("the encoder's forward"):
             features: Tensor = self.module(self._as_given([part.contiguous() for part in parts]))
         return features
+
+    def _count(self, convolution: Any, _: object, output: Tensor) -> None:
+        self.multiplications += output.numel() // 2 * convolution.weight[0].numel()
 
     def _as_given(self, parts: list[Any]) -> Any:
         is_whole = self._keys == ["observation"]

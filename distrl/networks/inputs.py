@@ -19,6 +19,8 @@ class Input(nn.Module):
     """Takes [B, stack, *part.shape] as stored, and gives [B, *shape]."""
 
     shape: tuple[int, ...]
+    observes = False
+    """Whether it has anything to learn from `observe`."""
 
     def __init__(self, part: Part) -> None:
         super().__init__()
@@ -73,6 +75,8 @@ class Standardizer(nn.Module):
 
 
 class NormalizedVector(Vector):
+    observes = True
+
     def __init__(self, part: Part, stack: int) -> None:
         super().__init__(part, stack)
         self.norm = Standardizer(self.shape[0])
@@ -114,6 +118,8 @@ class Image(Input):
 
 class NormalizedGrid(Image):
     """A small image often holds codes far below its bound, so it is standardised."""
+
+    observes = True
 
     def __init__(self, part: Part, stack: int) -> None:
         super().__init__(part, stack)

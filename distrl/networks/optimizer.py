@@ -40,7 +40,8 @@ class Optimizer:
         }
         self.gradient_norm = flat.values.new_zeros(())
         """Of the latest step, before clipping."""
-        self._compiled_adam = self._bind_adam() if self._adam and flat.values.is_cpu else None
+        is_compiled = self._adam and flat.values.is_cpu and settings.cuda_graph is not True
+        self._compiled_adam = self._bind_adam() if is_compiled else None
 
     def backward(self, loss: Tensor, add: bool = False) -> None:
         """Sets `gradient` by autograd, or adds to it."""
@@ -49,12 +50,12 @@ class Optimizer:
             list(self.gradients.values()), gradients
         )
 
-    def step(self, lr: float) -> None:
-        """Descends `gradient`."""
+    def step(self, lr: float | Tensor) -> None:
+        """Descends `gradient`. A graph would freeze a float, so it needs the rate as a tensor."""
         if self._compiled_adam is not None:
-            self._compiled_adam(lr)
+            self._compiled_adam(float(lr))
             return
-        self.gradient_norm = self.gradient.dot(self.gradient).sqrt_()
+        torch.linalg.vector_norm(self.gradient, out=self.gradient_norm)
         limit = self._settings.max_grad_norm
         excess = (self.gradient_norm / limit).clamp_(min=1.0) if limit else None
         self._state["steps"] += 1
@@ -89,11 +90,11 @@ class Optimizer:
 
         def step(lr: float) -> None:
             steps[()] = count = float(steps) + 1
-            norm[()] = adam(values, gradient, *moments, count, float(lr), *constants)
+            norm[()] = adam(values, gradient, *moments, count, lr, *constants)
 
         return step
 
-    def _adam_step(self, lr: float, excess: Tensor | None) -> None:
+    def _adam_step(self, lr: float | Tensor, excess: Tensor | None) -> None:
         torch._fused_adam_(
             [self._flat.trained],
             [self.gradient],
@@ -111,10 +112,10 @@ class Optimizer:
             grad_scale=excess,
         )
 
-    def _rmsprop_step(self, lr: float, excess: Tensor | None) -> None:
+    def _rmsprop_step(self, lr: float | Tensor, excess: Tensor | None) -> None:
         gradient = self.gradient if excess is None else self.gradient.div_(excess)
         mean_square = self._state["mean_square"]
         decay = self.square_decay
         mean_square.mul_(decay).addcmul_(gradient, gradient, value=1 - decay)
         torch.threshold_(mean_square, NEGLIGIBLE, 0.0)
-        self._flat.trained.addcdiv_(gradient, self.root(mean_square), value=-lr)
+        self._flat.trained.addcdiv_(gradient * lr, self.root(mean_square), value=-1)

@@ -16,21 +16,24 @@ from distrl.envs.probe import Probe, probe
 from distrl.envs.source import EnvSource
 from distrl.envs.watchdog import interrupting
 from distrl.errors import InputError
-from distrl.networks import devices
+from distrl.networks import graphs
+from distrl.plan.hardware import (
+    GPU_BYTES_PER_ACTOR,
+    learner_device,
+    learner_threads,
+    require_named_devices,
+)
 from distrl.plan.room import check_disk, check_memory, check_more_actors
-from distrl.plan.sizes import batch_bytes, replay_bytes
+from distrl.plan.sizes import cache_spec, replay_bytes
 from distrl.plan.specs import Hardware, Plan
 from distrl.replay.writer import ChunkLayout
 from distrl.roles.actor import ActorSpec
 from distrl.roles.coordinator import CoordinatorSpec
 from distrl.roles.evaluator import EvaluatorSpec
-from distrl.roles.learner import LearnerSpec
 from distrl.roles.pace import StreamPlan
+from distrl.roles.placement import LearnerSpec, batches_per_call
 
 ACTORS_PER_SHARD = 64
-CALL_BYTES = 2**24
-"""The most that the observations of one sample call should take, unpacked."""
-CALL_SAMPLES, USUAL_BATCHES, MOST_BATCHES = 2**14, 64, 256
 SMALLEST_PACKED_IMAGE = 1024
 """Bytes. Smaller images cost more to unpack than they cost to keep."""
 
@@ -54,7 +57,7 @@ def plan_for(
     hardware = Hardware(
         cores or machine.cores(), torch.cuda.device_count(), bool(config.cluster_address)
     )
-    _device(config, hardware)
+    require_named_devices(config, hardware)
     with interrupting(config.step_timeout) as stopwatch:
         found = probe(EnvSource(config.env, env), config.seed, stopwatch)
     recipe = dataclasses.replace(found.recipe, max_restarts=config.max_restarts)
@@ -93,7 +96,12 @@ def _lay_out(
 ) -> Plan:
     recipe, codec = found.recipe, found.recipe.codec
     actors, envs_each = _actors(config, hardware)
-    pace = agent.diet.rounds or _stream_plan(config, agent, actors, envs_each)
+    device, why_device = learner_device(config, hardware, footprint)
+    _require_fitting_settings(config, agent, device, why_device)
+    # Actors share the learner's GPU, if it has one.
+    acting_device: str = config.actors.device if footprint.multiplications else "cpu"
+    acting_device = device if "cpu" not in (device, acting_device) else acting_device
+    pace = agent.diet.rounds or _stream_plan(config, agent, actors, envs_each, device)
     coordinator = CoordinatorSpec(
         actors,
         envs_each,
@@ -110,11 +118,11 @@ def _lay_out(
         _packed_keys(config, codec),
         has_frames=diet.replay or diet.rounds is not None,
     )
-    memory, disk = (
-        replay_bytes(found, layout, pace, envs_each)
-        if isinstance(pace, StreamPlan) and pace.shards
-        else (0, 0)
-    )
+    memory, disk, cache = 0, 0, None
+    if isinstance(pace, StreamPlan) and pace.shards:
+        memory, disk = replay_bytes(found, layout, pace, envs_each)
+        cache = cache_spec(codec, layout, pace, envs_each)
+    shares_gpu = acting_device != "cpu" and config.runtime == "ray" and not hardware.is_cluster
     evaluator = EvaluatorSpec(
         agent,
         recipe,
@@ -122,6 +130,7 @@ def _lay_out(
         actors,
         config.eval,
         config.seed,
+        acting_device,
     )
     plan = Plan(
         config,
@@ -136,18 +145,22 @@ def _lay_out(
             envs_each,
             layout,
             config.replay.priority_epsilon,
-            # An actor has a CPU, whatever the learner has.
+            # An actor's hardware may lack what the learner's has.
             "fp32" if config.learner.precision == "fp32" else "auto",
             config.seed,
             evaluator.actor_index if config.eval.every_steps else None,
+            acting_device,
         ),
         LearnerSpec(
             agent,
             config.learner,
             config.replay,
-            _device(config, hardware),
-            _threads(config, hardware, actors, footprint),
+            device,
+            why_device,
+            *learner_threads(config, hardware, actors, footprint, device),
+            cache,
             config.seed,
+            (actors + 1) * GPU_BYTES_PER_ACTOR if shares_gpu else 0,
         ),
         evaluator if config.eval.every_steps else None,
         memory,
@@ -159,37 +172,38 @@ def _lay_out(
     return plan
 
 
-def _stream_plan(config: Config, agent: Agent, actors: int, envs_each: int) -> StreamPlan:
+def _require_fitting_settings(config: Config, agent: Agent, device: str, why_device: str) -> None:
+    name, settings = config.agent.name, config.learner
+    if settings.cuda_graph is True and not agent.is_capturable:
+        raise InputError(
+            f"learner.cuda_graph is true, but the update of {name} cannot be captured. "
+            "Set it to auto."
+        )
+    if settings.cuda_graph is True and device.partition(":")[0] not in graphs.KINDS:
+        raise InputError(
+            f"learner.cuda_graph is true, which needs a GPU, and {why_device}. Set it to auto."
+        )
+    if agent.diet.rounds and settings.publish_every_updates not in ("auto", 1):
+        raise InputError(
+            f"{name} must act on its newest weights, so it publishes after each update. "
+            "Remove learner.publish_every_updates."
+        )
+
+
+def _stream_plan(
+    config: Config, agent: Agent, actors: int, envs_each: int, device: str
+) -> StreamPlan:
     turn_steps, codec = config.actors.sync_every_steps, agent.blueprint.codec
     shards = config.replay.shards if agent.diet.replay else 0
     if turn_steps == "auto":
         # A stack's overlap is stored with every chunk, so longer runs of steps pay.
         turn_steps = max(128, envs_each * (32 if codec.stack == 1 else 64))
         turn_steps = 1 if config.env.exclusive else turn_steps
-    batches = config.learner.batches_per_call
-    if batches == "auto":
-        batches = _batches_per_call(agent, config.learner.batch_size)
+    # The learner asks for more once it has a device cache.
+    batches = batches_per_call(agent, config.learner, device, cache=False)
     if shards == "auto":
         shards = math.ceil(actors / ACTORS_PER_SHARD)
     return StreamPlan(config.replay, shards, turn_steps, config.learner.batch_size, batches)
-
-
-def _batches_per_call(agent: Agent, batch_size: int) -> int:
-    """Small batches are quickly learned, so a call brings more; unless episodes wait meanwhile."""
-    wanted = max(USUAL_BATCHES, 0 if agent.diet.queue else CALL_SAMPLES // batch_size)
-    fitting = CALL_BYTES // batch_bytes(agent.blueprint.codec, batch_size)
-    return max(1, min(wanted, MOST_BATCHES, fitting))
-
-
-def _device(config: Config, hardware: Hardware) -> str:
-    name = config.learner.device
-    if not hardware.is_cluster:
-        return devices.choose_device(name)
-    if ":" in name:
-        raise InputError(
-            f"learner.device is {name}, but on a cluster Ray picks the GPU. Set it to cuda."
-        )
-    return name if name != "auto" else "cuda" if hardware.gpus else "cpu"
 
 
 def _actors(config: Config, hardware: Hardware) -> tuple[int, int]:
@@ -208,15 +222,6 @@ def _actors(config: Config, hardware: Hardware) -> tuple[int, int]:
         else:
             count = min(room, math.ceil(total / each))
     return count, math.ceil(total / count) if each == "auto" else each
-
-
-def _threads(config: Config, hardware: Hardware, actors: int, footprint: Footprint) -> int:
-    if config.learner.threads != "auto":
-        return config.learner.threads
-    is_small = footprint.multiplications * config.learner.batch_size < 5 * devices.LARGE_UPDATE
-    if is_small or hardware.is_cluster:  # There, no node may have the cores that all of them have.
-        return 1
-    return max(1, min(8, hardware.cores - (actors if config.runtime == "ray" else 0)))
 
 
 def _packed_keys(config: Config, codec: Codec) -> frozenset[str]:

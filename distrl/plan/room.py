@@ -30,6 +30,12 @@ def check_memory(plan: Plan) -> None:
             f"replay needs about {size(plan.replay_memory)} and {size(free)} is free. "
             f"Lower replay.capacity{other}."
         )
+    free -= plan.replay_memory
+    if plan.cache_memory > free:
+        raise InputError(
+            f"the device cache needs about {size(plan.cache_memory)} and {size(free)} is free. "
+            "Lower replay.capacity, or set learner.device_cache=auto."
+        )
 
 
 def check_disk(plan: Plan) -> None:

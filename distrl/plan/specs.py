@@ -6,13 +6,13 @@ from pathlib import Path
 from distrl.agents.contract import Agent, Footprint
 from distrl.config.settings import Config
 from distrl.envs.probe import Probe
-from distrl.plan.sizes import batch_bytes, rows_each
+from distrl.plan.sizes import rows_each
 from distrl.replay.shard import ShardSpec
 from distrl.roles.actor import ActorSpec
 from distrl.roles.coordinator import CoordinatorSpec
 from distrl.roles.evaluator import EvaluatorSpec
-from distrl.roles.learner import LearnerSpec
 from distrl.roles.pace import StreamPlan
+from distrl.roles.placement import LearnerSpec, batch_bytes
 
 BYTES_PER_PROCESS = 200 * 2**20
 
@@ -50,11 +50,23 @@ class Plan:
 
     @property
     def call_bytes(self) -> int:
-        """The observations of one sample call, unpacked."""
+        """The observations of one streamed sample call, unpacked."""
         pace = self.coordinator.pace
         if not isinstance(pace, StreamPlan) or not pace.shards:
             return 0
-        return pace.batches_per_call * batch_bytes(self.env.recipe.codec, pace.batch_size)
+        return pace.batches_per_call * batch_bytes(self.agent, pace.batch_size)
+
+    @property
+    def cache_memory(self) -> int:
+        """What a device cache takes of the main memory, as it does on a CPU."""
+        learner = self.learner
+        is_here = learner.device == "cpu" and learner.settings.device_cache is True
+        return learner.cache.nbytes if learner.cache and is_here else 0
+
+    @property
+    def gpu(self) -> str | None:
+        """The one that the learner or the actors use."""
+        return next((one for one in (self.learner.device, self.actor.device) if one != "cpu"), None)
 
     @property
     def dictionary_bytes(self) -> int:
@@ -73,7 +85,8 @@ class Plan:
         if self.hardware.is_cluster:
             return 0
         processes = self.processes if self.config.runtime == "ray" else 0
-        return processes * BYTES_PER_PROCESS + self.dictionary_memory + self.replay_memory
+        data = self.dictionary_memory + self.replay_memory + self.cache_memory
+        return processes * BYTES_PER_PROCESS + data
 
     @property
     def checkpoint_bytes(self) -> int:

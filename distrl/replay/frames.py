@@ -1,6 +1,8 @@
 """Frames compressed without loss, in blocks of neighbours, which LZ4 finds much alike."""
 
 import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import lz4.block
@@ -10,6 +12,9 @@ from distrl.arrays import Array
 
 BLOCK_FRAMES = 8
 LZ4_WINDOW = 65_535
+
+Allocate = Callable[[tuple[int, ...], str], Array]
+"""Makes an empty array, from its shape and type."""
 
 
 @dataclass(frozen=True)
@@ -55,34 +60,60 @@ class PackedSelection:
     position: Array
     """The block and the place in it of each frame picked; both have the selection's shape."""
 
-    def unpack(self) -> Array:
-        """[*block.shape, *frame_shape]."""
-        frames = np.empty((self.block.size, *self.blocks.frame_shape), self.blocks.dtype)
-        self.unpack_into(frames, np.arange(len(frames)))
-        return frames.reshape(*self.block.shape, *self.blocks.frame_shape)
+    def runs(self, rows: Array) -> Array:
+        """[runs, 4]: a block, the first frame in it, the first of `rows`, and how many frames.
 
-    def unpack_into(self, frames: Array, rows: Array) -> None:
-        """`rows` says where in `frames` each one goes. Each block is opened once.
-
-        Neighbours in a block that are neighbours in `frames`, as a stack's are, move as one run.
+        `rows` says where each frame goes. Neighbours in a block that stay neighbours, as a stack's
+        do, are one run. The runs are in the order of their blocks.
         """
         order = self.block.argsort(axis=None, kind="stable")
         block, source, place = (
             one.ravel()[order].astype(int) for one in (self.block, self.position, rows)
         )
         goes_on = (np.diff(block) == 0) & (np.diff(source) == 1) & (np.diff(place) == 1)
-        starts, size = np.append(0, np.flatnonzero(~goes_on) + 1), frames[0].nbytes
+        starts = np.append(0, np.flatnonzero(~goes_on) + 1)
         lengths = np.diff(starts, append=len(order))
-        runs = np.stack(
-            [block[starts], source[starts] * size, place[starts] * size, lengths * size]
-        )
-        data, bounds = self.blocks.data.data, self.blocks.bounds.tolist()
-        out, opened, raw = frames.view(np.uint8).data.cast("B"), -1, memoryview(b"")
-        for number, start, to, length in runs.T.tolist():
-            if number != opened:
-                packed = data[bounds[number] : bounds[number + 1]]
-                opened, raw = number, memoryview(lz4.block.decompress(packed))
-            out[to : to + length] = raw[start : start + length]
+        return np.stack([block[starts], source[starts], place[starts], lengths], axis=1)
+
+
+class Unpacker:
+    """Unpacks into arrays from `allocate`. LZ4 releases the GIL, so several threads gain."""
+
+    def __init__(self, threads: int = 1, allocate: Allocate = np.empty) -> None:
+        self._threads, self._allocate = threads, allocate
+        self._map = ThreadPoolExecutor(threads).map if threads > 1 else map
+
+    def selections(self, selections: list[PackedSelection], rows: list[Array]) -> Array:
+        """[frames, *frame_shape]. `rows` says where each selection's frames go."""
+        first = selections[0].blocks
+        frames = self._allocate((sum(one.size for one in rows), *first.frame_shape), first.dtype)
+        jobs = [
+            (selection.blocks, some)
+            for selection, places in zip(selections, rows, strict=True)
+            for some in np.array_split(selection.runs(places), self._threads)
+        ]
+        list(self._map(lambda job: _copy_runs(job[0], job[1], frames), jobs))
+        return frames
+
+    def pieces(self, blocks: Blocks, most_bytes: int) -> Iterator[Array]:
+        """All the frames in order, a few blocks at a time."""
+        shape, dtype, count = blocks.frame_shape, blocks.dtype, len(blocks.bounds) - 1
+        block_bytes = frames_per_block(shape, dtype) * math.prod(shape) * np.dtype(dtype).itemsize
+        step = max(1, most_bytes // block_bytes)
+        for first in range(0, count, step):
+            opened = list(map(blocks.open, range(first, min(count, first + step))))
+            yield np.concatenate(opened, out=self._allocate((sum(map(len, opened)), *shape), dtype))
+
+
+def _copy_runs(blocks: Blocks, runs: Array, frames: Array) -> None:
+    """Opens each block once."""
+    data, bounds, size = blocks.data.data, blocks.bounds.tolist(), frames[0].nbytes
+    out, opened, raw = frames.view(np.uint8).data.cast("B"), -1, memoryview(b"")
+    for number, start, to, length in (runs * [1, size, size, size]).tolist():
+        if number != opened:
+            packed = data[bounds[number] : bounds[number + 1]]
+            opened, raw = number, memoryview(lz4.block.decompress(packed))
+        out[to : to + length] = raw[start : start + length]
 
 
 def frames_per_block(shape: tuple[int, ...], dtype: str) -> int:

@@ -14,15 +14,15 @@ class RateLimiter:
     def __init__(
         self, ratio: float | None, samples_per_call: int, turn_steps: int, actors: int = 1
     ) -> None:
-        self._ratio, self._samples_per_call, self._turn_steps = ratio, samples_per_call, turn_steps
-        self.actors = actors
+        self._ratio, self._turn_steps = ratio, turn_steps
+        self.samples_per_call, self.actors = samples_per_call, actors
         self.started = False
         self._steps = 0
         self._samples = 0
 
     @property
     def slack(self) -> float:
-        return self._samples_per_call + 2 * (self._ratio or 0) * self._turn_steps * self.actors
+        return self.samples_per_call + 2 * (self._ratio or 0) * self._turn_steps * self.actors
 
     @property
     def balance(self) -> float:

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from distrl.arrays import MASK, Array, Observation
-from distrl.replay.frames import PackedSelection
+from distrl.replay.frames import PackedSelection, Unpacker
 from distrl.replay.samples import Keys, PriorityUpdate, Sample
 
 
@@ -48,8 +48,10 @@ class Mixer:
     with which each item was really drawn, which makes up for that.
     """
 
-    def __init__(self, batch_size: int, rng: np.random.Generator) -> None:
-        self._batch_size, self._rng = batch_size, rng
+    def __init__(
+        self, batch_size: int, rng: np.random.Generator, unpacker: Unpacker | None = None
+    ) -> None:
+        self._batch_size, self._rng, self._unpacker = batch_size, rng, unpacker or Unpacker()
 
     def split(self, batches: int, masses: Sequence[float]) -> tuple[Array, Array]:
         """How many items to ask of each shard, and each shard's chance to be asked."""
@@ -71,25 +73,22 @@ class Mixer:
         fields["weight"] = ((chance.min(axis=1, keepdims=True) / chance) ** beta).astype(np.float32)
         observation, next_observation = {}, {}
         for key in samples[0].frames:
-            pairs = _gathered([sample.frames[key] for sample in samples], order)
+            pairs = self._gathered([sample.frames[key] for sample in samples], order)
             pairs = pairs[:, :, -1] if key == MASK else pairs
             observation[key], next_observation[key] = (
                 side.reshape(-1, self._batch_size, *side.shape[1:]) for side in pairs
             )
         return Batches(observation, next_observation, fields, [one.keys for one in samples], order)
 
-
-def _gathered(pieces: list[Array | PackedSelection], order: Array | None) -> Array:
-    """[2, items, stack, ...]. Images are large, so each is unpacked straight into its place."""
-    packed = [piece for piece in pieces if isinstance(piece, PackedSelection)]
-    if not packed:
-        plain = cast(list[Array], pieces)
-        return plain[0] if order is None else np.concatenate(plain, axis=1).take(order, axis=1)
-    if order is None:
-        return packed[0].unpack()
-    blocks, shape = packed[0].blocks, (2, len(order), packed[0].block.shape[2])
-    frames = np.empty((math.prod(shape), *blocks.frame_shape), blocks.dtype)
-    rows, first = np.arange(len(frames)).reshape(shape)[:, order.argsort()], 0
-    for piece in packed:
-        piece.unpack_into(frames, rows[:, first : (first := first + piece.block.shape[1])])
-    return frames.reshape(*shape, *blocks.frame_shape)
+    def _gathered(self, pieces: list[Array | PackedSelection], order: Array | None) -> Array:
+        """[2, items, stack, ...]. Images are large, so each is unpacked straight into its place."""
+        packed = [piece for piece in pieces if isinstance(piece, PackedSelection)]
+        if not packed:
+            plain = cast(list[Array], pieces)
+            return plain[0] if order is None else np.concatenate(plain, axis=1).take(order, axis=1)
+        ends = np.cumsum([piece.block.shape[1] for piece in packed])
+        shape = (2, int(ends[-1]), packed[0].block.shape[2])
+        rows = np.arange(math.prod(shape)).reshape(shape)
+        rows = rows if order is None else rows[:, order.argsort()]
+        frames = self._unpacker.selections(packed, np.split(rows, ends[:-1], axis=1))
+        return frames.reshape(*shape, *frames.shape[1:])

@@ -1,11 +1,14 @@
 """What passes between a shard and the other roles."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from distrl.arrays import Array
 from distrl.replay.chunk import Chunk, ChunkId
-from distrl.replay.frames import PackedSelection
+from distrl.replay.frames import Blocks, PackedSelection
+
+ROWS = "rows"
 
 
 class Keys(NamedTuple):
@@ -47,6 +50,39 @@ class Backlog:
     """Of all that the shard holds, if they were asked for."""
 
 
+class CacheState(NamedTuple):
+    """What the learner's device cache holds of one shard."""
+
+    restart: int
+    end: int
+    """The number of the row after its last."""
+    room: int
+    """The most rows that it can hold."""
+    most_bytes: float
+    """Of new frames in one reply."""
+
+
+class SampleRequest(NamedTuple):
+    """The arguments of `Shard.sample`."""
+
+    items: int
+    updates: Sequence[PriorityUpdate] = ()
+    cache: CacheState | None = None
+
+
+class NewRows(NamedTuple):
+    """The next frames that a device cache lacks."""
+
+    frames: dict[str, Array | Blocks]
+    sent: range
+    held: range
+    """The numbers of their rows, and of all the rows that the shard holds."""
+
+    def completes(self, room: int) -> bool:
+        """Whether a cache of this size then holds every row."""
+        return self.sent.stop == self.held.stop and len(self.held) <= room
+
+
 @dataclass(frozen=True)
 class Sample:
     """One shard's answer: independent draws."""
@@ -56,9 +92,12 @@ class Sample:
     probability: Array
     """Within the shard."""
     frames: dict[str, Array | PackedSelection]
-    """[2, items, stack, ...]: the observation, and the one at the window's end."""
+    """[2, items, stack, ...]: the observation, and the one at the window's end. For a device
+    cache there is one entry, `ROWS`, with the numbers of those frames' rows."""
     fields: dict[str, Array]
     """[items, ...]: `action`, `reward` and `discount`."""
+    new_rows: NewRows | None = None
+    """For a device cache. They come with the draws, so no row arrives before its frame."""
 
 
 def shard_for(chunk: ChunkId, shards: int) -> int:

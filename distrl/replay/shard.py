@@ -10,7 +10,16 @@ from distrl import machine, seeds
 from distrl.arrays import Array
 from distrl.errors import RunError
 from distrl.replay.chunk import Chunk, ReturnRule, stack_rows
-from distrl.replay.samples import Backlog, Keys, PriorityUpdate, Sample, ShardStatus
+from distrl.replay.frames import PackedSelection
+from distrl.replay.samples import (
+    ROWS,
+    Backlog,
+    CacheState,
+    Keys,
+    PriorityUpdate,
+    Sample,
+    ShardStatus,
+)
 from distrl.replay.storage import Storage
 
 _SLOT = np.dtype([("row", "i8"), ("reward", "f4"), ("discount", "f4"), ("length", "u2")])
@@ -85,16 +94,25 @@ class Shard:
             serial, priorities = serial[alive], priorities[alive]
         self._tree.set(serial % self.spec.capacity, self._weights(priorities))
 
-    def sample(self, count: int, updates: Iterable[PriorityUpdate] = ()) -> Sample:
-        """Applies `updates`, then draws `count` transitions, each with chance pᵅ / Σpᵅ."""
+    def sample(
+        self, count: int, updates: Iterable[PriorityUpdate] = (), cache: CacheState | None = None
+    ) -> Sample:
+        """Applies `updates`, then draws `count` transitions, each with chance pᵅ / Σpᵅ.
+
+        It draws none for a `cache` that this reply cannot bring up to date.
+        """
         for update in updates:
             self.update(update)
-        spec, storage, total = self.spec, self._storage, self._tree.total
+        spec, storage, total, new_rows = self.spec, self._storage, self._tree.total, None
+        if cache is not None:
+            since = cache.end if cache.restart == spec.restart else 0
+            new_rows = storage.rows_since(since, cache.most_bytes)
+            count = count if new_rows.completes(cache.room) else 0
         slots = self._tree.find(self._rng.random(count if self.size else 0) * total)
         lap, newest = divmod(self._inserted, spec.capacity)
         keys = Keys(spec.index, spec.restart, slots + (lap - (slots >= newest)) * spec.capacity)
         if not len(slots):
-            return Sample(self.status(), keys, np.zeros(0), {}, {})
+            return Sample(self.status(), keys, np.zeros(0), {}, {}, new_rows)
         drawn = self._slots.take(slots)
         ends = np.array([drawn["row"], drawn["row"] + drawn["length"]])
         rows = ends[..., None]
@@ -105,8 +123,11 @@ class Shard:
             "reward": drawn["reward"].copy(),
             "discount": drawn["discount"].copy(),
         }
-        frames = {key: storage.frames(key, rows) for key in storage.names("frames")}
-        return Sample(self.status(), keys, self._tree.leaves[slots] / total, frames, fields)
+        frames: dict[str, Array | PackedSelection] = {ROWS: rows}
+        if cache is None:
+            frames = {key: storage.frames(key, rows) for key in storage.names("frames")}
+        probability = self._tree.leaves[slots] / total
+        return Sample(self.status(), keys, probability, frames, fields, new_rows)
 
     def backlog(self, since: int, with_weights: bool, most_bytes: float = PACK_BYTES) -> Backlog:
         """For whoever has saved the transitions up to number `since`."""

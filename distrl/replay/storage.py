@@ -1,7 +1,8 @@
 """The rows of a shard's chunks, laid end to end so that a batch is one gather per column."""
 
+import bisect
 from collections import deque
-from itertools import takewhile
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from distrl.arrays import Array
 from distrl.replay.chunk import STEP_COLUMNS, Chunk, ChunkId
 from distrl.replay.frames import Blocks, PackedSelection, frames_per_block
 from distrl.replay.logs import DiskLog, Log, MemoryLog
+from distrl.replay.samples import NewRows
 
 Name = tuple[str, str]
 """A column's group and name."""
@@ -119,26 +121,44 @@ class Storage:
 
     def chunks(self, since: int, most_bytes: float) -> tuple[list[Chunk], int]:
         """The first chunks that reach past transition `since`, as they came, and where they end."""
-        newer = list(takewhile(lambda entry: entry.end > since, reversed(self._chunks)))[::-1]
-        row_bytes = self.nbytes / max(1, self._ring.end - self._ring.start)
-        taken = [
-            entry
-            for entry in newer
-            if (entry.first_row - newer[0].first_row) * row_bytes <= most_bytes
-        ]
+        taken = self._entries_past("end", since, most_bytes)
         chunks = [self._rebuild(one.id, np.arange(one.first_row, one.end_row)) for one in taken]
         return chunks, taken[-1].end if taken else since
 
-    def _rebuild(self, chunk_id: ChunkId, rows: Array) -> Chunk:
-        frames: dict[str, Array | Blocks] = {
+    def rows_since(self, row: int, most_bytes: float) -> NewRows:
+        """The frames of the first chunks from `row` on."""
+        held, taken = (
+            range(self._ring.start, self._ring.end),
+            self._entries_past("end_row", row, most_bytes),
+        )
+        if not taken:
+            return NewRows({}, range(held.stop, held.stop), held)
+        first, end = taken[0].first_row, taken[-1].end_row
+        return NewRows(self._whole_frames(np.arange(first, end)), range(first, end), held)
+
+    def _entries_past(self, field: str, value: int, most_bytes: float) -> list[_Entry]:
+        """The first chunks whose `field` is above `value`: about `most_bytes`, and at least one."""
+        chunks, held = self._chunks, self._ring.end - self._ring.start
+        most_rows, taken = most_bytes * held / max(1, self.nbytes), list[_Entry]()
+        for index in range(bisect.bisect_right(chunks, value, key=attrgetter(field)), len(chunks)):
+            if taken and chunks[index].first_row - taken[0].first_row > most_rows:
+                break
+            taken.append(chunks[index])
+        return taken
+
+    def _whole_frames(self, rows: Array) -> dict[str, Array | Blocks]:
+        """`rows` are those of whole chunks, and so of whole blocks."""
+        return {
             key: self._read_blocks(key, rows)[0]
             if key in self._packed
             else self.take("frames", key, rows)
             for key in self.names("frames")
         }
+
+    def _rebuild(self, chunk_id: ChunkId, rows: Array) -> Chunk:
         columns = {name: self.take("columns", name, rows) for name in self.names("columns")}
         steps = {name: self.take("steps", name, rows) for name in STEP_COLUMNS}
-        return Chunk(chunk_id, frames, columns=columns, **steps)
+        return Chunk(chunk_id, self._whole_frames(rows), columns=columns, **steps)
 
     def _append_blocks(self, key: str, blocks: Blocks, rows: int) -> dict[Name, Array]:
         if key not in self._packed:

@@ -13,6 +13,7 @@ from distrl.arrays import Array
 from distrl.envs.batch import EnvRecipe
 from distrl.envs.records import Episode, Outcome
 from distrl.envs.watchdog import Stopwatch
+from distrl.networks.devices import acting_device
 from distrl.replay.chunk import Chunk, ReturnRule
 from distrl.replay.samples import ShardStatus
 from distrl.replay.writer import ChunkLayout, ChunkWriter
@@ -34,6 +35,7 @@ class ActorSpec:
     seed: int
     evaluator_index: int | None = None
     """The `actor_index` of the evaluator's envs. Actors that join later pass over it."""
+    device: str = "cpu"
 
 
 class Actor:
@@ -50,7 +52,7 @@ class Actor:
     ) -> None:
         self._spec, self._index, self._insert = spec, index, insert
         env_rng, acting_rng = seeds.stream(spec.seed, seeds.Role.ACTOR, index, restart).spawn(2)
-        model = spec.agent.model()
+        model = spec.agent.model(acting_device(spec.device))
         model.use_precision(spec.precision, spec.envs)
         self.explorer = spec.agent.explorer(model, spec.envs, acting_rng)
         self._follower = Follower(model.receive, store)

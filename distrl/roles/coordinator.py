@@ -17,10 +17,12 @@ from distrl.replay.diet import Rounds
 from distrl.replay.samples import ShardStatus
 from distrl.roles.messages import (
     Bulletin,
+    DeviceUse,
     Evaluation,
     EvaluationReport,
     Lesson,
     LessonReport,
+    Notice,
     Saved,
     Stop,
     Turn,
@@ -62,6 +64,8 @@ class Coordinator:
         self._tally, self._scores = Tally(), Scores(spec.eval)
         self._schedule = Schedule(spec.eval.every_steps, spec.snapshot_every_steps)
         self._weights: Weights | None = None
+        self._device: DeviceUse | None = None
+        self._notices: list[Notice] = []
         self._present: list[int] = []
         """The actors that are at work, in order. The ε ladder runs over their envs."""
         self._is_learning, self._wants_state = True, False
@@ -128,7 +132,8 @@ class Coordinator:
         self._note_warmth()
         if self._weights is not None:
             self._schedule.stepped(tally.env_steps - report.steps, tally.env_steps, self._weights)
-            tally.means.add({"actors/policy_lag": tally.updates - report.version}, report.steps)
+            lag = max(tally.updates, self._weights.version) - report.version
+            tally.means.add({"actors/policy_lag": lag}, report.steps)
             if report.episodes:
                 tally.means.add(self._scores.trained(report.episodes), len(report.episodes))
         budget = self._spec.stop.steps
@@ -141,9 +146,14 @@ class Coordinator:
 
     def start(self, report: LessonReport) -> None:
         """Takes the learner's first weights. The run's clock starts here."""
-        self._weights = report.weights
+        self._hear(report)
         self._tally.start()
         self._note_warmth()
+
+    def published(self, weights: Weights) -> None:
+        """Weights come with the learner's reports and between them, and so in any order."""
+        if self._weights is None or weights.serial >= self._weights.serial:
+            self._weights = weights
 
     def ask_to_save(self) -> None:
         """A later bulletin will carry the learner's state, and the coordinator's of that moment."""
@@ -160,7 +170,8 @@ class Coordinator:
 
     def finish_lesson(self, report: LessonReport) -> None:
         tally = self._tally
-        tally.updates, self._weights = report.updates, report.weights
+        tally.updates = report.updates
+        self._hear(report)
         if report.has_learned:
             tally.busy["learner"] += report.seconds
             tally.busy["replay"] += report.fetch_seconds
@@ -215,6 +226,7 @@ class Coordinator:
         elif final and self._saved is not None:
             saved = self._saved._replace(coordinator=self.state_dict())
         metrics, env_faults = tally.take_news()
+        notices, self._notices = self._notices, []
         return Bulletin(
             env_steps=tally.env_steps,
             updates=tally.updates,
@@ -234,6 +246,8 @@ class Coordinator:
             saved=saved,
             env_faults=env_faults,
             stop_reason=self.stop_reason,
+            device=self._device,
+            notices=notices,
         )
 
     def state_dict(self) -> State:
@@ -257,6 +271,13 @@ class Coordinator:
         used = {"episodes": tally.episodes, "seconds": tally.seconds, "steps": tally.env_steps}
         spent = (name for name, count in used.items() if count >= (getattr(stop, name) or math.inf))
         return next((f"stop.{name}" for name in spent), None)
+
+    def _hear(self, report: LessonReport) -> None:
+        self.published(report.weights)
+        self._device = report.device
+        self._notices += report.notices
+        if report.batches_per_call:
+            self.pace.limit_calls(report.batches_per_call)
 
     def _check_budgets(self) -> None:
         reason = self.reached()

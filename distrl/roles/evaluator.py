@@ -12,6 +12,7 @@ from distrl.config.settings import EvalSettings
 from distrl.envs.batch import EnvBatch, EnvRecipe
 from distrl.envs.records import Episode
 from distrl.envs.watchdog import Stopwatch
+from distrl.networks.devices import acting_device
 from distrl.roles.messages import Evaluation, EvaluationReport, Interrupted
 from distrl.roles.weights import Follower, Store
 
@@ -25,6 +26,7 @@ class EvaluatorSpec:
     """What an env factory is told: one past the last actor's."""
     settings: EvalSettings
     seed: int
+    device: str = "cpu"
 
 
 class Evaluator:
@@ -40,7 +42,7 @@ class Evaluator:
     ) -> None:
         self._settings, self._lent = spec.settings, lent
         env_rng, self._rng = seeds.stream(spec.seed, seeds.Role.EVALUATOR, restart=restart).spawn(2)
-        self._model = spec.agent.model()
+        self._model = spec.agent.model(acting_device(spec.device))
         self._follower = Follower(self._model.receive, store)
         self._envs = lent or spec.recipe.open(
             spec.envs, env_rng, actor_index=spec.actor_index, must_end=True, stopwatch=stopwatch

@@ -1,95 +1,107 @@
 """The learner: updates the model, gives priorities back, and publishes weights."""
 
+import dataclasses
+import functools
 import math
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from distrl import seeds
-from distrl.agents.contract import Agent, EpisodeTrainer, ReplayTrainer
+from distrl.agents.contract import Batch, CapturableTrainer, EpisodeTrainer, ReplayTrainer
 from distrl.arrays import State
-from distrl.config.settings import LearnerSettings, ReplaySettings
 from distrl.errors import RunError
-from distrl.roles.feed import Draw, Drawn, Feed, Material
-from distrl.roles.messages import Interrupted, LessonReport
-from distrl.roles.weights import Store, Weights
+from distrl.networks import devices
+from distrl.roles.capture import NotCaptured, captured
+from distrl.roles.loader import Draw, Drawn, Loader, Material
+from distrl.roles.messages import DeviceUse, Interrupted, Lesson, LessonReport
+from distrl.roles.placement import LearnerSpec, Placement
+from distrl.roles.publisher import Announce, Publisher
+from distrl.roles.weights import Store
 
-
-@dataclass(frozen=True)
-class LearnerSpec:
-    agent: Agent
-    settings: LearnerSettings
-    replay: ReplaySettings
-    device: str
-    threads: int
-    seed: int
+FEWEST_GPU_UPDATES = 32
+"""Between broadcasts, unless a setting says otherwise. Each holds the GPU up for its copy."""
 
 
 class Learner:
-    """Call `start`; for each lesson `feed.fetch`, which may run ahead, and `learn`; `finish`."""
+    """Call `start`; for each lesson `loader.fetch`, which may run ahead, and `learn`; `finish`."""
 
     def __init__(
         self,
         spec: LearnerSpec,
         store: Store,
         draw: Draw,
+        announce: Announce,
         restart: int = 0,
         state: State | None = None,
+        has_threads: bool = False,
     ) -> None:
         """`state` is a learner's, or holds only the `model` to start from."""
-        self._store = store
+        self._spec, self._store, self._placement = spec, store, Placement(spec)
         rng = seeds.stream(spec.seed, seeds.Role.LEARNER, restart=restart)
         torch.manual_seed(seeds.draw_seed(rng))
-        device = torch.device(spec.device)
+        device = self._placement.device
         self.model = spec.agent.model(device)
-        self.model.use_precision(spec.settings.precision, spec.settings.batch_size)
+        self._precision = self.model.use_precision(
+            spec.settings.precision, spec.settings.batch_size
+        )
         if state is not None:
             self.model.load_state_dict(state["model"])
-        self.trainer, self.updates = spec.agent.trainer(self.model, spec.settings), 0
+        settings = spec.settings.model_copy(update={"cuda_graph": self._placement.graph})
+        self.trainer, self.updates = spec.agent.trainer(self.model, settings), 0
         if state is not None and "trainer" in state:
             self.trainer.load_state_dict(state["trainer"])
             self.updates = state["updates"]
-        self.feed = Feed(spec.agent, spec.replay, spec.settings.batch_size, device, draw, rng)
-        self._weights, self._is_ahead = Weights(), False
-        self._has_replay = spec.agent.diet.replay
+        self.loader = Loader(self._placement, draw, rng)
+        # With a queue, actors need what each lesson has added, and on-policy ones wait for it.
+        self._streams_to_gpu = device.type == "cuda" and not spec.agent.diet.queue
+        in_background = has_threads and self._streams_to_gpu
+        self._publisher = Publisher(self.model, device, store, announce, in_background)
+        self._update: Callable[[Batch, int], Tensor] | None = None
+        self._is_ahead = False
 
     def start(self) -> LessonReport:
-        return LessonReport(self.updates, self._publish())
+        self._publisher.publish_now(self.updates)
+        return self._report()
 
     def learn(self, material: Material, interrupted: Interrupted) -> LessonReport:
         started, lesson, metrics = time.perf_counter(), material.lesson, {}
-        if material.episodes is not None:
-            cast(EpisodeTrainer, self.trainer).learn(material.episodes, lesson.env_steps)
-            self.updates += not self._has_replay
-        if material.drawn is not None:
-            self._replay(material.drawn, lesson.env_steps, interrupted)
+        self._use_threads(lesson)
+        with devices.repeatable(self._placement.device):
+            if material.episodes is not None:
+                cast(EpisodeTrainer, self.trainer).learn(material.episodes, lesson.env_steps)
+                self.updates += not self._spec.agent.diet.replay
+                self._is_ahead = True
+            if material.drawn is not None:
+                self._replay(material.drawn, lesson.env_steps, interrupted)
         if material.episodes or material.drawn:
             metrics = self.trainer.metrics()
             for name, value in metrics.items():
                 self._require_finite(name.replace("_", " "), math.isfinite(value))
-            self._is_ahead = not (lesson.publish and self.model.is_due())
-            if not self._is_ahead:
-                self._publish()
-        return LessonReport(
-            self.updates,
-            self._weights,
-            metrics,
-            material.shards,
-            time.perf_counter() - started,
-            material.seconds,
+            if self._is_ahead and self._is_due(lesson):
+                self._publish(is_reported=True)
+        return dataclasses.replace(
+            self._report(),
+            metrics=metrics,
+            shards=material.shards,
+            seconds=time.perf_counter() - started,
+            fetch_seconds=material.seconds,
             has_learned=bool(lesson.batches or lesson.chunks),
             state=self._store.put(self.state_dict()) if lesson.save else None,
         )
 
     def finish(self) -> LessonReport:
         """Hands over whatever it has held back, and its state."""
-        self.feed.flush()
-        weights = self._publish() if self._is_ahead else self._weights
+        self.loader.flush()
+        self._publisher.wait()
+        if self._is_ahead:
+            self._publisher.publish_now(self.updates)
         state = self._store.put(self.state_dict())
-        return LessonReport(self.updates, weights, has_learned=False, state=state)
+        return dataclasses.replace(self._report(), has_learned=False, state=state)
 
     def state_dict(self) -> State:
         return {
@@ -101,18 +113,56 @@ class Learner:
     def _replay(self, drawn: Drawn, env_steps: int, interrupted: Interrupted) -> None:
         self.model.observe(drawn.observations)
         on_device = []
-        for batch in drawn.batches:
-            on_device.append(cast(ReplayTrainer, self.trainer).update(batch, env_steps))
-            self.updates += 1
+        for batch in drawn:
+            self._update = self._update or self._choose_update(batch, env_steps)
+            on_device.append(self._update(batch, env_steps))
+            self.updates, self._is_ahead = self.updates + 1, True
+            if self._is_due():
+                self._publish(is_reported=False)
             if interrupted():
                 break
         errors = torch.stack(on_device).cpu().numpy()  # The first wait for the device.
         self._require_finite("loss", bool(np.isfinite(errors).all()))
-        self.feed.give_back(drawn, errors)
+        self.loader.give_back(drawn, errors)
 
-    def _publish(self) -> Weights:
-        self._weights = self._weights.updated(self.updates, self.model.publish(), self._store)
-        return self._weights
+    def _choose_update(self, batch: Batch, env_steps: int) -> Callable[[Batch, int], Tensor]:
+        if self._placement.graph:
+            trainer = cast(CapturableTrainer, self.trainer)
+            try:
+                step = captured(self.model, trainer, batch, env_steps)
+                return functools.partial(trainer.update, step=step)
+            except NotCaptured as why:
+                self._placement.drop_graph(str(why))
+        return cast(ReplayTrainer, self.trainer).update
+
+    def _is_due(self, ended: Lesson | None = None) -> bool:
+        """Whether to publish, after an update or at the end of a lesson."""
+        period = self._spec.settings.publish_every_updates
+        waiting = self.updates - self._publisher.version
+        if period != "auto":
+            return waiting >= period
+        is_early = self._streams_to_gpu and waiting < FEWEST_GPU_UPDATES
+        return ended is not None and ended.publish and not is_early and self.model.is_due()
+
+    def _publish(self, is_reported: bool) -> None:
+        self._publisher.publish(self.updates, is_reported)
+        self._is_ahead = False
+
+    def _use_threads(self, lesson: Lesson) -> None:
+        threads = self._spec.threads_while_actors_wait if lesson.actors_wait else self._spec.threads
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+
+    def _report(self) -> LessonReport:
+        placement = self._placement
+        has_graph = placement.graph and self._update is not None
+        return LessonReport(
+            self.updates,
+            self._publisher.latest,
+            device=DeviceUse(str(placement.device), self._precision, placement.cache, has_graph),
+            batches_per_call=placement.batches_per_call,
+            notices=[placement.notices.popleft() for _ in range(len(placement.notices))],
+        )
 
     def _require_finite(self, what: str, is_finite: bool) -> None:
         """Nothing that is not finite may reach the replay, the actors or a file."""

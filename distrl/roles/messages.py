@@ -62,6 +62,24 @@ class Lesson:
     publish: bool = True
     save: bool = False
     """Whether the report should carry the learner's state. There may be nothing else to it."""
+    actors_wait: bool = False
+    """Whether the replay ratio holds an actor back, so that its core is free."""
+
+
+class DeviceUse(NamedTuple):
+    """What the learner really uses."""
+
+    name: str
+    precision: str
+    cache: bool
+    graph: bool
+
+
+class Notice(NamedTuple):
+    """A sentence for the run's log. A warning is also shown."""
+
+    text: str
+    is_warning: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,6 +93,10 @@ class LessonReport:
     has_learned: bool = True
     state: Any = None
     """The handle of the learner's state."""
+    device: DeviceUse | None = None
+    batches_per_call: int | None = None
+    """The most that it wants in a lesson, which depends on its device."""
+    notices: list[Notice] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -126,6 +148,7 @@ class Bulletin:
     """Seconds that each role has worked; for the actors, the mean."""
     latest: Weights | None = None
     stop_reason: str | None = None
+    device: DeviceUse | None = None
 
     # The rest is what is new since the last bulletin.
     metrics: list[Metric] = field(default_factory=list)
@@ -134,3 +157,4 @@ class Bulletin:
     """By env steps."""
     saved: Saved | None = None
     env_faults: Counter[str] = field(default_factory=Counter)
+    notices: list[Notice] = field(default_factory=list)

@@ -33,6 +33,9 @@ class Pace(Protocol):
     def resize(self, wanted: int, present: int) -> None:
         """How many actors the run asks for, and how many are at work."""
 
+    def limit_calls(self, batches: int) -> None:
+        """The most batches in a lesson from now on."""
+
     def open_turn(self, actor: int, steps_left: float) -> int | None:
         """The steps of a new turn, if the actor may take one."""
 
@@ -65,9 +68,9 @@ class StreamPace:
     """Actors play turns of a set length, held back by the replay ratio and by the queue's bound."""
 
     def __init__(self, plan: StreamPlan) -> None:
-        self._plan, self._call_samples = plan, plan.batch_size * plan.batches_per_call
+        self._plan = plan
         ratio = plan.settings.samples_per_insert if plan.shards else None
-        self.limiter = RateLimiter(ratio, self._call_samples, plan.turn_steps)
+        self.limiter = RateLimiter(ratio, plan.batch_size * plan.batches_per_call, plan.turn_steps)
         self.shards = [ShardStatus(index, 0, 0, 0.0, 0, 0) for index in range(plan.shards)]
         self.open_turns: dict[int, int] = {}
         """The steps that each was given."""
@@ -88,6 +91,9 @@ class StreamPace:
 
     def resize(self, wanted: int, present: int) -> None:
         self.limiter.actors = max(1, present)
+
+    def limit_calls(self, batches: int) -> None:
+        self.limiter.samples_per_call = batches * self._plan.batch_size
 
     def open_turn(self, actor: int, steps_left: float) -> int | None:
         under_way = sum(self.open_turns.values())
@@ -116,7 +122,12 @@ class StreamPace:
         self._open_lessons.append(chunks)
         if publish := self._turns_since_publishing >= self.limiter.actors // VERSIONS_PER_TURN:
             self._turns_since_publishing = 0
-        return Lesson(env_steps, batches, [shard.mass for shard in self.shards], chunks, publish)
+        steps = sum(self.open_turns.values()) + self._plan.turn_steps
+        actors_wait = len(self.open_turns) < self.limiter.actors and not self.limiter.may_step(
+            steps
+        )
+        masses = [shard.mass for shard in self.shards]
+        return Lesson(env_steps, batches, masses, chunks, publish, actors_wait=actors_wait)
 
     def close_lesson(self, report: LessonReport) -> None:
         self._open_lessons.popleft()
@@ -136,7 +147,7 @@ class StreamPace:
         self._queue = list(map(Chunk.from_arrays, state["queue"]))
 
     def _batches(self) -> int:
-        return self.limiter.samples_allowed(self._call_samples) // self._plan.batch_size
+        return self.limiter.samples_allowed(self.limiter.samples_per_call) // self._plan.batch_size
 
     def _note(self, reported: list[ShardStatus]) -> None:
         for status in reported:
@@ -179,6 +190,9 @@ class RoundPace:
 
     def resize(self, wanted: int, present: int) -> None:
         self._turns_each = wanted
+
+    def limit_calls(self, batches: int) -> None:
+        pass
 
     def open_turn(self, actor: int, steps_left: float) -> int | None:
         # A round that has begun is finished, also past the budget.

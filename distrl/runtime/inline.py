@@ -16,7 +16,7 @@ from distrl.errors import DistrlError
 from distrl.networks.devices import torch_state
 from distrl.plan import Plan, scaled
 from distrl.replay.chunk import Chunk
-from distrl.replay.samples import PriorityUpdate, Sample, ShardStatus, shard_for
+from distrl.replay.samples import Sample, SampleRequest, ShardStatus, shard_for
 from distrl.replay.shard import Shard
 from distrl.roles.actor import Actor
 from distrl.roles.coordinator import Coordinator
@@ -55,7 +55,9 @@ class Inline:
         self._saver = Saver(plan, recorder, start, self._call_shard, in_background=False)
         for status in self._saver.restore().result():
             self.coordinator.shard_restored(status)
-        self.learner = Learner(plan.learner, self._store, self._draw, life, start.learner)
+        self.learner = Learner(
+            plan.learner, self._store, self._draw, self.coordinator.published, life, start.learner
+        )
         self.actors: list[Actor] = []
         for index in range(plan.coordinator.actors):
             self.actors.append(
@@ -106,7 +108,7 @@ class Inline:
         lesson = coordinator.next_lesson()
         if isinstance(lesson, Lesson):
             self._is_learner_sound = False
-            report = self.learner.learn(self.learner.feed.fetch(lesson), self._stopping)
+            report = self.learner.learn(self.learner.loader.fetch(lesson), self._stopping)
             self._is_learner_sound = True
             coordinator.finish_lesson(report)
         if not coordinator.stop_reason:
@@ -140,5 +142,5 @@ class Inline:
     def _insert(self, chunk: Chunk, priorities: Array) -> ShardStatus:
         return self.shards[shard_for(chunk.id, len(self.shards))].insert(chunk, priorities)
 
-    def _draw(self, counts: list[int], updates: list[list[PriorityUpdate]]) -> list[Sample]:
-        return list(map(Shard.sample, self.shards, counts, updates))
+    def _draw(self, requests: dict[int, SampleRequest]) -> list[Sample]:
+        return [self.shards[index].sample(*request) for index, request in requests.items()]

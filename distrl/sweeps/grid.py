@@ -18,6 +18,7 @@ LONGEST_NAME = 100
 _MAY_CHANGE = (
     *("stop.", "checkpoint.", "cluster.", "max_restarts", "runtime", "actors.count"),
     *("actors.envs_each", "learner.device", "learner.threads", "learner.gpu_fraction"),
+    *("actors.device", "learner.cuda_graph"),
 )
 """When a sweep is run again. Any other change would mix two experiments in one run."""
 

@@ -25,7 +25,7 @@ PRODUCT_LINE = r"\bmm\(|matmul\(|conv2d\(|convolution_backward\(|\.linear\("
 KINDS = {
     "the env": r"/(gymnasium|ale_py|Box2D)/",
     "Ray's calls": r"/ray/(actor|_private/(serialization|client_mode))",
-    "the replay's code": r"/distrl/(replay/|roles/feed)",
+    "the replay's code": r"/distrl/(replay/|roles/(loader|cache))",
     "the rest of the network, and the optimiser": r"/distrl/(networks|agents)/",
 }
 """A sample that is not at a product is of the first kind that its stack matches."""

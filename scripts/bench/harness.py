@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
+PEERS_FOLDER = HERE.parent.parent / ".peers"
 PEERS = {
     "sb3": [
         "stable-baselines3==2.9.2",
@@ -26,7 +27,7 @@ PEERS = {
 
 def peer_python(name: str) -> Path:
     """The interpreter of a peer's own environment, which is made on first use."""
-    venv = HERE.parent.parent / ".peers" / name
+    venv = PEERS_FOLDER / name
     if not (venv / ".ready").exists():
         print(f"Making {venv}.", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)

@@ -2,11 +2,12 @@
 
     python scripts/bench/learner.py bench-cnn learner.device=cuda learner.batch_size=512
 
-On another device than the CPU, it first checks that updates there match the CPU's. The last line
-is updates per second.
+On a GPU, it first checks that updates there match the CPU's, and then replays them as a graph
+unless learner.cuda_graph=false. The last line is updates per second.
 """
 
 import argparse
+import functools
 import sys
 import time
 from pathlib import Path
@@ -22,6 +23,7 @@ from distrl.config.reader import read_config
 from distrl.config.settings import Config
 from distrl.envs.codec import Bounds, Choices, Codec, Part
 from distrl.networks import devices
+from distrl.roles.capture import captured
 
 SPACES = {
     "CartPole-v1": Codec((Part((), "vector", (4,), "float32"),), Choices((), "int64", (0,), (2,))),
@@ -68,15 +70,18 @@ def updates_per_second(agent: Agent, config: Config, device: torch.device, secon
     model.use_precision(config.learner.precision, config.learner.batch_size)
     trainer = agent.trainer(model, config.learner)
     batch = random_batch(agent.blueprint.codec, config.learner.batch_size, device)
+    update, at_once = trainer.update, 10 if device.type == "cpu" else 200
+    if device.type == "cuda" and config.learner.cuda_graph and agent.is_capturable:
+        update = functools.partial(update, step=captured(model, trainer, batch, 0))
 
-    def ten_updates() -> None:
-        torch.stack([trainer.update(batch, 0) for _ in range(10)]).cpu()
+    def some_updates() -> None:
+        torch.stack([update(batch, 0) for _ in range(at_once)]).cpu()
 
-    ten_updates()
+    some_updates()
     count, started = 0, time.perf_counter()
     while time.perf_counter() - started < seconds:
-        ten_updates()
-        count += 10
+        some_updates()
+        count += at_once
     return count / (time.perf_counter() - started)
 
 
@@ -85,14 +90,17 @@ def main() -> None:
     parser.add_argument("config", help="on CartPole, on Pendulum, or else with Pong's spaces")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--unchecked", action="store_true", help="skips the comparison with a CPU")
     arguments = parser.parse_args()
     config = read_config(arguments.config, arguments.overrides, agents.SETTINGS)
     agent = agents.build(Blueprint(config.agent, config.network, SPACES.get(config.env.id, ATARI)))
-    device = torch.device(devices.choose_device(config.learner.device))
+    device = config.learner.device
+    device = torch.device(device.replace("auto", "cpu" if devices.why_missing("cuda") else "cuda"))
     torch.set_num_threads(1 if config.learner.threads == "auto" else config.learner.threads)
-    if device.type != "cpu":
+    if device.type != "cpu" and not arguments.unchecked:
         check_against_cpu(agent, config, device)
-    print(updates_per_second(agent, config, device, arguments.seconds))
+    with devices.repeatable(device):
+        print(updates_per_second(agent, config, device, arguments.seconds))
 
 
 if __name__ == "__main__":

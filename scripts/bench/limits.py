@@ -1,4 +1,4 @@
-"""What one shard, the learner's feed, the broadcast, the coordinator and the driver can each take.
+"""What one shard, the broadcast, the coordinator and the driver can each take. See also loader.py.
 
     .venv/bin/python scripts/bench/limits.py
 
@@ -27,8 +27,7 @@ from distrl.plan import Plan, make_plan
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.samples import ShardStatus
 from distrl.roles.actor import Actor
-from distrl.roles.feed import Feed
-from distrl.roles.messages import Lesson, LessonReport, Turn, TurnReport
+from distrl.roles.messages import LessonReport, Turn, TurnReport
 from distrl.roles.weights import Follower, LocalStore, Weights
 from distrl.runtime.ray import startup
 from distrl.runtime.ray.arrival import Arrival
@@ -79,7 +78,7 @@ def played(plan: Plan) -> list[Chunk]:
 
 
 def replay(plan: Plan, folder: Path) -> dict[str, float]:
-    chunks, sequence, batch = played(plan), itertools.count(), plan.config.learner.batch_size
+    chunks, sequence = played(plan), itertools.count()
     shard, pid = start(ShardProcess)
     ray.get(shard.start.remote(plan.shard(0, folder)))
 
@@ -92,38 +91,22 @@ def replay(plan: Plan, folder: Path) -> dict[str, float]:
             call(0, "insert", anew, np.ones(chunk.transitions))
         return sum(chunk.transitions for chunk in chunks)
 
-    def draw(counts: list[int], updates: list) -> list:
-        """The one process stands in for every shard."""
-        calls = [shard.call.remote("sample", *one) for one in zip(counts, updates, strict=True)]
-        return ray.get(calls)
-
-    def fetch(shards: int = 1) -> int:
-        drawn = feed.fetch(Lesson(0, 1, [1.0] * shards)).drawn
-        feed.give_back(drawn, np.ones((1, batch)))
-        return 1
-
     def save() -> int:
         archive = Archive(folder, plan.actor.layout.packed, call)
         archive.holdings = [Holding()]
         archive.pull(0)
         return call(0, "status").size
 
-    rng = np.random.default_rng(0)
-    feed = Feed(plan.agent, plan.config.replay, batch, torch.device("cpu"), draw, rng)
     report("a shard: transitions inserted", insert, pid)
     while call(0, "status").size < plan.config.replay.capacity:
         insert()
-    report(f"a shard: batches of {batch} drawn, and their priorities set", fetch, pid)
     report("a shard: transitions handed over for saving", save, pid)
-    report(f"the feed: batches of {batch} fetched and unpacked", fetch)
-    report("the feed: the same, from 6 shards", lambda: fetch(6))
     report("the driver: transitions saved", save)
     status = call(0, "status")
     return {
         "a transition in a shard": status.nbytes / status.size,
         "a transition on its way there": len(pickle.dumps(chunks))
         / sum(chunk.transitions for chunk in chunks),
-        "a batch on its way to the learner": len(pickle.dumps(draw([batch], [[]]))),
     }
 
 

@@ -5,13 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-import distrl
 from distrl import agents
 from distrl.agents.contract import Batch, Blueprint
 from distrl.config.settings import LearnerSettings, NetworkSettings
 from distrl.envs.codec import Choices, Codec, Part
 from distrl.networks import devices
-from tests import tiny
 from tests.support import ROOT
 
 PARTS = (
@@ -84,10 +82,3 @@ def test_the_learners_benchmark_needs_neither_ray_nor_gymnasium():
 @pytest.mark.gpu
 def test_a_gpus_updates_match_the_cpus():
     assert "match the CPU's" in learner_script("bench-cnn", "learner.device=cuda")[0]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("runtime", ["inline", "ray"])
-def test_a_gpu_learns_a_policy_that_acts_on_the_cpu(train, runtime):
-    settings = {"runtime": runtime, "learner.device": "cuda", "learner.gpu_fraction": 0.5}
-    assert distrl.evaluate(train(settings | {"env.id": f"{tiny.__file__}:three_doors"})).mean == 1

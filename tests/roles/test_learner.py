@@ -46,14 +46,14 @@ def test_beta_follows_its_schedule(tmp_path):
     smallest = []
 
     def watch(system):
-        fetch = system.learner.feed.fetch
+        fetch = system.learner.loader.fetch
 
         def watched(lesson):
             material = fetch(lesson)
-            smallest.append((lesson.env_steps, float(material.drawn.batches[0].weight.min())))
+            smallest.append((lesson.env_steps, float(next(iter(material.drawn)).weight.min())))
             return material
 
-        system.learner.feed.fetch = watched
+        system.learner.loader.fetch = watched
 
     run_inline(
         tmp_path, {"replay.beta": {"start": 1, "end": 0, "steps": 700}}, tiny.Noise, before=watch

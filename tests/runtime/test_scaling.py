@@ -60,7 +60,9 @@ def test_what_cannot_be_scaled_is_refused(settings, count, cause):
 
 
 def test_auto_fits_the_cluster_and_not_this_machine():
-    plan = make_plan("dqn", {"env.id": "CartPole-v1", "ray_address": "head:6379"})
+    plan = make_plan(
+        "dqn", {"env.id": "CartPole-v1", "ray_address": "head:6379", "network.hidden": [512] * 2}
+    )
     large, small = (fitted(plan, Hardware(*one, is_cluster=True)) for one in ((64, 1), (3, 0)))
     assert (large.coordinator.actors, large.actor.envs, large.learner.device) == (16, 1, "cuda")
     assert (small.coordinator.actors, small.actor.envs, small.learner.device) == (2, 8, "cpu")

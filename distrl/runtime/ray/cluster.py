@@ -48,9 +48,12 @@ class Cluster:
         elif role == "coordinator":
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(here, soft=False)
         elif role == "learner":
-            options |= {"num_cpus": plan.learner.threads, "memory": plan.dictionary_bytes}
+            memory = plan.dictionary_bytes + plan.cache_memory
+            options |= {"num_cpus": plan.learner.threads, "memory": memory}
         elif role == "replay":
             options["memory"] = plan.replay_memory // plan.coordinator.shards
+        if role in ("actor", "evaluator") and plan.actor.device != "cpu":
+            options["num_gpus"] = settings.actor_gpus
         if role in ("learner", "replay") and (settings.stable_resources or settings.stable_labels):
             options["resources"] = dict(settings.stable_resources)
             options["label_selector"] = dict(settings.stable_labels)
@@ -69,10 +72,12 @@ class Cluster:
             f", {key}={value}" for key, value in options.get("label_selector", {}).items()
         )
         total, free = self._ray.cluster_resources(), self._ray.available_resources()
+        shares_gpu = 0 < wanted.get("GPU", 0) < 1 and total.get("GPU")
+        sharing = " To share the learner's GPU, lower learner.gpu_fraction." if shares_gpu else ""
         return (
             f"It needs one node with {_amounts(wanted, wanted)}{labels}. The cluster's nodes have "
             f"{_amounts(total, wanted)} in all, and {_amounts(free, wanted)} free. "
-            "Add a node, ask for less, or raise cluster.wait_seconds."
+            f"Add a node, ask for less, or raise cluster.wait_seconds.{sharing}"
         )
 
 

@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from distrl.arrays import Array
 from distrl.replay.chunk import Chunk
-from distrl.replay.samples import PriorityUpdate, Sample, ShardStatus, shard_for
+from distrl.replay.samples import Sample, SampleRequest, ShardStatus, shard_for
 from distrl.roles.messages import Stop
 from distrl.roles.weights import SECONDS_TO_FETCH
 
@@ -79,10 +79,10 @@ class Shards:
         index = shard_for(chunk.id, len(self._handles))
         return next(iter(self._call("insert", {index: (chunk, priorities)})), None)
 
-    def draw(self, counts: list[int], updates: list[list[PriorityUpdate]]) -> list[Sample]:
-        return self._call("sample", dict(enumerate(zip(counts, updates, strict=True))))
+    def draw(self, requests: dict[int, SampleRequest]) -> list[Sample]:
+        return self._call("sample", requests)
 
-    def _call(self, method: str, requests: dict[int, tuple[Any, ...]]) -> list[Any]:
+    def _call(self, method: str, requests: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         """The answers in order, less those of shards that are gone while the run stops."""
         answers = {}
         while requests:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from distrl import usercode
 from distrl.checkpoints.shelf import Checkpoint
@@ -35,8 +36,7 @@ def prepared(plan: Plan) -> Iterator[tuple[Plan, Runner]]:
 def _run_here(plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
     # Weights are held by each role and in flight, and samples while two lessons overlap.
     store_bytes = 2**28 + 20 * plan.footprint.nbytes + 4 * (plan.call_bytes + plan.dictionary_bytes)
-    kind, _, index = plan.learner.device.partition(":")
-    gpu = int(index or 0) if kind == "cuda" else None
+    gpu = None if plan.gpu is None else int(plan.gpu.partition(":")[2] or 0)
     with startup.private_ray(plan.processes, gpu, store_bytes) as logs:
         _run(ThisMachine(logs), plan, recorder, take_start)
 
@@ -57,10 +57,7 @@ def _run_on_cluster(
 
 
 def _run(site: Site, plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
-    # Ray shows the learner its GPU alone, as the first.
-    learner = dataclasses.replace(plan.learner, device=plan.learner.device.partition(":")[0])
-    budget = Budget(plan.config)
-    plan = dataclasses.replace(plan, learner=learner)
+    plan, budget = _on_first_gpu(plan), Budget(plan.config)
     supervisor = Supervisor(plan, recorder, budget, site, take_start())
     while (setback := supervisor.run()) is not None and not recorder.stop_request:
         budget.spend(setback.name, setback.cause)
@@ -68,6 +65,16 @@ def _run(site: Site, plan: Plan, recorder: Recorder, take_start: TakeStart) -> N
         recorder.log.alert(f"{setback.cause} The run goes back to its last checkpoint.")
         plan = supervisor.plan
         supervisor = Supervisor(plan, recorder, budget, site, _rewound(plan, recorder))
+
+
+def _on_first_gpu(plan: Plan) -> Plan:
+    """Ray shows each process its GPU alone, as the first."""
+    specs: dict[str, Any] = {
+        role: dataclasses.replace(spec, device=spec.device.partition(":")[0])
+        for role in ("learner", "actor", "evaluator")
+        if (spec := getattr(plan, role))
+    }
+    return dataclasses.replace(plan, **specs)
 
 
 def _rewound(plan: Plan, recorder: Recorder) -> Checkpoint:

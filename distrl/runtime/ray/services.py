@@ -23,6 +23,7 @@ from distrl.roles.messages import (
     Turn,
     TurnReport,
 )
+from distrl.roles.weights import Weights
 from distrl.runtime.ray.arrival import Arrival
 from distrl.runtime.ray.links import Handle, Key
 
@@ -91,6 +92,9 @@ class CoordinatorProcess(RoleProcess):
     async def start(self, report: LessonReport) -> None:
         self._coordinator.start(report)
         self._announce()
+
+    async def published(self, weights: Weights) -> None:
+        self._coordinator.published(weights)
 
     async def finish_learning(self, report: LessonReport) -> None:
         self._coordinator.finish_learning(report)

@@ -15,9 +15,10 @@ from distrl.arrays import State
 from distrl.envs.watchdog import watching
 from distrl.roles.actor import Actor, ActorSpec
 from distrl.roles.evaluator import Evaluator, EvaluatorSpec
-from distrl.roles.feed import Material
-from distrl.roles.learner import Learner, LearnerSpec
+from distrl.roles.learner import Learner
+from distrl.roles.loader import Material
 from distrl.roles.messages import Evaluation, EvaluationReport, Interrupted, Stop, Turn, TurnReport
+from distrl.roles.placement import LearnerSpec
 from distrl.runtime.ray.links import Handle, Key, ObjectStore, Pulse, Shards, beating
 from distrl.runtime.signals import SIGNALS
 
@@ -60,7 +61,8 @@ def evaluate(key: Key, coordinator: Handle, spec: EvaluatorSpec) -> None:
 def learn(key: Key, coordinator: Handle, spec: LearnerSpec, start: list[State | None]) -> None:
     """`start` holds the first state, which is let go once it is loaded."""
     torch.set_num_threads(spec.threads)
-    learner = Learner(spec, ObjectStore(), Shards(coordinator).draw, key[2], start.pop())
+    draw, announce = Shards(coordinator).draw, coordinator.published.remote
+    learner = Learner(spec, ObjectStore(), draw, announce, key[2], start.pop(), has_threads=True)
     with beating(coordinator, key):
         reported = coordinator.start.remote(learner.start())
         prefetcher, stopping = Prefetcher(learner, coordinator, key), Pulse(coordinator)
@@ -91,7 +93,7 @@ class Prefetcher:
         try:
             while (lesson := ray.get(coordinator.next_job.remote(key, None))) is not Stop.STOP:
                 if lesson is not None:
-                    self._ready.put(learner.feed.fetch(lesson))
+                    self._ready.put(learner.loader.fetch(lesson))
                     # Fetching further ahead would only make the priorities staler.
                     self._ready.join()
         except Exception as error:

@@ -1,0 +1,66 @@
+"""Recording a piece of work on a device once, and replaying it with one call.
+
+A graph freezes whatever Python decided while it was captured: a number held as a float, a branch,
+the address of a tensor. A replay overwrites the results of the one before.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+WARMUP_CALLS = 2
+"""Libraries make their handles and workspaces in the first, which a capture does not allow."""
+
+
+class Graph(Protocol):
+    def capture(self, work: Callable[[], T]) -> T:
+        """Returns the results that each replay writes. It may run `work` any number of times."""
+
+    def replay(self) -> None: ...
+
+
+class CudaGraph:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._graph = device, torch.cuda.CUDAGraph()
+
+    def capture(self, work: Callable[[], T]) -> T:
+        main, side = torch.cuda.current_stream(self._device), torch.cuda.Stream(self._device)
+        side.wait_stream(main)
+        try:
+            with torch.cuda.stream(side):
+                for _ in range(WARMUP_CALLS):
+                    work()
+                return self._record(work)
+        finally:
+            main.wait_stream(side)
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+    def _record(self, work: Callable[[], T]) -> T:
+        # The loader's thread goes on copying meanwhile.
+        self._graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            results = work()
+        except BaseException:
+            self._abandon()
+            raise
+        self._graph.capture_end()
+        return results
+
+    def _abandon(self) -> None:
+        """After a broken capture, torch draws no random numbers until one has ended well."""
+        with contextlib.suppress(RuntimeError):
+            self._graph.capture_end()
+        scratch, trivial = torch.zeros(1, device=self._device), torch.cuda.CUDAGraph()
+        trivial.capture_begin(capture_error_mode="thread_local")
+        scratch.zero_()
+        trivial.capture_end()
+
+
+KINDS: dict[str, Callable[[torch.device], Graph]] = {"cuda": CudaGraph}
+"""By the type of device."""

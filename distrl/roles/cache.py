@@ -1,0 +1,168 @@
+"""The device cache: the replay's frames on the learner's device, each sent there once."""
+
+import dataclasses
+import math
+import threading
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distrl.arrays import MASK, Array
+from distrl.envs.codec import Codec
+from distrl.networks.devices import Transfer, as_dtype
+from distrl.replay.frames import Blocks, Unpacker
+from distrl.replay.samples import ROWS, CacheState, NewRows, Sample, ShardStatus
+
+PIECE_BYTES = 2**22
+"""Frames are unpacked and copied so many bytes at a time."""
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    codec: Codec
+    shards: int
+    capacity: int
+    """The transitions of one shard."""
+    rows: int
+    """Of one shard's ring."""
+
+    @property
+    def columns(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and type of each part of a frame."""
+        columns = {part.key: (part.shape, part.dtype) for part in self.codec.parts}
+        mask = {MASK: ((self.codec.actions.size,), "bool")} if self.codec.mask_source else {}
+        return columns | mask
+
+    @property
+    def nbytes(self) -> int:
+        return self.shards * self.rows * sum(_nbytes(*one) for one in self.columns.values())
+
+    def grown(self, status: ShardStatus, rows: int) -> "CacheSpec":
+        """For a shard that holds more `rows` than its ring, as it does with short episodes."""
+        when_full = rows * self.capacity / status.size
+        return CacheSpec(self.codec, self.shards, self.capacity, math.ceil(1.2 * when_full))
+
+
+class Gather(NamedTuple):
+    """Frames that are not yet picked out of the cache. A whole call's would fill the device."""
+
+    ring: Tensor
+    """[rows, bytes]. As bytes, since a GPU cannot gather every type."""
+    places: Tensor
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def take(self, batch: int | slice) -> Tensor:
+        places = self.places[batch]
+        frames = self.ring.index_select(0, places.reshape(-1))
+        return frames.view(self.dtype).view(*places.shape, *self.shape)
+
+
+class DeviceCache:
+    """One ring of frames for each shard, side by side in one tensor, so a batch is one gather.
+
+    The loader's thread calls `add` for each shard's reply, and then `lend`. The updates' thread
+    calls `release` when the device has finished with those batches. A ring is a little larger than
+    its shard, so that rows outlive their eviction. Where that is not enough, `add` waits.
+    """
+
+    def __init__(self, spec: CacheSpec, device: torch.device, transfer: Transfer) -> None:
+        self.spec, self._transfer = spec, transfer
+        self._unpacker = Unpacker(allocate=transfer.allocate)
+        self._rings = {
+            key: torch.empty(
+                spec.shards * spec.rows, _nbytes(*one), dtype=torch.uint8, device=device
+            )
+            for key, one in spec.columns.items()
+        }
+        self._held = [_Rows(restart=-1, first=0, end=0)] * spec.shards
+        self._lent: deque[list[_Rows]] = deque()
+        self._released = threading.Condition()
+
+    def state(self, shard: int, most_bytes: float) -> CacheState:
+        return CacheState(
+            self._held[shard].restart, self._held[shard].end, self.spec.rows, most_bytes
+        )
+
+    def add(self, status: ShardStatus, new: NewRows) -> None:
+        shard, size = status.shard, self.spec.rows
+        rows = _Rows(status.restart, new.held.start, new.sent.stop)
+        with self._released:
+            self._released.wait_for(
+                lambda: all(one[shard].outlast(rows, size) for one in self._lent)
+            )
+        for key, frames in new.frames.items():
+            ring, row = self._rings[key][shard * size : (shard + 1) * size], new.sent.start
+            for piece in self._pieces(frames):
+                self._write(ring, row % size, piece)
+                row += len(piece)
+        self._held[shard] = rows
+
+    def located(self, sample: Sample) -> Sample:
+        """The sample, with its `ROWS` turned into places in the rings."""
+        if (rows := sample.frames.get(ROWS)) is None:
+            return sample
+        shard, size = sample.status.shard, self.spec.rows
+        # They span less than a lap, and a subtraction is quicker than a remainder.
+        places = cast(Array, rows) - (self._held[shard].first // size - shard) * size
+        places -= size * (places >= (shard + 1) * size)
+        return dataclasses.replace(sample, frames={ROWS: places})
+
+    def gather(self, places: Tensor) -> dict[str, Gather]:
+        """`places` is [batches, batch size, stack]."""
+        return {
+            key: Gather(
+                self._rings[key], places[..., -1] if key == MASK else places, shape, as_dtype(dtype)
+            )
+            for key, (shape, dtype) in self.spec.columns.items()
+        }
+
+    def lend(self) -> None:
+        """Keeps all that the shards hold now, until the matching `release`."""
+        with self._released:
+            self._lent.append(list(self._held))
+
+    def release(self) -> None:
+        with self._released:
+            self._lent.popleft()
+            self._released.notify()
+
+    def close(self) -> None:
+        """Frees the rings, once they are no longer lent. Batches may still point to them."""
+        with self._released:
+            self._released.wait_for(lambda: not self._lent)
+        for ring in self._rings.values():
+            ring.data = ring.new_empty(0)
+
+    def _pieces(self, frames: Array | Blocks) -> Iterable[Array]:
+        return (
+            self._unpacker.pieces(frames, PIECE_BYTES) if isinstance(frames, Blocks) else [frames]
+        )
+
+    def _write(self, ring: Tensor, place: int, frames: Array) -> None:
+        rows, head = frames.reshape(len(frames), -1).view(np.uint8), len(ring) - place
+        self._transfer.write(ring[place : place + len(rows)], rows[:head])
+        if len(rows) > head:
+            self._transfer.write(ring[: len(rows) - head], rows[head:])
+
+
+class _Rows(NamedTuple):
+    """Those of one start of a shard, from `first` up to `end`."""
+
+    restart: int
+    first: int
+    end: int
+
+    def outlast(self, later: "_Rows", size: int) -> bool:
+        """Whether they are all still in a ring of this size, once it holds the later ones."""
+        is_empty = self.end <= self.first
+        return is_empty or (later.restart == self.restart and later.end - self.first <= size)
+
+
+def _nbytes(shape: tuple[int, ...], dtype: str) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize

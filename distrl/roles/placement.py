@@ -1,0 +1,156 @@
+"""Where the learner works, and whether with the device cache and a graph.
+
+The plan proposes a device. Only the learner's own process can try it, and see its free memory.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from distrl import machine
+from distrl.agents.contract import Agent
+from distrl.config.settings import LearnerSettings, ReplaySettings
+from distrl.errors import InputError
+from distrl.networks import devices, graphs
+from distrl.roles.cache import CacheSpec
+from distrl.roles.messages import Notice
+
+T = TypeVar("T")
+
+CALL_SAMPLES, USUAL_BATCHES, MOST_BATCHES = 2**14, 64, 256
+CALL_BYTES = {"cpu": 2**24, "cuda": 2**28}
+"""The most that the observations of one streamed call should take, unpacked."""
+UPDATE_BYTES, CACHE_SHARE = 2**30, 0.8
+"""The cache takes no more than this share of the device's free memory, and leaves these bytes."""
+
+
+@dataclass(frozen=True)
+class LearnerSpec:
+    agent: Agent
+    settings: LearnerSettings
+    replay: ReplaySettings
+    device: str
+    why_device: str
+    threads: int
+    threads_while_actors_wait: int
+    cache: CacheSpec | None
+    """None for an agent that has no replay."""
+    seed: int
+    actors_bytes: int = 0
+    """What the actors will take of the same GPU."""
+
+
+def batches_per_call(agent: Agent, settings: LearnerSettings, device: str, cache: bool) -> int:
+    """Small batches are quickly learned, so a call brings more; unless episodes wait meanwhile."""
+    if settings.batches_per_call != "auto":
+        return settings.batches_per_call
+    size = settings.batch_size
+    wanted = min(MOST_BATCHES, max(USUAL_BATCHES, 0 if agent.diet.queue else CALL_SAMPLES // size))
+    fitting = CALL_BYTES[device.partition(":")[0]] // batch_bytes(agent, size)
+    return wanted if cache else max(1, min(wanted, fitting))
+
+
+def batch_bytes(agent: Agent, batch_size: int) -> int:
+    codec = agent.blueprint.codec
+    return 2 * batch_size * codec.stack * codec.frame_bytes
+
+
+class Placement:
+    """Raises `InputError` for a setting that cannot be met. An `auto` falls back, and says why."""
+
+    def __init__(self, spec: LearnerSpec) -> None:
+        self.spec = spec
+        self.reasons: dict[str, str] = {}
+        """For `device`, `cache` and `graph`: what was chosen, and why."""
+        self.notices: deque[Notice] = deque()
+        self.device = self._choose_device()
+        self.cache, self.graph = self._choose_cache(), self._choose_graph()
+
+    @property
+    def batches_per_call(self) -> int:
+        return batches_per_call(self.spec.agent, self.spec.settings, self.device.type, self.cache)
+
+    def allocated(self, nbytes: int, make_cache: Callable[[], T]) -> T | None:
+        """None if it does not fit after all. From then on, batches are streamed."""
+        try:
+            if self._has_room(nbytes):
+                cache = make_cache()
+                devices.marker(self.device)()  # Its memory may still be in use by a kernel.
+                return cache
+        except torch.OutOfMemoryError:
+            self._lacks_room(nbytes, "another process has taken the room")
+        self.cache = False
+        return None
+
+    def drop_graph(self, why: str) -> None:
+        if self.spec.settings.cuda_graph is True:
+            raise InputError(f"learner.cuda_graph is true, but {why}. Set it to auto.")
+        self.graph = False
+        self._say("graph", f"updates run eagerly, since {why}", is_warning=True)
+
+    def _choose_device(self) -> torch.device:
+        name, why = self.spec.device, self.spec.why_device
+        if name == "cpu":
+            self._say("device", f"the learner is on the CPU, since {why}")
+        elif (fault := devices.why_unusable(name)) is None:
+            self._say("device", f"the learner is on {name} ({devices.card(name)}), since {why}")
+        elif self.spec.settings.device == "auto":
+            self._say("device", f"the learner is on the CPU: there is a GPU, but {fault}", True)
+            name = "cpu"
+        else:
+            raise InputError(
+                f"learner.device is {self.spec.settings.device}, but {fault}. Update the driver, "
+                "install a build of torch for this card, or set learner.device=cpu."
+            )
+        return torch.device(name)
+
+    def _choose_cache(self) -> bool:
+        wanted, cache = self.spec.settings.device_cache, self.spec.cache
+        if cache is None:
+            self._say("cache", "there is no device cache, since this agent has no replay")
+        elif wanted is False:
+            self._say("cache", "batches are streamed, since learner.device_cache is false")
+        elif wanted == "auto" and self.device.type == "cpu":
+            self._say("cache", "batches are streamed, since a CPU gains little from a cache")
+        elif self._has_room(cache.nbytes):
+            size = machine.describe_bytes(cache.nbytes)
+            self._say("cache", f"observations are cached on the device, in {size}")
+            return True
+        return False
+
+    def _choose_graph(self) -> bool:
+        wanted, agent = self.spec.settings.cuda_graph, self.spec.agent
+        if wanted is False:
+            why = "learner.cuda_graph is false"
+        elif not agent.is_capturable:
+            why = f"the update of {agent.blueprint.settings.name} cannot be captured"
+        elif self.device.type not in graphs.KINDS:
+            why = "a CUDA graph needs a GPU"
+        else:
+            self._say("graph", "updates are replayed as a CUDA graph, if that matches eager ones")
+            return True
+        if wanted is True:
+            self.drop_graph(why)
+        self._say("graph", f"updates run eagerly, since {why}")
+        return False
+
+    def _has_room(self, nbytes: int) -> bool:
+        free = devices.free_memory(self.device, self.spec.settings.gpu_fraction)
+        room = max(0, min(CACHE_SHARE * free, free - UPDATE_BYTES) - self.spec.actors_bytes)
+        if nbytes > room:
+            self._lacks_room(nbytes, f"the device has room for {machine.describe_bytes(room)}")
+        return nbytes <= room
+
+    def _lacks_room(self, nbytes: int, why: str) -> None:
+        lack = f"the device cache needs {machine.describe_bytes(nbytes)} and {why}"
+        if self.spec.settings.device_cache is True:
+            raise InputError(f"{lack}. Lower replay.capacity, or set learner.device_cache=auto.")
+        remedy = "A lower replay.capacity would fit"
+        self._say("cache", f"batches are streamed, which is slower: {lack}. {remedy}", True)
+
+    def _say(self, topic: str, reason: str, is_warning: bool = False) -> None:
+        self.reasons[topic] = reason
+        self.notices.append(Notice(f"{reason}.", is_warning))

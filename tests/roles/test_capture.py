@@ -1,0 +1,173 @@
+"""Updates as a graph: a real one on a GPU, and a recorded tape on the CPU."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import distrl
+from distrl import agents
+from distrl.agents.contract import Batch, Blueprint
+from distrl.agents.temporal import TemporalTrainer
+from distrl.config.settings import LearnerSettings, NetworkSettings
+from distrl.config.values import value_at
+from distrl.envs.codec import Bounds, Choices, Codec, Part
+from distrl.errors import InputError
+from distrl.networks import devices
+from distrl.roles.capture import NotCaptured, captured
+from tests import tiny
+from tests.support import curve
+
+PARTS = (
+    Part(("eye",), "image", (36, 36), "uint8", scale=1 / 255),
+    Part(("speed",), "vector", (3,), "float32"),
+)
+ACTIONS = {
+    "dqn": Choices((), "int64", (0,), (3,)),
+    "naf": Bounds((2,), "float32", (-1, -1), (1, 1)),
+}
+FALLING = {"start": 1e-3, "end": 1e-4, "steps": 30}
+ENCODERS = """
+import torch
+
+class Dropping(torch.nn.Dropout):
+    def __init__(self, space):
+        super().__init__(0.2)
+
+class Peeking(Dropping):
+    def forward(self, features):
+        features = super().forward(features)
+        return features if features.sum() >= -1e9 else -features
+"""
+
+
+def make(device, name="dqn", kind=TemporalTrainer, precision="fp32", **learner):
+    torch.manual_seed(0)
+    settings = agents.SETTINGS[name](name=name, tau=None, target_every_updates=7)
+    agent = agents.build(
+        Blueprint(settings, NetworkSettings(hidden=[16]), Codec(PARTS, ACTIONS[name]))
+    )
+    model = agent.model(torch.device(device))
+    model.use_precision(precision, 4)
+    learner = LearnerSettings(batch_size=4, lr=FALLING, cuda_graph=True, **learner)
+    return model, kind(model, agent, settings, learner)
+
+
+def batches(device, name="dqn"):
+    rng = np.random.default_rng(0)
+    while True:
+        sides = [
+            {
+                part.key: rng.integers(256, size=(4, 1, *part.shape)).astype(part.dtype)
+                for part in PARTS
+            }
+            for _ in range(2)
+        ]
+        fields = {field: rng.random(4, np.float32) for field in ("reward", "discount", "weight")}
+        fields["action"] = ACTIONS[name].random(rng, 4)
+        now, then, fields = devices.Transfer(torch.device(device)).send(*sides, fields)
+        yield Batch(now, then, **fields)
+
+
+def state_of(model, trainer):
+    return tree_leaves([model.state_dict(), trainer.state_dict()])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("dqn", {}), ("naf", {}), ("dqn", {"optimizer": "rmsprop"}), ("dqn", {"precision": "bf16"})],
+)
+def test_thirty_replays_equal_eager_updates_with_a_falling_rate_and_target_copies(
+    device, name, settings
+):
+    outcomes = []
+    for replays in (False, True):
+        (model, trainer), errors, step = make(device, name, **settings), [], None
+        with devices.repeatable(torch.device(device)):
+            for env_steps, batch in zip(range(30), batches(device, name), strict=False):
+                model.observe(batch.observation)
+                step = step or (replays and captured(model, trainer, batch, env_steps))
+                errors.append(trainer.update(batch, env_steps, step))
+        outcomes.append([torch.stack(errors).cpu(), trainer.metrics(), *state_of(model, trainer)])
+    torch.testing.assert_close(*outcomes, atol=0, rtol=0)
+
+
+class FloatRate(TemporalTrainer):
+    def update(self, batch, env_steps, step=None):
+        self.rate = value_at(self._lr, env_steps)
+        return super().update(batch, env_steps, step)
+
+    def step(self, batch):
+        results = self._gradient(batch)
+        self.optimizer.step(self.rate)
+        return results
+
+
+class Rebinding(TemporalTrainer):
+    def step(self, batch):
+        state = self.optimizer._state
+        state["mean"] = state["mean"] * 0.5
+        return super().step(batch)
+
+
+class Reading(TemporalTrainer):
+    def step(self, batch):
+        results = super().step(batch)
+        float(results[0].sum())
+        return results
+
+
+@pytest.mark.parametrize(
+    ("kind", "why"),
+    [(FloatRate, "differ in model"), (Rebinding, "differ in"), (Reading, "the capture failed")],
+)
+def test_what_a_graph_would_get_wrong_is_caught_and_the_state_is_as_it_was(device, kind, why):
+    (model, trainer), supply = make(device, kind=kind), batches(device)
+    for env_steps in range(3):
+        trainer.update(next(supply), env_steps)
+    before, random = state_of(model, trainer), devices.random_state(torch.device(device))
+    with pytest.raises(NotCaptured, match=why):
+        captured(model, trainer, next(supply), 3)
+    np.testing.assert_equal(state_of(model, trainer), before)
+    assert torch.equal(devices.random_state(torch.device(device)), random)
+    assert torch.rand(2, device=device).max() < 1
+
+
+def run_with(train, device, graph, encoder, preset="dqn", env=tiny.Noise):
+    Path("encoders.py").write_text(ENCODERS)
+    settings = {"learner.device": device, "learner.cuda_graph": graph, "stop.steps": 300}
+    settings |= {"network.encoder": f"encoders.py:{encoder}", "learner.optimizer": "rmsprop"}
+    return train(settings | {"learner.lr": FALLING | {"steps": 300}}, env, preset)
+
+
+def policy_of(run):
+    return (run.path / "last.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(("preset", "env"), [("dqn", tiny.Noise), ("naf", tiny.Bowl)])
+def test_a_run_with_the_graph_equals_one_without_even_with_dropout(train, device, preset, env):
+    eager, replayed = (
+        run_with(train, device, one, "Dropping", preset, env) for one in (False, True)
+    )
+    assert (eager.summary["device"]["graph"], replayed.summary["device"]["graph"]) == (False, True)
+    assert policy_of(eager) == policy_of(replayed)
+    assert curve(eager, "learner/loss") == curve(replayed, "learner/loss")
+
+
+def test_auto_falls_back_with_one_warning_and_true_fails(train, device, capsys):
+    eager, fallen = (run_with(train, device, one, "Peeking") for one in (False, "auto"))
+    assert capsys.readouterr().err.count("updates run eagerly, since the capture failed") == 1
+    assert not fallen.summary["device"]["graph"]
+    assert policy_of(eager) == policy_of(fallen)
+    with pytest.raises(
+        InputError, match=r"cuda_graph is true, but the capture failed.*Set it to auto"
+    ):
+        run_with(train, device, True, "Peeking")
+
+
+def test_a_run_that_diverges_at_once_is_not_blamed_on_the_graph(train, device):
+    settings = {"learner.device": device, "learner.cuda_graph": True, "learner.lr": 1e30}
+    with pytest.raises(distrl.RunError, match="no longer finite"):
+        train(settings | {"network.layer_norm": False}, tiny.Noise)

@@ -1,0 +1,124 @@
+"""What the learner chooses. A build of torch without CUDA plays a card on which no kernel runs."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from distrl import machine
+from distrl.checking.findings import check
+from distrl.checking.lines import in_words
+from distrl.errors import InputError
+from distrl.plan import Hardware, fitted, make_plan
+from distrl.runtime.ray.cluster import Cluster
+from tests import tiny
+from tests.support import QUICK, ROOT
+
+LARGE = {"network.hidden": [1024, 1024], "learner.device": "auto", "stop.steps": 160}
+
+
+@pytest.fixture
+def broken_card(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("this machine's GPU works")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "device", "why"),
+    [
+        ("cartpole", {}, "cpu", "too small to gain"),
+        ("cartpole", {"learner.cuda_graph": True}, "cuda", "cuda_graph is true"),
+        ("cartpole", {"learner.device": "cuda"}, "cuda", "learner.device is cuda"),
+        ("pong", {}, "cuda", "large enough to gain"),
+        ("qbert-mfec", {"learner.device": "cuda"}, "cpu", "no learned layer"),
+    ],
+)
+def test_a_gpu_is_proposed_only_where_it_gains(broken_card, preset, settings, device, why):
+    learner = make_plan(preset, settings).learner
+    assert learner.device == device
+    assert why in learner.why_device
+
+
+def test_the_convolutions_of_a_users_encoder_count(broken_card):
+    Path("eyes.py").write_text(
+        "from torch import nn\n"
+        "make = lambda _: nn.Sequential(nn.Conv2d(3, 8, 5), nn.AdaptiveAvgPool2d(1), nn.Flatten())"
+    )
+    plan = make_plan("dqn", {"network.encoder": "eyes.py:make", "network.hidden": []}, tiny.Catch)
+    assert plan.footprint.multiplications == pytest.approx(32 * 32 * 8 * 75, rel=0.01)
+    assert plan.learner.device == "cuda"
+
+
+def test_auto_passes_over_a_card_on_which_no_kernel_runs(broken_card, train, capsys):
+    run = train(LARGE, tiny.Noise)
+    assert (run.summary["device"]["name"], run.summary["device"]["cache"]) == ("cpu", False)
+    assert run.summary["updates"] > 0
+    why = "the learner is on the CPU: there is a GPU, but no kernel runs on it"
+    assert why in capsys.readouterr().err
+    assert why in (run.path / "train.log").read_text()
+    findings = check("dqn", QUICK | LARGE | {"env.id": "CartPole-v1"})
+    assert findings["processes"]["learner_device"] == "cpu"
+    assert why in in_words(json.loads(json.dumps(findings)))["device"]
+
+
+@pytest.mark.parametrize("setting", ["learner.device", "actors.device"])
+def test_a_named_card_that_does_not_work_is_refused(broken_card, train, setting):
+    with pytest.raises(InputError, match=rf"{setting} is cuda, but no kernel runs.*{setting}=cpu"):
+        train({setting: "cuda"}, tiny.Noise)
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "message"),
+    [
+        ("cartpole", {"learner.cuda_graph": True, "learner.device": "cpu"}, "needs a GPU"),
+        ("cartpole-reinforce", {"learner.cuda_graph": True}, "reinforce cannot be captured"),
+        ("cartpole-reinforce", {"learner.publish_every_updates": 2}, "newest weights"),
+        ("cartpole", {"actors.device": "cuda"}, "Set actors.device=cpu"),
+    ],
+)
+def test_what_cannot_be_met_is_refused_before_the_start(monkeypatch, preset, settings, message):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(InputError, match=message):
+        make_plan(preset, settings)
+
+
+def test_the_log_says_what_was_chosen_and_why(train):
+    log = (train({"stop.steps": 100}, tiny.Noise).path / "train.log").read_text()
+    assert "the learner is on the CPU, since learner.device is cpu." in log
+    assert "batches are streamed, since a CPU gains little" in log
+    assert "updates run eagerly, since a CUDA graph needs a GPU." in log
+
+
+@pytest.mark.parametrize(
+    ("preset", "cores", "threads"),
+    [
+        ("bench-cnn", 1, (1, 1)),
+        ("bench-cnn", 2, (1, 2)),
+        ("bench-cnn", 16, (8, 8)),
+        ("bench-mlp", 2, (1, 1)),
+    ],
+)
+def test_a_large_network_takes_the_second_core_while_the_actors_wait(
+    monkeypatch, preset, cores, threads
+):
+    monkeypatch.setattr(machine, "cores", lambda: cores)
+    learner = make_plan(preset).learner
+    assert (learner.threads, learner.threads_while_actors_wait) == threads
+
+
+def test_on_a_cluster_actors_reserve_their_share_of_a_gpu():
+    from distrl.runtime.ray import startup
+
+    class Context:
+        get_node_id = startup.import_ray().NodeID.from_random().hex
+
+    settings = {"ray_address": "head:6379", "actors.device": "cuda", "cluster.actor_gpus": 0.1}
+    plan = fitted(make_plan(ROOT / "configs/cartpole.yaml", settings), Hardware(8, 1, True))
+    cluster = object.__new__(Cluster)
+    cluster._ray = type("Ray", (), {"get_runtime_context": Context})
+    shares = [
+        cluster.options(role, plan).get("num_gpus") for role in ("actor", "evaluator", "replay")
+    ]
+    assert shares == [0.1, 0.1, None]
