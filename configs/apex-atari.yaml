@@ -1,6 +1,6 @@
 # Ape-X DQN with its paper's settings, but for Adam in place of centred RMSprop.
-# Needs: the atari extra, a GPU, and as many cores as you have (the paper had 360 actors)
-# Reaches: not measured; it has been run for a few updates only
+# Needs: the atari extra, a GPU with 20 GiB for the device cache, and many cores (the paper had 360 actors)
+# Reaches: not measured in full; shrunk, it learns a small picture game
 extends: atari
 env:
   id: PongNoFrameskip-v4

@@ -1,6 +1,6 @@
 # Double DQN on any Atari game, for one machine with a GPU; Breakout unless env.id says otherwise.
-# Needs: the atari extra, a GPU, about 8 cores
-# Reaches: not measured; it has been run for a few updates only, and not on a GPU
+# Needs: the atari extra, about 16 cores, and a GPU with 10 GiB for the device cache
+# Reaches: not measured in full; shrunk, it learns a small picture game
 env:
   id: ALE/Breakout-v5
 agent:
@@ -13,7 +13,8 @@ network:
   encoder: nature
   hidden: []
 actors:
-  envs_total: 32
+  # A GPU outruns the actors, and a forward pass costs less per env in a larger batch.
+  envs_total: 96
 replay:
   capacity: 1_000_000
   warmup: 50_000

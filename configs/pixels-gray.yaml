@@ -1,6 +1,6 @@
 # Double DQN on wide grey frames (72x128x4), with a uniform replay on disk.
 # Needs: env.id for your own game; the default, Pong, needs the atari extra
-# Reaches: not measured; it has been run for a few updates only
+# Reaches: not measured in full; shrunk, it learns a small picture game
 env:
   id: ALE/Pong-v5
   resize: [72, 128]

@@ -1,6 +1,6 @@
 # Double DQN on four colour frames (84x84x12), for slow games: two updates a step.
 # Needs: a GPU, and env.id for your own game; the default, Pong, needs the atari extra
-# Reaches: not measured; it has been run for a few updates only
+# Reaches: not measured in full; shrunk, it learns a small picture game
 env:
   id: ALE/Pong-v5
   resize: [84, 84]

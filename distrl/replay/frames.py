@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 
 import lz4.block
 import numpy as np
@@ -98,11 +99,17 @@ class Unpacker:
     def pieces(self, blocks: Blocks, most_bytes: int) -> Iterator[Array]:
         """All the frames in order, a few blocks at a time."""
         shape, dtype, count = blocks.frame_shape, blocks.dtype, len(blocks.bounds) - 1
-        block_bytes = frames_per_block(shape, dtype) * math.prod(shape) * np.dtype(dtype).itemsize
-        step = max(1, most_bytes // block_bytes)
+        frame_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+        step = max(1, most_bytes // (frames_per_block(shape, dtype) * frame_bytes))
+        data, bounds = blocks.data.data, blocks.bounds.tolist()
         for first in range(0, count, step):
-            opened = list(map(blocks.open, range(first, min(count, first + step))))
-            yield np.concatenate(opened, out=self._allocate((sum(map(len, opened)), *shape), dtype))
+            edges = pairwise(bounds[first : first + step + 1])
+            opened = [lz4.block.decompress(data[start:end]) for start, end in edges]
+            frames = self._allocate((sum(map(len, opened)) // frame_bytes, *shape), dtype)
+            out, at = frames.view(np.uint8).data.cast("B"), 0
+            for raw in opened:
+                out[at : (at := at + len(raw))] = raw
+            yield frames
 
 
 def _copy_runs(blocks: Blocks, runs: Array, frames: Array) -> None:

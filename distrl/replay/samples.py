@@ -8,7 +8,7 @@ from distrl.arrays import Array
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.frames import Blocks, PackedSelection
 
-ROWS = "rows"
+ROWS, AGES = "rows", "ages"
 
 
 class Keys(NamedTuple):
@@ -93,7 +93,8 @@ class Sample:
     """Within the shard."""
     frames: dict[str, Array | PackedSelection]
     """[2, items, stack, ...]: the observation, and the one at the window's end. For a device
-    cache there is one entry, `ROWS`, with the numbers of those frames' rows."""
+    cache it holds no frames, but `ROWS` and `AGES`, each [2, items]: the row of each stack's newest
+    frame, and how many rows of its episode lie before that."""
     fields: dict[str, Array]
     """[items, ...]: `action`, `reward` and `discount`."""
     new_rows: NewRows | None = None

@@ -12,6 +12,7 @@ from distrl.errors import RunError
 from distrl.replay.chunk import Chunk, ReturnRule, stack_rows
 from distrl.replay.frames import PackedSelection
 from distrl.replay.samples import (
+    AGES,
     ROWS,
     Backlog,
     CacheState,
@@ -115,16 +116,18 @@ class Shard:
             return Sample(self.status(), keys, np.zeros(0), {}, {}, new_rows)
         drawn = self._slots.take(slots)
         ends = np.array([drawn["row"], drawn["row"] + drawn["length"]])
-        rows = ends[..., None]
-        if spec.stack > 1:
-            rows = stack_rows(ends, storage.take("steps", "age", ends), spec.stack)
         fields = {
             "action": storage.take("steps", "action", ends[0]),
             "reward": drawn["reward"].copy(),
             "discount": drawn["discount"].copy(),
         }
-        frames: dict[str, Array | PackedSelection] = {ROWS: rows}
-        if cache is None:
+        frames: dict[str, Array | PackedSelection]
+        if cache is not None:
+            frames = {ROWS: ends, AGES: storage.take("steps", "age", ends)}
+        else:
+            rows = ends[..., None]
+            if spec.stack > 1:
+                rows = stack_rows(ends, storage.take("steps", "age", ends), spec.stack)
             frames = {key: storage.frames(key, rows) for key in storage.names("frames")}
         probability = self._tree.leaves[slots] / total
         return Sample(self.status(), keys, probability, frames, fields, new_rows)

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.arrays import MASK, Array
+from distrl.arrays import MASK, Array, Observation
 from distrl.envs.codec import Codec
 from distrl.networks.devices import Transfer, as_dtype
 from distrl.replay.frames import Blocks, Unpacker
-from distrl.replay.samples import ROWS, CacheState, NewRows, Sample, ShardStatus
+from distrl.replay.samples import AGES, ROWS, CacheState, NewRows, Sample, ShardStatus
 
 PIECE_BYTES = 2**22
 """Frames are unpacked and copied so many bytes at a time."""
@@ -111,10 +111,17 @@ class DeviceCache:
         # They span less than a lap, and a subtraction is quicker than a remainder.
         places = cast(Array, rows) - (self._held[shard].first // size - shard) * size
         places -= size * (places >= (shard + 1) * size)
-        return dataclasses.replace(sample, frames={ROWS: places})
+        return dataclasses.replace(sample, frames=sample.frames | {ROWS: places})
 
-    def gather(self, places: Tensor) -> dict[str, Gather]:
-        """`places` is [batches, batch size, stack]."""
+    def gather(self, located: Observation) -> dict[str, Gather]:
+        """The observations whose `ROWS` and `AGES` these are, each [batches, batch size]."""
+        newest, size, stack = located[ROWS], self.spec.rows, self.spec.codec.stack
+        stacks, in_ring = np.empty((*newest.shape, stack), np.int64), newest - newest // size * size
+        for index in range(stack):
+            back = np.minimum(located[AGES], stack - 1 - index)
+            stacks[..., index] = newest - back
+            stacks[..., index][in_ring < back] += size
+        places = self._transfer.send({ROWS: stacks})[0][ROWS]
         return {
             key: Gather(
                 self._rings[key], places[..., -1] if key == MASK else places, shape, as_dtype(dtype)

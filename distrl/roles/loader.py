@@ -18,7 +18,7 @@ from distrl.networks.encoders import Tensors
 from distrl.replay.episodes import Episodes
 from distrl.replay.frames import Unpacker
 from distrl.replay.mixer import Batches, Mixer
-from distrl.replay.samples import ROWS, PriorityUpdate, Sample, SampleRequest, ShardStatus
+from distrl.replay.samples import PriorityUpdate, Sample, SampleRequest, ShardStatus
 from distrl.roles.cache import CacheSpec, DeviceCache, Gather
 from distrl.roles.messages import Lesson
 from distrl.roles.placement import Placement
@@ -164,11 +164,11 @@ class Loader:
         )
 
     def _send(self, source: Batches) -> Drawn:
-        *sides, fields = self._transfer.send(
-            source.observation, source.next_observation, source.fields
+        cache, sides = self._cache, (source.observation, source.next_observation)
+        now, then = map(
+            Observations, map(cache.gather, sides) if cache else self._transfer.send(*sides)
         )
-        cache = self._cache
-        now, then = (Observations(cache.gather(side[ROWS]) if cache else side) for side in sides)
+        (fields,) = self._transfer.send(source.fields)
         if cache is not None:
             cache.lend()
         rows = zip(*fields.values(), strict=True)

@@ -41,6 +41,7 @@ def wait_for_successor(command, role, pid):
 def test_each_role_is_killed_in_turn_and_the_run_goes_on(tmp_path):
     settings = ENDLESS | {"eval.every_steps": 500, "env.kwargs": {"child": True}}
     settings |= {"replay.capacity": 10**6, "replay.shards": 2, "actors.envs_total": 2}
+    settings |= {"learner.device_cache": True}
     with live_command(tmp_path / "run", settings) as command:
         command.wait_for(lambda summary: summary["score"] and saved_steps(command))
         for count, role in enumerate(("actor", "evaluator", "replay", "learner", "coordinator"), 1):
@@ -51,7 +52,7 @@ def test_each_role_is_killed_in_turn_and_the_run_goes_on(tmp_path):
             os.kill(pid, signal.SIGKILL)
             wait_for_successor(command, role, pid)
             summary = wait_for_learning(command)
-            assert summary["restarts"] == count
+            assert (summary["restarts"], summary["device"]["cache"]) == (count, True)
             assert summary["env_steps"] > saved < summary["replay_size"] + 200
             wait_until(lambda children=children: not any(map(is_alive, children)), 15)
         evaluations = len(curve(distrl.load_run(command.folder), "eval/score"))

@@ -37,6 +37,8 @@ FOR_WORKERS = {
     "MALLOC_TRIM_THRESHOLD_": str(2**27),
     # Ray's own libraries would each start a thread for every core.
     "OPENBLAS_NUM_THREADS": "1",
+    # A learner's thread that spins for its partner keeps that one from the core it shares.
+    "GOMP_SPINCOUNT": "3000",
 }
 """Also on a cluster."""
 _THRIFTY = FOR_WORKERS | {
