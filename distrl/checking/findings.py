@@ -54,7 +54,7 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "shards": pace.shards,
             "evaluators": int(plan.has_evaluator_process),
             "learner_device": device["name"],
-            "learner_threads": plan.learner.threads_while_actors_wait,
+            "learner_threads": plan.learner.threads,
             "actors_device": plan.actor.device,
         },
         "device": device,

@@ -189,7 +189,7 @@ class LearnerSettings(Section):
     """`auto` takes bf16 where the hardware has it and the network is large enough to gain."""
     threads: Count | Auto = "auto"
     """The learner's CPU threads. `auto` is one for a small network. A large one gets the spare
-    cores, and at least two while the actors wait for it."""
+    cores, and at least two."""
     batch_size: Count = 256
     """Transitions in an update."""
     batches_per_call: Count | Auto = "auto"

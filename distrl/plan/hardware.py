@@ -54,13 +54,13 @@ def learner_device(config: Config, hardware: Hardware, footprint: Footprint) -> 
 
 def learner_threads(
     config: Config, hardware: Hardware, actors: int, footprint: Footprint, device: str
-) -> tuple[int, int]:
-    """While the actors play, and while they wait for the learner."""
+) -> int:
     if config.learner.threads != "auto":
-        return config.learner.threads, config.learner.threads
+        return config.learner.threads
     is_small = footprint.multiplications * config.learner.batch_size < 5 * devices.LARGE_UPDATE
     # On a cluster, no node may have the cores that all of them have.
     if is_small or device != "cpu" or hardware.is_cluster:
-        return 1, 1
-    spare = max(1, min(MOST_THREADS, hardware.cores - (actors if config.runtime == "ray" else 0)))
-    return spare, max(spare, min(2, hardware.cores))
+        return 1
+    spare = hardware.cores - (actors if config.runtime == "ray" else 0)
+    # The actors mostly wait for a network this large, so it takes a second core even from them.
+    return min(MOST_THREADS, hardware.cores, max(2, spare))

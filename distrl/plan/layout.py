@@ -157,7 +157,7 @@ def _lay_out(
             config.replay,
             device,
             why_device,
-            *learner_threads(config, hardware, actors, footprint, device),
+            learner_threads(config, hardware, actors, footprint, device),
             cache,
             config.seed,
             (actors + 1) * GPU_BYTES_PER_ACTOR if shares_gpu else 0,

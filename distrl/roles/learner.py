@@ -70,7 +70,6 @@ class Learner:
 
     def learn(self, material: Material, interrupted: Interrupted) -> LessonReport:
         started, lesson, metrics = time.perf_counter(), material.lesson, {}
-        self._use_threads(lesson)
         with devices.repeatable(self._placement.device):
             if material.episodes is not None:
                 cast(EpisodeTrainer, self.trainer).learn(material.episodes, lesson.env_steps)
@@ -147,11 +146,6 @@ class Learner:
     def _publish(self, is_reported: bool) -> None:
         self._publisher.publish(self.updates, is_reported)
         self._is_ahead = False
-
-    def _use_threads(self, lesson: Lesson) -> None:
-        threads = self._spec.threads_while_actors_wait if lesson.actors_wait else self._spec.threads
-        if threads != torch.get_num_threads():
-            torch.set_num_threads(threads)
 
     def _report(self) -> LessonReport:
         placement = self._placement

@@ -62,8 +62,6 @@ class Lesson:
     publish: bool = True
     save: bool = False
     """Whether the report should carry the learner's state. There may be nothing else to it."""
-    actors_wait: bool = False
-    """Whether the replay ratio holds an actor back, so that its core is free."""
 
 
 class DeviceUse(NamedTuple):

@@ -122,12 +122,8 @@ class StreamPace:
         self._open_lessons.append(chunks)
         if publish := self._turns_since_publishing >= self.limiter.actors // VERSIONS_PER_TURN:
             self._turns_since_publishing = 0
-        steps = sum(self.open_turns.values()) + self._plan.turn_steps
-        actors_wait = len(self.open_turns) < self.limiter.actors and not self.limiter.may_step(
-            steps
-        )
         masses = [shard.mass for shard in self.shards]
-        return Lesson(env_steps, batches, masses, chunks, publish, actors_wait=actors_wait)
+        return Lesson(env_steps, batches, masses, chunks, publish)
 
     def close_lesson(self, report: LessonReport) -> None:
         self._open_lessons.popleft()

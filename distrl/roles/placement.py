@@ -35,7 +35,6 @@ class LearnerSpec:
     device: str
     why_device: str
     threads: int
-    threads_while_actors_wait: int
     cache: CacheSpec | None
     """None for an agent that has no replay."""
     seed: int

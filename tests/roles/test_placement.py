@@ -94,18 +94,15 @@ def test_the_log_says_what_was_chosen_and_why(train):
 @pytest.mark.parametrize(
     ("preset", "cores", "threads"),
     [
-        ("bench-cnn", 1, (1, 1)),
-        ("bench-cnn", 2, (1, 2)),
-        ("bench-cnn", 16, (8, 8)),
-        ("bench-mlp", 2, (1, 1)),
+        ("bench-cnn", 1, 1),
+        ("bench-cnn", 2, 2),
+        ("bench-cnn", 16, 8),
+        ("bench-mlp", 2, 1),
     ],
 )
-def test_a_large_network_takes_the_second_core_while_the_actors_wait(
-    monkeypatch, preset, cores, threads
-):
+def test_a_large_network_takes_the_second_core(monkeypatch, preset, cores, threads):
     monkeypatch.setattr(machine, "cores", lambda: cores)
-    learner = make_plan(preset).learner
-    assert (learner.threads, learner.threads_while_actors_wait) == threads
+    assert make_plan(preset).learner.threads == threads
 
 
 def test_on_a_cluster_actors_reserve_their_share_of_a_gpu():
