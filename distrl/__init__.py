@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from distrl.errors import DistrlError, InputError, RunError
 
 if TYPE_CHECKING:
+    from distrl.experiments.run import Run, load_run
     from distrl.policies.evaluation import EvalResult, evaluate
     from distrl.policies.policy import Policy, load_policy
-    from distrl.runs.run import Run, load_run
     from distrl.training import resume, train
 
 __all__ = [
@@ -31,8 +31,8 @@ _HOMES = {
     "Policy": "policies.policy",
     "evaluate": "policies.evaluation",
     "load_policy": "policies.policy",
-    "Run": "runs.run",
-    "load_run": "runs.run",
+    "Run": "experiments.run",
+    "load_run": "experiments.run",
     "resume": "training",
     "train": "training",
 }

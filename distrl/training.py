@@ -4,20 +4,21 @@ import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from distrl import agents, filenames, files
-from distrl.checkpoints.shelf import Checkpoint, Shelf
+from distrl import agents
 from distrl.config.entries import Overrides, Source
 from distrl.config.reader import read_config
-from distrl.driver import starts
-from distrl.driver.recorder import Callback, Recorder
 from distrl.envs.catalog import EnvFactory
 from distrl.errors import InputError
-from distrl.plan import Plan, plan_for
+from distrl.experiments import display
+from distrl.experiments.run import Run
 from distrl.roles.coordinator import Coordinator
-from distrl.runs import directory, display
-from distrl.runs.run import Run
 from distrl.runtime import signals
 from distrl.runtime.contract import Runner
+from distrl.runtime.driver import starts
+from distrl.runtime.driver.recorder import Callback, Recorder
+from distrl.runtime.plan import Plan, plan_for
+from distrl.storage import directory, filenames, files
+from distrl.storage.checkpoints.manager import Checkpoint, Shelf
 
 
 def train(

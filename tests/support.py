@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from distrl.driver.recorder import Recorder
-from distrl.driver.starts import latest_checkpoint
 from distrl.envs.records import Outcome
-from distrl.plan import make_plan
+from distrl.experiments.display import Silent
 from distrl.replay.writer import ChunkLayout, ChunkWriter
-from distrl.runs.display import Silent
+from distrl.runtime.driver.recorder import Recorder
+from distrl.runtime.driver.starts import latest_checkpoint
 from distrl.runtime.inline import Inline
+from distrl.runtime.plan import make_plan
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.py"

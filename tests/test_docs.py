@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from distrl.config import presets
-from distrl.plan import make_plan
+from distrl.runtime.plan import make_plan
 from tests.support import ROOT
 
 

@@ -11,8 +11,9 @@ from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import distrl
-from distrl import agents, files
+from distrl import agents
 from distrl.errors import InputError, RunError
+from distrl.storage import files
 from tests import tiny
 from tests.support import QUICK, ROOT, distrl_command, run_inline, words
 
@@ -129,7 +130,7 @@ def test_without_the_replay_it_is_refilled_before_the_next_update(train):
 
 
 def test_each_chunk_is_written_once_and_goes_when_nothing_needs_it(train, monkeypatch):
-    monkeypatch.setattr("distrl.driver.recorder.SECONDS_BETWEEN_BULLETINS", 0)
+    monkeypatch.setattr("distrl.runtime.driver.recorder.SECONDS_BETWEEN_BULLETINS", 0)
     sizes, seen = [], set()
 
     def look(_):
@@ -146,7 +147,7 @@ def test_each_chunk_is_written_once_and_goes_when_nothing_needs_it(train, monkey
 
 def test_checkpoints_do_not_change_what_is_learned(train, monkeypatch):
     plain = train({"env.id": "CartPole-v1", "stop.steps": 500})
-    monkeypatch.setattr("distrl.driver.recorder.SECONDS_BETWEEN_BULLETINS", 0)
+    monkeypatch.setattr("distrl.runtime.driver.recorder.SECONDS_BETWEEN_BULLETINS", 0)
     saving = train({"env.id": "CartPole-v1", "stop.steps": 500, "checkpoint.every_seconds": 1e-6})
     np.testing.assert_equal(*(load_file(run.path / "last.safetensors") for run in (plain, saving)))
 

@@ -4,9 +4,9 @@ import torch
 
 from distrl.agents.contract import Agent, Blueprint, Model
 from distrl.agents.dqn import Dqn
-from distrl.agents.mfec import Mfec
+from distrl.agents.episodic.mfec import Mfec
+from distrl.agents.episodic.nec import Nec
 from distrl.agents.naf import Naf
-from distrl.agents.nec import Nec
 from distrl.agents.reinforce import Reinforce
 from distrl.arrays import Array
 from distrl.errors import InputError

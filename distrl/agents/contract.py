@@ -20,7 +20,7 @@ from distrl.config.settings import AgentSettings, LearnerSettings, NetworkSettin
 from distrl.envs.codec import Codec
 from distrl.envs.records import Position
 from distrl.networks.encoders import Tensors
-from distrl.replay.diet import Diet
+from distrl.replay.data_spec import Diet
 from distrl.replay.episodes import Episodes
 
 CPU = torch.device("cpu")

@@ -15,7 +15,7 @@ from distrl.config.settings import AgentSettings, LearnerSettings
 from distrl.config.values import Count
 from distrl.networks.encoders import Tensors
 from distrl.networks.network import Network
-from distrl.replay.diet import Diet, rule_of
+from distrl.replay.data_spec import Diet, rule_of
 
 
 class DqnSettings(TemporalSettings):

@@ -19,7 +19,7 @@ from distrl.config.values import Fraction, Schedule, value_at
 from distrl.envs.records import Position
 from distrl.errors import InputError
 from distrl.networks.network import Network
-from distrl.replay.diet import Diet, rule_of
+from distrl.replay.data_spec import Diet, rule_of
 
 LOG_BOUND = 5.0
 """L's diagonal stays between exp(−5) and exp(5)."""

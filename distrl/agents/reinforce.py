@@ -17,7 +17,7 @@ from distrl.errors import InputError
 from distrl.networks.encoders import Tensors
 from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer
-from distrl.replay.diet import Diet, Rounds, rule_of
+from distrl.replay.data_spec import Diet, Rounds, rule_of
 from distrl.replay.episodes import Episodes
 
 LOG_CHANCE = "log_chance"

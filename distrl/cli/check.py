@@ -6,8 +6,8 @@ def command(
     config: ConfigArgument, overrides: OverridesArgument = None, json: JsonOption = False
 ) -> None:
     """Validate a config, try its env and print the plan, without Ray."""
-    from distrl.checking.findings import check
-    from distrl.checking.lines import in_words
+    from distrl.cli.findings import in_words
+    from distrl.runtime.checking import check
 
     with shared.others_to_stderr():
         findings = check(config, overrides or ())

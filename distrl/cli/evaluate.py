@@ -37,7 +37,7 @@ def command(
     if json:
         shared.print_json(dataclasses.asdict(result))
         return
-    from distrl.runs.wording import counted, number
+    from distrl.experiments.formatting import counted, number
 
     print(
         f"score {number(result.mean)} ± {number(result.std)} over {counted(episodes, 'episode')} "

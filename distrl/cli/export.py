@@ -31,7 +31,7 @@ def command(
         print(f"Wrote {onnx}")
         shared.print_facts({f"  {name}": kind for name, kind in ports.items()})
     if replay is not None:
-        from distrl.results.experience import export_replay
+        from distrl.storage.transitions.export import export_replay
 
         count = export_replay(Path(run).expanduser(), replay.expanduser(), warn)
         print(f"Wrote {count:,} transitions to {replay}")

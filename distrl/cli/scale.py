@@ -10,10 +10,11 @@ def command(
     count: Annotated[int, typer.Argument(min=1, metavar="COUNT", help="Actors to have.")],
 ) -> None:
     """Change a live run's number of actors."""
-    from distrl.runs import scaling, wording
+    from distrl.experiments import formatting
+    from distrl.runtime import scaling
 
     before = scaling.request(run, count)
     had = before["actors_wanted"]
-    print(f"The run goes from {had} to {wording.counted(count, 'actor')}.")
+    print(f"The run goes from {had} to {formatting.counted(count, 'actor')}.")
     if count > had and before["bottleneck"] in ("learner", "replay"):
-        print(f"Its bottleneck is {wording.bottleneck(before)}.")
+        print(f"Its bottleneck is {formatting.bottleneck(before)}.")

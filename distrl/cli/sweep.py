@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from distrl import filenames
+from distrl.storage import filenames
 
 
 def command(
@@ -26,16 +26,16 @@ def command(
 ) -> None:
     """Train configs × a grid of settings × seeds. The same command resumes it."""
     from distrl.cli import shared
-    from distrl.results import groups, tables
-    from distrl.runs import wording
-    from distrl.sweeps.grid import jobs_of
-    from distrl.sweeps.pool import Pool
-    from distrl.sweeps.shares import share_out
+    from distrl.experiments import formatting
+    from distrl.experiments.reports import groups, tables
+    from distrl.experiments.sweeps.grid import jobs_of
+    from distrl.experiments.sweeps.pool import Pool
+    from distrl.experiments.sweeps.shares import share_out
 
     out = out.expanduser()
     every = jobs_of(words, seeds, out)
     if dry_run:
-        print(*(f"{wording.command()} {shlex.join(job.arguments)}" for job in every), sep="\n")
+        print(*(f"{formatting.command()} {shlex.join(job.arguments)}" for job in every), sep="\n")
         return
     with shared.others_to_stderr():
         shares = share_out(every, jobs, _say)
@@ -46,7 +46,7 @@ def command(
     if results := list(map(groups.read_result, ran)):
         _say("\n" + tables.as_plain_text(tables.score_rows(groups.grouped(results))))
         report = shlex.join(["report", str(out), "--out", str(out / "report.html")])
-        _say(f"\nSee the curves: {wording.command()} {report}")
+        _say(f"\nSee the curves: {formatting.command()} {report}")
     if pool.failed:
         _say(f"{len(pool.failed)} of {len(every)} failed. The same command tries them again.")
     if pool.stop_signal:

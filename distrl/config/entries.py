@@ -1,6 +1,7 @@
 """Turning configs, the configs that they extend, and overrides into one list of entries."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,10 @@ class Entry:
 
 
 Layer = list[Entry]
+
+
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and bool(re.match(r"([a-z]\w+::)*[a-z][\w+.-]+://", place, re.I))
 
 
 def find(source: Source, folder: Path = Path(), but: Path | None = None) -> Path:

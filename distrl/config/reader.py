@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from distrl import files, usercode
-from distrl.config import entries
+from distrl.config import entries, usercode
 from distrl.config.entries import SECTIONS, Entry, Layer, Overrides, Source
 from distrl.config.explain import explain
 from distrl.config.settings import AgentSettings, Config
@@ -107,7 +106,7 @@ def _with_absolute_files(entry: Entry) -> Any:
         return value
 
     names_file = entry.key in (("init_from",), ("replay", "prefill"))
-    if names_file and isinstance(entry.value, str) and not files.is_url(entry.value):
+    if names_file and isinstance(entry.value, str) and not entries.is_url(entry.value):
         place = Path(entry.value).expanduser()
         return str((entry.folder / place if (entry.folder / place).exists() else place).absolute())
     names_code = entry.key in (("env", "id"), ("env", "wrappers"), ("network", "encoder"))

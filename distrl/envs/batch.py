@@ -10,8 +10,8 @@ import numpy as np
 
 from distrl.arrays import MASK, Array, Observation
 from distrl.envs.codec import Codec
-from distrl.envs.mending import Mender
 from distrl.envs.records import Episode, Outcome
+from distrl.envs.restarts import Mender
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.steppers import Loop, Native, Raw, Stepper
 from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch

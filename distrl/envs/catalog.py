@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from distrl import usercode
+from distrl.config import usercode
 from distrl.errors import InputError, did_you_mean
 
 EnvFactory = Callable[..., gym.Env[Any, Any]]

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
-from distrl import seeds, usercode
+from distrl import seeds
 from distrl.arrays import MASK, Observation
+from distrl.config import usercode
 from distrl.envs import steppers
 from distrl.envs.batch import EnvBatch, EnvRecipe
 from distrl.envs.codec import Choices, Codec

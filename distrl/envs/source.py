@@ -8,7 +8,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from distrl import usercode
+from distrl.config import usercode
 from distrl.config.settings import EnvSettings
 from distrl.envs import atari, catalog
 from distrl.envs.catalog import EnvFactory

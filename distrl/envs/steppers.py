@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from distrl import seeds, usercode
+from distrl import seeds
 from distrl.arrays import MASK, Array, Observation
+from distrl.config import usercode
 from distrl.envs.codec import Codec
-from distrl.envs.mending import Mender
+from distrl.envs.restarts import Mender
 from distrl.envs.source import PORTING, Env
 from distrl.envs.watchdog import Stopwatch
 from distrl.errors import DistrlError, InputError, UserCodeError

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from distrl import usercode
+from distrl.config import usercode
 from distrl.errors import RunError
 
 SECONDS_TO_MAKE = 300.0

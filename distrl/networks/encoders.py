@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl import usercode
+from distrl.config import usercode
 from distrl.config.settings import NetworkSettings
 from distrl.envs.codec import Codec, Shape
 from distrl.errors import InputError

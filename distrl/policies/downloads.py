@@ -14,8 +14,8 @@ from typing import IO, NamedTuple
 from rich import progress
 from rich.console import Console
 
-from distrl import files
 from distrl.errors import InputError, warn
+from distrl.storage import files
 
 SECONDS_OF_SILENCE = 30.0
 PIECE_BYTES = 2**18

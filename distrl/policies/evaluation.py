@@ -16,7 +16,7 @@ from distrl.envs.probe import probe
 from distrl.errors import InputError, warn
 from distrl.networks.devices import torch_state
 from distrl.policies.policy import Policy, load_policy
-from distrl.policies.storage import Place
+from distrl.policies.policy_file import Place
 from distrl.policies.video import Film, Filmed, filming
 from distrl.roles.evaluator import play
 

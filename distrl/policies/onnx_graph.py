@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl import extras, files
 from distrl.arrays import MASK
+from distrl.config import extras
 from distrl.envs.codec import Bounds, Choices, Codec, Part
 from distrl.errors import DistrlError, InputError
 from distrl.networks.encoders import Tensors
 from distrl.policies.policy import Policy
+from distrl.storage import files
 
 OPSET = 18
 

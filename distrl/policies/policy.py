@@ -14,7 +14,7 @@ from distrl.envs.catalog import EnvFactory
 from distrl.envs.codec import Codec
 from distrl.envs.source import EnvSource, names_code
 from distrl.errors import InputError
-from distrl.policies.storage import Place, read_policy
+from distrl.policies.policy_file import Place, read_policy
 
 
 class Policy:

@@ -10,9 +10,10 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
-from distrl import extras, files
 from distrl.arrays import Array
+from distrl.config import extras
 from distrl.errors import InputError, RunError
+from distrl.storage import files
 
 USUAL_FPS = 30
 FASTEST_GIF = 50

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from distrl.arrays import Array
+from distrl.replay.byte_stores import DiskLog, Log, MemoryLog
 from distrl.replay.chunk import STEP_COLUMNS, Chunk, ChunkId
 from distrl.replay.frames import Blocks, PackedSelection, frames_per_block
-from distrl.replay.logs import DiskLog, Log, MemoryLog
 from distrl.replay.samples import NewRows
 
 Name = tuple[str, str]

@@ -13,8 +13,10 @@ from dataclasses import dataclass
 from distrl.arrays import State
 from distrl.config.settings import EvalSettings, StopSettings
 from distrl.envs.records import Position
-from distrl.replay.diet import Rounds
+from distrl.replay.data_spec import Rounds
 from distrl.replay.samples import ShardStatus
+from distrl.roles.counters import Tally
+from distrl.roles.flow_control import Pace, RoundPace, StreamPace, StreamPlan
 from distrl.roles.messages import (
     Bulletin,
     DeviceUse,
@@ -28,10 +30,8 @@ from distrl.roles.messages import (
     Turn,
     TurnReport,
 )
-from distrl.roles.pace import Pace, RoundPace, StreamPace, StreamPlan
-from distrl.roles.schedule import Schedule
+from distrl.roles.scheduler import Schedule
 from distrl.roles.scores import Scores
-from distrl.roles.tally import Tally
 from distrl.roles.weights import Weights
 
 SHORT_TURNS_PER_SECOND, LONGEST_TURN = 100, 4.0

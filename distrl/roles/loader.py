@@ -17,7 +17,7 @@ from distrl.networks.devices import Transfer
 from distrl.networks.encoders import Tensors
 from distrl.replay.episodes import Episodes
 from distrl.replay.frames import Unpacker
-from distrl.replay.mixer import Batches, Mixer
+from distrl.replay.sampler import Batches, Mixer
 from distrl.replay.samples import PriorityUpdate, Sample, SampleRequest, ShardStatus
 from distrl.roles.cache import CacheSpec, DeviceCache, Gather
 from distrl.roles.messages import Lesson

@@ -1,1 +1,1 @@
-"""Runtimes put the roles into processes: one process (inline), or many (Ray)."""
+"""From a config to running processes: the plan, the driver, and the inline and Ray runtimes."""

@@ -5,9 +5,9 @@ It is entered before the run directory is made, so that a wrong address leaves n
 
 from collections.abc import Callable
 
-from distrl.checkpoints.shelf import Checkpoint
-from distrl.driver.recorder import Recorder
-from distrl.plan import Plan
+from distrl.runtime.driver.recorder import Recorder
+from distrl.runtime.plan import Plan
+from distrl.storage.checkpoints.manager import Checkpoint
 
 TakeStart = Callable[[], Checkpoint]
 """Hands the first checkpoint over, once, so that it is freed when it has been used."""

@@ -8,13 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from distrl.arrays import Array
-from distrl.checkpoints.shelf import Checkpoint
-from distrl.driver.recorder import Process, Recorder
-from distrl.driver.saver import Saver
 from distrl.envs.watchdog import Stopwatch
 from distrl.errors import DistrlError
 from distrl.networks.devices import torch_state
-from distrl.plan import Plan, scaled
 from distrl.replay.chunk import Chunk
 from distrl.replay.samples import Sample, SampleRequest, ShardStatus, shard_for
 from distrl.replay.shard import Shard
@@ -24,8 +20,12 @@ from distrl.roles.evaluator import Evaluator
 from distrl.roles.learner import Learner
 from distrl.roles.messages import Evaluation, Lesson, Stop, Turn
 from distrl.roles.weights import LocalStore
-from distrl.runs import scaling
+from distrl.runtime import scaling
 from distrl.runtime.contract import Runner, TakeStart
+from distrl.runtime.driver.recorder import Process, Recorder
+from distrl.runtime.driver.saver import Saver
+from distrl.runtime.plan import Plan, scaled
+from distrl.storage.checkpoints.manager import Checkpoint
 
 
 @contextmanager

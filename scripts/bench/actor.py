@@ -13,7 +13,7 @@ import torch
 from harness import compare
 
 import distrl
-from distrl.plan import make_plan
+from distrl.runtime.plan import make_plan
 
 SECONDS = 7
 SETTINGS = {

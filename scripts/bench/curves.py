@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from distrl.config import yamltext
-from distrl.runs.metrics import read_curve
+from distrl.storage.metrics import read_curve
 
 STRETCH = 20_000
 """Training scores are averaged over this many steps."""

@@ -20,17 +20,17 @@ import numpy as np
 import psutil
 import torch
 
-from distrl.checkpoints.archive import Archive, Holding
 from distrl.envs.records import Position
 from distrl.envs.watchdog import Stopwatch
-from distrl.plan import Plan, make_plan
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.samples import ShardStatus
 from distrl.roles.actor import Actor
 from distrl.roles.messages import LessonReport, Turn, TurnReport
 from distrl.roles.weights import Follower, LocalStore, Weights
+from distrl.runtime.plan import Plan, make_plan
 from distrl.runtime.ray import startup
 from distrl.runtime.ray.arrival import Arrival
+from distrl.storage.checkpoints.archive import Archive, Holding
 
 ray = startup.import_ray()
 from distrl.runtime.ray.links import ObjectStore  # noqa: E402

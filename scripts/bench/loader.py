@@ -18,11 +18,11 @@ import numpy as np
 import torch
 from limits import SETTINGS, ShardProcess, played, ray, start
 
-from distrl.plan import make_plan
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.roles.loader import Loader
 from distrl.roles.messages import Lesson
 from distrl.roles.placement import Placement
+from distrl.runtime.plan import make_plan
 from distrl.runtime.ray import startup
 
 SAMPLES_PER_INSERT, ROUNDS, SECONDS = 8, 5, 2.0

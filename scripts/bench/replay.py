@@ -16,7 +16,7 @@ rng = np.random.default_rng(0)
 
 def ours() -> Callable[[np.ndarray], None]:
     from distrl.replay.chunk import Chunk, ChunkId, ReturnRule
-    from distrl.replay.mixer import Mixer
+    from distrl.replay.sampler import Mixer
     from distrl.replay.shard import Shard, ShardSpec
 
     shard, mixer = Shard(ShardSpec(0, SIZE, 0.6, ReturnRule(0.99))), Mixer(BATCH, rng)

@@ -13,9 +13,9 @@ import frames
 import numpy as np
 import psutil
 
-from distrl.agents.dictionary.keeper import Keeper, Visits
-from distrl.agents.dictionary.table import Dictionary
-from distrl.agents.mfec import MfecSettings, highest_return, match_or_mean
+from distrl.agents.episodic.dictionary import Dictionary
+from distrl.agents.episodic.mfec import MfecSettings, highest_return, match_or_mean
+from distrl.agents.episodic.writer import Keeper, Visits
 from distrl.roles.weights import Follower, Weights
 from distrl.runtime.ray import startup
 

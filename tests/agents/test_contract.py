@@ -9,7 +9,7 @@ import distrl
 from distrl import agents
 from distrl.agents.contract import Batch
 from distrl.networks.devices import Transfer
-from distrl.plan import make_plan
+from distrl.runtime.plan import make_plan
 from tests import tiny
 from tests.support import QUICK, curve
 

@@ -5,7 +5,7 @@ from gymnasium import spaces
 import distrl
 from distrl.config import presets
 from distrl.errors import InputError
-from distrl.plan import make_plan
+from distrl.runtime.plan import make_plan
 from tests import tiny
 from tests.support import curve
 

@@ -18,7 +18,7 @@ import torch
 
 import distrl
 from distrl.errors import InputError, RunError
-from distrl.plan import make_plan
+from distrl.runtime.plan import make_plan
 from tests import tiny
 from tests.support import COMMAND, QUICK, ROOT, TINY, curve, distrl_command, words
 

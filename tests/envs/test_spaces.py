@@ -21,7 +21,7 @@ from gymnasium.spaces import (
 
 import distrl
 from distrl.errors import InputError
-from distrl.plan import make_plan
+from distrl.runtime.plan import make_plan
 from tests import tiny
 from tests.support import ROOT, run_inline
 

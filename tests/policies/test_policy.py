@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 import distrl
 from distrl.errors import InputError
-from distrl.policies.storage import read_policy
+from distrl.policies.policy_file import read_policy
 from tests.support import TINY
 
 

@@ -9,12 +9,12 @@ import pytest
 import distrl
 from distrl import machine
 from distrl.errors import InputError, RunError
-from distrl.plan import make_plan
 from distrl.replay import shard
+from distrl.replay.byte_stores import DiskLog
 from distrl.replay.chunk import ReturnRule
-from distrl.replay.logs import DiskLog
-from distrl.replay.mixer import Mixer
+from distrl.replay.sampler import Mixer
 from distrl.replay.shard import Shard, ShardSpec
+from distrl.runtime.plan import make_plan
 from tests import tiny
 from tests.support import chunk_of, run_inline
 

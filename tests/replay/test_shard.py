@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from distrl.replay.chunk import ReturnRule
-from distrl.replay.mixer import Mixer
+from distrl.replay.sampler import Mixer
 from distrl.replay.samples import PriorityUpdate
 from distrl.replay.shard import Shard, ShardSpec
 from tests.support import chunk_of

@@ -7,10 +7,10 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from distrl.envs.records import Position
 from distrl.envs.watchdog import Stopwatch
-from distrl.plan import make_plan
 from distrl.roles.actor import Actor
 from distrl.roles.messages import Turn
 from distrl.roles.weights import LocalStore, Weights
+from distrl.runtime.plan import make_plan
 from tests import tiny
 from tests.support import QUICK, run_inline
 

@@ -19,16 +19,16 @@ from distrl.envs.records import Position
 from distrl.envs.watchdog import Stopwatch
 from distrl.errors import InputError
 from distrl.networks import devices
-from distrl.plan import make_plan, sizes
 from distrl.replay.chunk import ChunkId
 from distrl.replay.shard import Shard
-from distrl.results.experience import export_replay
 from distrl.roles import cache, loader
 from distrl.roles.actor import Actor
 from distrl.roles.loader import Loader
 from distrl.roles.messages import Lesson, Turn
 from distrl.roles.placement import Placement
 from distrl.roles.weights import LocalStore, Weights
+from distrl.runtime.plan import make_plan, sizes
+from distrl.storage.transitions.export import export_replay
 from tests import tiny
 from tests.support import QUICK
 

@@ -6,9 +6,10 @@ import pytest
 
 from distrl.config.settings import EvalSettings, ReplaySettings, StopSettings
 from distrl.envs.records import Episode
-from distrl.replay.diet import Rounds
+from distrl.replay.data_spec import Rounds
 from distrl.replay.samples import ShardStatus
 from distrl.roles.coordinator import Coordinator, CoordinatorSpec
+from distrl.roles.flow_control import StreamPlan
 from distrl.roles.messages import (
     Evaluation,
     EvaluationReport,
@@ -18,7 +19,6 @@ from distrl.roles.messages import (
     Turn,
     TurnReport,
 )
-from distrl.roles.pace import StreamPlan
 from distrl.roles.weights import Weights
 
 

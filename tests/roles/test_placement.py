@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from distrl import machine
-from distrl.checking.findings import check
-from distrl.checking.lines import in_words
+from distrl.cli.findings import in_words
 from distrl.errors import InputError
-from distrl.plan import Hardware, fitted, make_plan
+from distrl.runtime.checking import check
+from distrl.runtime.plan import Hardware, fitted, make_plan
 from distrl.runtime.ray.cluster import Cluster
 from tests import tiny
 from tests.support import QUICK, ROOT

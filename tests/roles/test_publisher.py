@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from distrl.errors import RunError
-from distrl.plan import make_plan
 from distrl.roles.publisher import Publisher
 from distrl.roles.weights import LocalStore
+from distrl.runtime.plan import make_plan
 from tests import tiny
 from tests.support import QUICK, run_inline
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from distrl.errors import InputError
-from distrl.plan import Hardware, fitted, make_plan, scaled
+from distrl.runtime.plan import Hardware, fitted, make_plan, scaled
 from tests.support import TINY, distrl_command, is_alive, live_command, wait_until
 
 ENDLESS = {"env.id": f"{TINY}:Faulty", "stop.steps": None}

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from distrl import filenames, files, usercode
+from distrl.config import usercode
+from distrl.storage import filenames, files
 
 PACKAGE = "distrl_user_code"
 MOST_DATA_BYTES = 2**26

@@ -10,8 +10,8 @@ from typing import Any
 
 from distrl import machine
 from distrl.errors import InputError
-from distrl.plan import Hardware, Plan
 from distrl.runtime import signals
+from distrl.runtime.plan import Hardware, Plan
 from distrl.runtime.ray import bundle, handshake, startup
 from distrl.runtime.ray.arrival import Arrival
 

@@ -7,12 +7,12 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from distrl.checkpoints.archive import ShardGone
-from distrl.driver.saver import Saver
 from distrl.replay.samples import ShardStatus
-from distrl.runtime.ray.crew import Crew
+from distrl.runtime.driver.saver import Saver
 from distrl.runtime.ray.links import SECONDS_TO_ANSWER
-from distrl.runtime.ray.members import Member
+from distrl.runtime.ray.worker import Member
+from distrl.runtime.ray.worker_group import Crew
+from distrl.storage.checkpoints.archive import ShardGone
 
 
 class Restores:

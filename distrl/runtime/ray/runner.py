@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from distrl import usercode
-from distrl.checkpoints.shelf import Checkpoint
-from distrl.driver import starts
-from distrl.driver.recorder import Recorder
+from distrl.config import usercode
 from distrl.errors import InputError
-from distrl.plan import Plan, fitted
 from distrl.runtime.contract import Runner, TakeStart
+from distrl.runtime.driver import starts
+from distrl.runtime.driver.recorder import Recorder
+from distrl.runtime.plan import Plan, fitted
 from distrl.runtime.ray import startup
 from distrl.runtime.ray.budget import Budget
 from distrl.runtime.ray.cluster import Cluster, joined
 from distrl.runtime.ray.sites import Site, ThisMachine
+from distrl.storage.checkpoints.manager import Checkpoint
 
 ray = startup.import_ray()
 from distrl.runtime.ray.supervisor import Supervisor  # noqa: E402

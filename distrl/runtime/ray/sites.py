@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from distrl import machine
-from distrl.plan import Plan
+from distrl.runtime.plan import Plan
 from distrl.runtime.ray.arrival import Arrival
 
 

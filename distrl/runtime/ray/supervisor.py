@@ -13,21 +13,21 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from distrl.checkpoints.shelf import Checkpoint
-from distrl.driver.recorder import Recorder
-from distrl.driver.saver import Saver
 from distrl.envs.watchdog import SECONDS_TO_MAKE
 from distrl.errors import DistrlError, UserCodeError
-from distrl.plan import Plan, scaled
 from distrl.roles.messages import Bulletin
-from distrl.runs import scaling
+from distrl.runtime import scaling
+from distrl.runtime.driver.recorder import Recorder
+from distrl.runtime.driver.saver import Saver
+from distrl.runtime.plan import Plan, scaled
 from distrl.runtime.ray.budget import Budget
-from distrl.runtime.ray.crew import Crew
 from distrl.runtime.ray.links import SECONDS_TO_ANSWER, Key, ObjectStore
-from distrl.runtime.ray.members import Member, first_cause
 from distrl.runtime.ray.restores import Restores, call_shard
 from distrl.runtime.ray.services import Orders
 from distrl.runtime.ray.sites import Site
+from distrl.runtime.ray.worker import Member, first_cause
+from distrl.runtime.ray.worker_group import Crew
+from distrl.storage.checkpoints.manager import Checkpoint
 
 SECONDS_TO_CLOSE = 5.0
 """For actors to send their steps and close their envs, when the run is cut short."""

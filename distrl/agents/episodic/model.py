@@ -1,0 +1,201 @@
+"""What MFEC and NEC share: a dictionary for each action, read through a network that gives keys."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+from distrl.agents.contract import BEST, TAKEN, Decision, Footprint
+from distrl.agents.episodic.dictionary import Dictionary
+from distrl.agents.episodic.writer import Keeper, Visits
+from distrl.agents.epsilon import Epsilon, EpsilonGreedy
+from distrl.agents.neural import WEIGHTS, NeuralModel
+from distrl.arrays import MASK, Array, Changes, Observation, prefixed, under
+from distrl.config.settings import AgentSettings
+from distrl.config.values import Count, Linear
+from distrl.envs.codec import Codec
+from distrl.envs.records import Position
+from distrl.errors import InputError
+from distrl.networks.network import Network
+from distrl.replay.episodes import Episodes
+
+KEY, HASH = "key", "hash"
+"""The columns that actors record for the dictionaries."""
+CHANGES_PER_ENTRY = 2
+"""While gradients move them, dictionaries are published after this many changes for each entry.
+So publishing takes the same share of the learner's time, however large they grow."""
+
+Estimate = Callable[[Dictionary, Array, Array, Array], Array]
+"""Q [B], from a dictionary, the queries' keys and hashes, and their neighbours' slots [B, k]."""
+
+
+class EpisodicSettings(AgentSettings):
+    epsilon: Epsilon = Linear(start=1.0, end=0.005, steps=10_000)
+    """As for `dqn`."""
+    exact_entries: Count = 2048
+    """The newest entries of an action, up to about this many, are searched exactly. Older ones go
+    into an approximate index."""
+    probes: Count = 42
+    """Cells that a search looks into, in an index of a million entries; fewer in a smaller one.
+    More are slower, and miss fewer neighbours."""
+    key_size: Count
+    neighbors: Count
+    capacity: Count
+
+
+class EpisodicModel(NeuralModel[Network]):
+    def __init__(
+        self,
+        build: Callable[[], Network],
+        device: torch.device,
+        codec: Codec,
+        settings: EpisodicSettings,
+        estimate: Estimate,
+    ) -> None:
+        super().__init__(build, device)
+        self._settings, self._estimate = settings, estimate
+        self._parts = [part.key for part in codec.parts]
+        has_head = isinstance(self.network.head, torch.nn.Linear)
+        self._key_size = settings.key_size if has_head else self.network.encoder.width
+        self.dictionaries = [
+            Dictionary(self._key_size, settings.probes) for _ in range(codec.actions.size)
+        ]
+        self.moved = 0
+        """Entries that gradients have changed since the last publication."""
+        self._has_published = False
+
+    @property
+    def entries(self) -> int:
+        return sum(map(len, self.dictionaries))
+
+    def keepers(self) -> list[Keeper]:
+        capacity, exact = self._settings.capacity, self._settings.exact_entries
+        return [Keeper(dictionary, capacity, exact) for dictionary in self.dictionaries]
+
+    def look_up(self, observation: Observation) -> tuple[Array, Array, Array]:
+        """Keys, hashes and Q. An action with no entry has +inf, so that it is tried first."""
+        keys = np.ascontiguousarray(self.outputs(observation))
+        hashes = hashes_of([observation[part] for part in self._parts])
+        q = np.full((len(keys), len(self.dictionaries)), np.inf, np.float32)
+        for action, dictionary in enumerate(self.dictionaries):
+            if len(dictionary):
+                slots = dictionary.nearest(keys, self._settings.neighbors)
+                q[:, action] = self._estimate(dictionary, keys, hashes, slots)
+        return keys, hashes, np.where(observation[MASK], q, -np.inf) if MASK in observation else q
+
+    def q_values(self, observation: Observation) -> Array:
+        return self.look_up(observation)[2]
+
+    def greedy(self, observation: Observation) -> Array:
+        """The observation's hash breaks ties, so no action is favoured and a policy repeats."""
+        _, hashes, q = self.look_up(observation)
+        return best_action(q, hashes)
+
+    def values(self, observation: Observation) -> Array:
+        return best_known(self.q_values(observation))
+
+    def chooser(self) -> torch.nn.Module:
+        raise InputError(
+            f"{self._settings.name} cannot be exported: it acts by an approximate search of its "
+            "dictionaries and by hashes of observations, and ONNX has neither. Ship its "
+            ".safetensors file, which distrl.load_policy opens without Ray."
+        )
+
+    def is_due(self) -> bool:
+        return not self.moved or self.moved >= CHANGES_PER_ENTRY * self.entries
+
+    def publish(self) -> Changes:
+        changes = super().publish() if self.flat.parameters or not self._has_published else {}
+        for action, dictionary in enumerate(self.dictionaries):
+            changes |= prefixed(f"dictionaries/{action}", dictionary.publish())
+        self.moved, self._has_published = 0, True
+        return changes
+
+    def receive(self, changes: Changes) -> None:
+        super().receive({WEIGHTS: changes.get(WEIGHTS)})
+        for action, dictionary in enumerate(self.dictionaries):
+            if own := under(f"dictionaries/{action}", changes):
+                dictionary.receive(own)
+
+    def footprint(self) -> Footprint:
+        network, count = super().footprint(), len(self.dictionaries)
+        keys = network.description if self.flat.parameters else "no learned layer"
+        return network._replace(
+            description=f"{keys}; {count} dictionaries, with keys of {self._key_size}",
+            entries=count * self._settings.capacity,
+            # A key is in its column, and at half the size in the index. The rest is small.
+            entry_bytes=6 * self._key_size + 20,
+        )
+
+    def state_dict(self) -> dict[str, Array]:
+        state = super().state_dict()
+        for action, dictionary in enumerate(self.dictionaries):
+            state |= prefixed(f"dictionaries/{action}", dictionary.state_dict())
+        return state
+
+    def load_state_dict(self, state: dict[str, Array]) -> None:
+        super().load_state_dict(
+            {name: array for name, array in state.items() if not name.startswith("dictionaries/")}
+        )
+        for action, dictionary in enumerate(self.dictionaries):
+            dictionary.load_state_dict(under(f"dictionaries/{action}", state))
+            if len(dictionary) > self._settings.capacity:
+                raise ValueError(
+                    f"a dictionary has {len(dictionary):,} entries, above agent.capacity"
+                )
+
+
+class EpisodicExplorer:
+    def __init__(
+        self,
+        model: EpisodicModel,
+        settings: EpisodicSettings,
+        codec: Codec,
+        envs: int,
+        rng: np.random.Generator,
+    ) -> None:
+        self._model, self._rng = model, rng
+        self._epsilon = EpsilonGreedy(model, settings.epsilon, codec.actions, envs, rng)
+
+    def follow(self, position: Position) -> None:
+        self._epsilon.follow(position)
+
+    def act(self, observation: Observation, first: Array) -> Decision:
+        keys, hashes, q = self._model.look_up(observation)
+        greedy = best_action(q, self._rng.integers(2**62, size=len(q)))
+        action = self._epsilon.explore(greedy, observation.get(MASK))
+        taken = np.nan_to_num(q[np.arange(len(q)), action], posinf=0.0)
+        return Decision(action, {KEY: keys, HASH: hashes, TAKEN: taken, BEST: best_known(q)})
+
+
+def hashes_of(parts: list[Array]) -> Array:
+    """[B]: 64 bits for each observation."""
+    # Adding zero turns −0.0 into the 0.0 that it equals.
+    parts = [part + 0 if part.dtype.kind == "f" else part for part in parts]
+    rows = zip(*parts, strict=True)
+    digests = (hashlib.sha256(b"".join(map(np.ndarray.tobytes, row))).digest() for row in rows)
+    return np.frombuffer(b"".join(digest[:8] for digest in digests), "<i8")
+
+
+def best_action(q: Array, lots: Array) -> Array:
+    """Of each row's largest, the one on which its lot, any integer, falls."""
+    ties = (q == q.max(axis=1, keepdims=True)).cumsum(axis=1)
+    action: Array = (ties > (lots % ties[:, -1].clip(1))[:, None]).argmax(axis=1)
+    return action
+
+
+def best_known(q: Array) -> Array:
+    """The largest Q among the actions that have entries, or else 0."""
+    best = np.where(np.isfinite(q), q, -np.inf).max(axis=1)
+    return np.where(np.isfinite(best), best, np.float32(0))
+
+
+def visits_by_action(episodes: Episodes, returns: Array) -> Iterator[tuple[int, Visits]]:
+    """`returns` has one for each step."""
+    rows = episodes.stepped.nonzero()[0]
+    actions = episodes.action[rows]
+    for action in np.unique(actions).tolist():
+        own = rows[actions == action]
+        keys, hashes = episodes.columns[KEY][own], episodes.columns[HASH][own]
+        yield action, Visits(keys, hashes, returns[actions == action])

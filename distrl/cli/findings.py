@@ -1,0 +1,77 @@
+"""The findings in words."""
+
+from distrl import machine
+from distrl.experiments.formatting import counted, number
+from distrl.runtime.checking import Findings
+
+
+def in_words(findings: Findings) -> dict[str, str]:
+    return _env_lines(findings) | _plan_lines(findings) | _notes(findings)
+
+
+def _env_lines(findings: Findings) -> dict[str, str]:
+    env, random = findings["env"], findings["random_policy"]
+    native = ", through its own vector env" if env["native_vector"] else ""
+    mask = f", with a mask from its {env['action_mask']}" if env["action_mask"] else ""
+    inputs = "; ".join(f"{key}: {text}" for key, text in env["inputs"].items())
+    played = f"no episode has finished in {random['steps']:,} steps"
+    if random["episodes"]:
+        played = f"scores {number(random['score'])} over {counted(random['episodes'], 'episode')}"
+    return {
+        "env": f"{env['name']}, {env['steps_per_second']:,.0f} steps/s in one actor{native}",
+        "observations": env["observation_space"],
+        "read as": inputs.removeprefix("observation: "),
+        "actions": env["action_space"] + mask,
+        "random policy": played,
+    }
+
+
+def _plan_lines(findings: Findings) -> dict[str, str]:
+    config, roles, memory = findings["config"], findings["processes"], findings["memory"]
+    size, rate = machine.describe_bytes, findings["updates_per_step"]
+    acting = "" if roles["actors_device"] == "cpu" else f" (acting on {roles['actors_device']})"
+    processes = [
+        f"{counted(roles['actors'], 'actor')} of {counted(roles['envs_each'], 'env')}{acting}",
+        counted(roles["shards"], "shard"),
+        counted(roles["evaluators"], "evaluator"),
+        f"the learner on {roles['learner_device']}",
+    ]
+    updates = "as many as the learner can make"
+    if rate:
+        updates = f"{rate:.3g} per step, of {config['learner']['batch_size']} transitions"
+    needs = f"about {size(memory['replay_bytes'])} of the {size(memory['free_bytes'])} free"
+    if memory["replay_disk_bytes"]:
+        needs += f", and {size(memory['replay_disk_bytes'])} of disk"
+    memory_line = f"a full replay needs {needs}"
+    if not roles["shards"]:
+        updates = "one whenever episodes end"
+        if rate:
+            updates = f"one for each round of at least {1 / rate:,.0f} steps"
+        memory_line = "this agent has no replay, so the replay settings play no part"
+    if memory["cache_bytes"]:
+        memory_line += f"; the device cache needs {size(memory['cache_bytes'])}"
+    if memory["dictionary_bytes"]:
+        memory_line += f"; the dictionaries need up to {size(memory['dictionary_bytes'])}"
+    return {
+        "agent": config["agent"]["name"],
+        "network": findings["network"],
+        "processes": f"runtime {config['runtime']}: {', '.join(processes)}",
+        **findings["device"]["reasons"],
+        "updates": updates,
+        "memory": memory_line,
+        "checkpoints": f"at least {size(memory['checkpoint_bytes'])} of disk in the end",
+    }
+
+
+def _notes(findings: Findings) -> dict[str, str]:
+    config, env, notes = findings["config"], findings["env"], {}
+    if env["info_keys"]:
+        notes["metrics"] = f"from info: {', '.join(env['info_keys'])}"
+    if (metric := config["eval"]["metric"]) not in ("score", *env["info_keys"]):
+        notes["warning"] = f"eval.metric is {metric}, which no random episode gave"
+    if not env["has_time_limit"]:
+        notes["note"] = (
+            "the env declares no time limit, so evaluation cuts episodes at "
+            f"{config['env']['cutoff_steps']:,} steps. env.max_episode_steps sets one"
+        )
+    return notes

@@ -1,0 +1,25 @@
+"""The user's own code: importing it by name, and reporting what it raises."""
+
+from distrl.config.usercode.imports import (
+    JOB_FOLDER,
+    anchored,
+    import_place,
+    load_callable,
+    located,
+    relocate,
+    split_name,
+)
+from distrl.config.usercode.tracebacks import own_frames, running, user_error
+
+__all__ = [
+    "JOB_FOLDER",
+    "anchored",
+    "import_place",
+    "load_callable",
+    "located",
+    "own_frames",
+    "relocate",
+    "running",
+    "split_name",
+    "user_error",
+]

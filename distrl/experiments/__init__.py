@@ -1,0 +1,1 @@
+"""Following and comparing runs: the live display, sweeps and reports."""

@@ -1,0 +1,134 @@
+"""A summary in words, for the terminal, plain lines, notebooks and `distrl status` alike."""
+
+import os
+import shlex
+from pathlib import Path
+
+from distrl.machine import describe_bytes
+from distrl.storage.directory import LIVE, Summary
+from distrl.storage.filenames import CHECKPOINTS, LOG
+
+_BOTTLENECKS = {
+    "learner": "the learner, so more actors cannot help",
+    "actors": "the actors. More of them (actors.count, or `scale`) would help, given the cores",
+    "replay": "the replay. More shards (replay.shards) would help, given the cores",
+}
+_REASONS = {
+    "stop.steps": "its budget of steps",
+    "stop.episodes": "its budget of episodes",
+    "stop.seconds": "its budget of time",
+    "stop.score": "the score that it was set",
+    "callback": "the callback's stop",
+}
+
+
+def duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def facts(summary: Summary) -> dict[str, str]:
+    """Labelled lines about a run."""
+    progress = (
+        f"{summary['env_steps']:,} steps, {summary['updates']:,} updates, "
+        f"{summary['episodes']:,} episodes in {duration(summary['seconds'])}"
+    )
+    if summary["status"] == "running" and summary["seconds_left"] is not None:
+        progress += f"; at most {duration(summary['seconds_left'])} left"
+    lines = {"progress": progress, "speed": _speed(summary), "score": _score(summary)}
+    if summary["replay_capacity"]:
+        lines["replay"] = (
+            f"{summary['replay_size']:,} of {summary['replay_capacity']:,} "
+            f"({summary['replay_size'] / summary['replay_capacity']:.0%}), "
+            f"{describe_bytes(summary['replay_bytes'])}"
+        )
+    if summary["updates"]:
+        lines["bottleneck"] = bottleneck(summary)
+    if summary["status"] in LIVE:
+        waiting = summary["actors_wanted"] - summary["actors"]
+        lines["actors"] = f"{summary['actors']:,} at work"
+        lines["actors"] += f", {waiting:,} starting or waiting for room" if waiting > 0 else ""
+    if summary["restarts"]:
+        lines["restarts"] = f"{summary['restarts']:,}; {LOG} has the causes"
+    return lines
+
+
+def bottleneck(summary: Summary) -> str:
+    words = _BOTTLENECKS.get(summary["bottleneck"], "none: each side runs free")
+    if summary["bottleneck"] == "learner" and summary["replay_capacity"]:
+        words += ". A lower replay.samples_per_insert would"
+    return words
+
+
+def one_line(summary: Summary) -> str:
+    parts = [duration(summary["seconds"]), f"{summary['env_steps']:,} steps"]
+    if summary["progress"] is not None:
+        parts[-1] += f" ({summary['progress']:.0%})"
+    if summary["seconds_left"] is not None:
+        parts.append(f"at most {duration(summary['seconds_left'])} left")
+    parts += [_speed(summary), f"score {_score(summary)}"]
+    if summary["replay_capacity"]:
+        parts.append(f"replay {summary['replay_size'] / summary['replay_capacity']:.0%}")
+    if summary["bottleneck"]:
+        parts.append(f"bottleneck: the {summary['bottleneck']}")
+    return " | ".join(parts)
+
+
+def state(summary: Summary) -> str:
+    status, reason = summary["status"], summary["stop_reason"]
+    if status in LIVE:
+        return "ending" if reason else str(status)
+    if status == "finished":
+        return f"finished at {_REASONS.get(reason, reason)}"
+    return f"interrupted by {reason}" if status == "interrupted" else "failed"
+
+
+def closing_lines(path: Path, summary: Summary) -> list[str]:
+    """How the run ended, where it is, and what to type next."""
+    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    best = "" if summary["best_score"] is None else f" Best score: {number(summary['best_score'])}."
+    was = "was " if summary["status"] == "interrupted" else ""
+    lines = [
+        f"The run {was}{state(summary)}, after {summary['env_steps']:,} steps "
+        f"in {duration(summary['seconds'])}.{best}",
+        f"It is in {shown}",
+    ]
+    quoted = shlex.quote(str(shown))
+    if summary["status"] == "failed":
+        lines.append(f"Its log: {shown / LOG}")
+    elif any(path.glob("*.safetensors")):
+        lines.append(f"Score it:  {command()} eval {quoted}")
+    if summary["status"] != "finished" and any(path.glob(f"{CHECKPOINTS}/*/*.json")):
+        lines.append(f"Resume it: {command()} resume {quoted}")
+    return lines
+
+
+def command() -> str:
+    """What the user typed to run distrl. `scripts/run` says so, as it is not on their PATH."""
+    return os.environ.get("DISTRL_COMMAND", "distrl")
+
+
+def _speed(summary: Summary) -> str:
+    if not summary["updates"]:
+        return "warming up" if summary["status"] in LIVE else "no update was made"
+    steps, updates = summary["steps_per_second"], summary["updates_per_second"]
+    return f"{number(steps)} steps/s, {number(updates)} updates/s"
+
+
+def _score(summary: Summary) -> str:
+    waiting = "" if summary["episodes"] else "no episode has finished"
+    if summary["score"] is None:
+        metric = summary["score_metric"].partition("/")[2]
+        waiting = waiting or ("" if metric == "score" else f"it needs info['{metric}']")
+        return f"none yet ({waiting})" if waiting else "none yet"
+    score = f"{number(summary['score'])} (best {number(summary['best_score'])})"
+    return f"{score}; in training {waiting}" if waiting else score

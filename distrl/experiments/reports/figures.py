@@ -1,0 +1,106 @@
+"""A report's figures, as PNG. A group has the same colour in all of them."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, PercentFormatter
+
+from distrl.experiments.reports import curves
+from distrl.experiments.reports.groups import Group
+from distrl.experiments.reports.statistics import interquartile_mean, interval
+from distrl.experiments.reports.tables import printable
+
+WIDTH, PANEL_HEIGHT, LEGEND_LINE = 5.6, 3.3, 0.22
+"""Inches."""
+LETTERS_IN_LINE = 56
+_COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #222222 #8c564b".split()  # noqa: SIM905
+_DASHES = ("-", "--", ":", "-.")
+_STYLE = {
+    "text.parse_math": False,  # A user's `$` is no formula.
+    "text.usetex": False,
+    "font.size": 11,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.alpha": 0.25,
+}
+
+
+def scores(groups: list[Group], axis: str) -> bytes:
+    """A panel for each env, since their scores cannot be compared."""
+    envs = list(dict.fromkeys(group.env for group in groups))
+
+    def draw(panels: list[Axes]) -> None:
+        for number, group in enumerate(groups):
+            _draw_group(panels[envs.index(group.env)], group, axis, number)
+        for env, axes in zip(envs, panels, strict=True):
+            own = (run for group in groups if group.env == env for run in group.runs)
+            metrics = ", ".join(dict.fromkeys(run.summary["score_metric"] for run in own))
+            axes.set_title(_wrapped(env), fontsize="medium")
+            axes.set(xlabel="steps" if axis == "env_steps" else axis, ylabel=_wrapped(metrics))
+            axes.set_xlim(left=0)
+            axes.xaxis.set_major_formatter(EngFormatter(sep="") if axis == "env_steps" else "{x:g}")
+            if not axes.lines:
+                axes.text(0.5, 0.5, "no score yet", ha="center", transform=axes.transAxes)
+
+    return _png(groups, len(envs), draw)
+
+
+def roles(groups: list[Group]) -> bytes:
+    def draw(panels: list[Axes]) -> None:
+        axes, places, width = panels[0], np.arange(len(curves.ROLES)), 0.8 / len(groups)
+        for number, group in enumerate(groups):
+            shares = np.mean(list(map(curves.busy_shares, group.runs)), axis=0)
+            left = places - 0.4 + number * width
+            axes.bar(left, shares, 0.92 * width, align="edge", color=_pen(number)[0])
+        axes.set_xticks(places, curves.ROLES)
+        axes.set(ylabel="time spent working", ylim=(0, max(1, axes.get_ylim()[1])))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(False, axis="x")
+
+    return _png(groups, 1, draw)
+
+
+def _draw_group(axes: Axes, group: Group, axis: str, number: int) -> None:
+    colour, dashes = _pen(number)
+    lines = [line for run in group.runs if len((line := curves.score_line(run, axis)).x)]
+    for line in lines:
+        marker = "." if len(line.x) == 1 else ""
+        axes.plot(line.x, line.y, color=colour, linewidth=0.8, alpha=0.35, marker=marker)
+    if lines and len((aligned := curves.aligned(lines))[0]):
+        grid, seeds = aligned
+        middle, marker = interquartile_mean(seeds), "o" if len(grid) == 1 else ""
+        axes.plot(grid, middle, color=colour, linestyle=dashes, linewidth=2.2, marker=marker)
+        if bounds := interval(seeds):
+            axes.fill_between(grid, *bounds, color=colour, alpha=0.15, linewidth=0)
+
+
+def _png(groups: list[Group], panels: int, draw: Callable[[list[Axes]], None]) -> bytes:
+    labels, image = [_wrapped(group.label) for group in groups], io.BytesIO()
+    height = panels * PANEL_HEIGHT + LEGEND_LINE * sum(1.2 + one.count("\n") for one in labels)
+    # A letter that the font lacks is drawn as a box, and the page's table has it right.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
+        figure = Figure((WIDTH, height), layout="constrained")
+        draw(list(figure.subplots(panels, squeeze=False)[:, 0]))
+        pens = map(_pen, range(len(groups)))
+        handles = [Line2D([], [], color=one, linestyle=dash, linewidth=2.2) for one, dash in pens]
+        figure.legend(handles, labels, loc="outside lower left", frameon=False, fontsize="small")
+        figure.savefig(image, format="png", dpi=170)
+    return image.getvalue()
+
+
+def _pen(number: int) -> tuple[str, Any]:
+    return _COLOURS[number % len(_COLOURS)], _DASHES[number // len(_COLOURS) % len(_DASHES)]
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(printable(text), LETTERS_IN_LINE, max_lines=4, placeholder="…")

@@ -1,0 +1,131 @@
+"""Finding runs, and grouping them by the settings in which they differ."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distrl.config import yamltext
+from distrl.errors import InputError
+from distrl.storage import directory, filenames
+from distrl.storage.directory import Summary
+
+Settings = dict[str, Any]
+"""By dotted key."""
+_NO_MATTER = ("seed", "max_restarts", "checkpoint.", "cluster.", "learner.gpu_fraction")
+"""Runs that differ only in these are seeds of one group."""
+
+
+@dataclass(frozen=True)
+class Result:
+    path: Path
+    settings: Settings
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    settings: Settings
+    """Those in which it differs from another group."""
+    runs: list[Result]
+
+    @property
+    def env(self) -> str:
+        return _short("env.id", self.runs[0].settings.get("env.id") or "an env given in Python")
+
+
+def find_runs(places: Iterable[str | os.PathLike[str]]) -> list[Result]:
+    """Each place is a run, or a folder with runs somewhere in it. A run counts once."""
+    found: dict[Path, Path] = {}
+    for place in (Path(one).expanduser() for one in places):
+        if not (runs := list(_runs_in(place))):
+            raise InputError(f"{place} holds no run. Give runs, or the folder of a sweep.")
+        found |= {run.resolve(): run for run in runs}
+    return [read_result(path) for path in found.values()]
+
+
+def read_result(path: Path) -> Result:
+    summary, settings = directory.read_summary(path), yamltext.read_file(path / filenames.CONFIG)
+    if not isinstance(settings.value, dict):
+        raise InputError(f"{path / filenames.CONFIG} holds no settings. Restore it.")
+    return Result(path, dotted(settings.value), summary)
+
+
+def grouped(runs: list[Result]) -> list[Group]:
+    """A setting that only some runs have is no difference: it is another agent's, or newer."""
+    differing = [
+        key
+        for key in dict.fromkeys(key for run in runs for key in run.settings)
+        if not key.startswith(_NO_MATTER)
+        and len({as_text(run.settings[key]) for run in runs if key in run.settings}) > 1
+    ]
+    members: dict[str, list[Result]] = {}
+    for run in runs:
+        members.setdefault(json.dumps(list(map(run.settings.get, differing))), []).append(run)
+    settings = [
+        {key: some[0].settings[key] for key in differing if key in some[0].settings}
+        for some in members.values()
+    ]
+    return [
+        Group(label, own, sorted(some, key=lambda run: run.settings.get("seed", 0)))
+        for label, own, some in zip(_labels(settings), settings, members.values(), strict=True)
+    ]
+
+
+def dotted(tree: dict[str, Any]) -> Settings:
+    """Sections are opened; a setting's own mapping stays whole."""
+    settings: Settings = {}
+    for name, value in tree.items():
+        is_section = isinstance(value, dict)
+        settings |= (
+            {f"{name}.{key}": one for key, one in value.items()} if is_section else {name: value}
+        )
+    return settings
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _runs_in(place: Path) -> Iterator[Path]:
+    if (place / filenames.SUMMARY).is_file() and (place / filenames.CONFIG).is_file():
+        yield place
+    elif place.is_dir() and os.access(place, os.R_OK):
+        for inner in sorted(place.iterdir()):
+            if not inner.name.startswith(".") and (
+                not inner.is_symlink() or directory.holds_run(inner)
+            ):
+                yield from _runs_in(inner)
+
+
+def _labels(groups: list[Settings]) -> list[str]:
+    """Two presets may differ in twenty settings, so labels name only enough to tell them apart."""
+    keys = list(dict.fromkeys(key for group in groups for key in group))
+    named: list[str] = []
+
+    def count(some: list[str]) -> int:
+        return len({json.dumps(list(map(group.get, some))) for group in groups})
+
+    for key in sorted(keys, key=lambda key: key not in ("env.id", "agent.name")):
+        if len(keys) <= 3 or count([*named, key]) > count(named):
+            named.append(key)
+
+    def labelled(show: Any) -> list[str]:
+        return [
+            ", ".join(f"{key}={show(key, group[key])}" for key in named if key in group)
+            for group in groups
+        ]
+
+    labels = labelled(_short)
+    if len(set(labels)) < len(labels):
+        labels = labelled(lambda _, value: as_text(value))
+    return [label or "all runs" for label in labels]
+
+
+def _short(key: str, value: Any) -> str:
+    """A file without its folder."""
+    text = as_text(value)
+    return Path(text).name if text.startswith("/") else text

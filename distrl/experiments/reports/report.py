@@ -1,0 +1,125 @@
+"""`distrl report`: one page that needs no other file, with its figures and its table beside it."""
+
+import base64
+import html
+from collections.abc import Sequence
+from pathlib import Path
+
+from distrl.experiments.formatting import duration, number
+from distrl.experiments.reports import figures, tables
+from distrl.experiments.reports.groups import Group, as_text, find_runs, grouped
+from distrl.experiments.reports.statistics import FEWEST_FOR_INTERVAL
+from distrl.storage import files
+
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; background: #fff;
+  max-width: 72rem; margin: 0 auto; padding: 1rem; }
+h1 { font-size: 1.6rem; overflow-wrap: anywhere; } h2 { font-size: 1.2rem; margin-top: 2rem; }
+p { color: #4a525c; max-width: 48rem; } summary { cursor: pointer; margin-top: 1rem; }
+.figures { display: grid; gap: 1rem; align-items: start;
+  grid-template-columns: repeat(auto-fill, minmax(min(100%, 26rem), 1fr)); }
+img { width: 100%; } .wide { overflow-x: auto; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #dde1e6; text-align: left;
+  vertical-align: top; }
+td:first-child, td.long { min-width: 9rem; overflow-wrap: anywhere; }
+td:not(:first-child):not(.long) { white-space: nowrap; }
+"""
+
+
+def write_report(places: list[str], page: Path) -> list[Path]:
+    """Returns the files that it wrote."""
+    files.require_suffix(page, (".html", ".htm"), "a report")
+    groups = grouped(find_runs(places))
+    images = {
+        "steps": figures.scores(groups, "env_steps"),
+        "time": figures.scores(groups, "seconds"),
+        "roles": figures.roles(groups),
+    }
+    contents = {page: _page(page.stem, groups, images).encode(errors="replace")}
+    contents[page.with_suffix(".csv")] = tables.as_csv(groups).encode(errors="replace")
+    contents |= {page.with_name(f"{page.stem}-{name}.png"): png for name, png in images.items()}
+    for file, data in contents.items():
+        with files.replacing(file) as partial:
+            partial.write_bytes(data)
+    return list(contents)
+
+
+def _page(title: str, groups: list[Group], images: dict[str, bytes]) -> str:
+    differing, common = _settings(groups)
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>{html.escape(title)}</title><style>{_STYLE}</style></head><body>
+<h1>{html.escape(title)}</h1>
+<h2>Scores</h2>
+<p>A run's final score is its last, and its best is the highest, which flatters it. Each figure is
+the interquartile mean over the group's seeds. From {FEWEST_FOR_INTERVAL} seeds up, brackets and
+bands give its 95% bootstrap interval.</p>
+{_table(tables.score_rows(groups))}
+<p>Thin lines are seeds, and thick ones their interquartile mean, as far as every seed goes. A run
+that stopped at <code>stop.score</code> keeps its last score.</p>
+<div class="figures">{_image(images["steps"], "Score against steps")}
+{_image(images["time"], "Score against seconds of training")}</div>
+<h2>Where the time went</h2>
+<p>The share of its time in which each role worked, as a mean over seeds. For the rest it waited for
+another. The replay's is the time in which the learner's batches were fetched.</p>
+<div class="figures">{_image(images["roles"], "Time that each role spent working")}</div>
+<h2>Runs</h2>
+{_table(_run_rows(groups))}
+<h2>Settings</h2>
+{_table(differing) if len(differing) > 1 else ""}
+<details><summary>The settings that all groups share</summary>{_table(common)}</details>
+</body></html>
+"""
+
+
+def _run_rows(groups: list[Group]) -> list[list[str]]:
+    rows = [["run", "seed", "status", "steps", "time", "steps/s", "updates/s", "bottleneck"]]
+    for run in (run for group in groups for run in group.runs):
+        summary = run.summary
+        rates = (summary["steps_per_second"], summary["updates_per_second"])
+        rows.append(
+            [
+                str(run.path),
+                as_text(run.settings.get("seed")),
+                summary["status"],
+                f"{summary['env_steps']:,}",
+                duration(summary["seconds"]),
+                *map(number, rates),
+                summary["bottleneck"] or tables.NOTHING,
+            ]
+        )
+    return rows
+
+
+def _settings(groups: list[Group]) -> tuple[list[list[str]], list[list[str]]]:
+    """The tables of those that differ, and of the others."""
+    differing, common = [["setting", *(group.label for group in groups)]], [["setting", "value"]]
+    runs = [run for group in groups for run in group.runs]
+    for key in dict.fromkeys(key for run in runs for key in run.settings):
+        if any(key in group.settings for group in groups):
+            values = (group.settings.get(key, tables.NOTHING) for group in groups)
+            differing.append([key, *map(as_text, values)])
+        else:
+            held = (as_text(run.settings[key]) for run in runs if key in run.settings)
+            common.append([key, "; ".join(dict.fromkeys(held))])
+    return differing, common
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    def cell(tag: str, text: str) -> str:
+        kind = ' class="long"' if len(text) > 28 else ""
+        return f"<{tag}{kind}>{html.escape(tables.printable(text))}</{tag}>"
+
+    lines = (
+        f"<tr>{''.join(cell('td' if index else 'th', str(text)) for text in row)}</tr>\n"
+        for index, row in enumerate(rows)
+    )
+    return f'<div class="wide"><table>\n{"".join(lines)}</table></div>'
+
+
+def _image(png: bytes, description: str) -> str:
+    return f'<img alt="{description}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'

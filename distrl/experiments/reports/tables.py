@@ -1,0 +1,93 @@
+"""The table of final scores: as text, and as CSV."""
+
+import csv
+import io
+from typing import Any
+
+import numpy as np
+
+from distrl.experiments.formatting import duration, number
+from distrl.experiments.reports.groups import Group, as_text
+from distrl.experiments.reports.statistics import interquartile_mean, interval
+
+NOTHING = "–"
+_OF_RUN = ("status", "score_metric", "env_steps", "updates", "seconds", "steps_per_second")
+
+
+def across_seeds(group: Group, key: str) -> tuple[float | None, float | None, float | None]:
+    """The interquartile mean of a summary's value, and its interval, over runs that have one."""
+    values = np.array([value for run in group.runs if (value := run.summary[key]) is not None])
+    if not len(values):
+        return None, None, None
+    bounds = interval(values)
+    low, high = map(float, bounds) if bounds else (None, None)
+    return float(interquartile_mean(values)), low, high
+
+
+def score_rows(groups: list[Group]) -> list[list[str]]:
+    """A heading, and a row for each group."""
+    rows = [["group", "final score", "final, by seed", "best score", "steps", "time", "steps/s"]]
+    for group in groups:
+        final, low, high = across_seeds(group, "score")
+        by_seed = [
+            _shown(run.summary["score"])
+            + ("" if (status := run.summary["status"]) == "finished" else f" ({status})")
+            for run in group.runs
+        ]
+        rows.append(
+            [
+                group.label,
+                _shown(final) + ("" if low is None else f" ({_shown(low)} to {_shown(high)})"),
+                "; ".join(by_seed),
+                _shown(across_seeds(group, "best_score")[0]),
+                _shown(across_seeds(group, "env_steps")[0]),
+                duration(across_seeds(group, "seconds")[0] or 0),
+                _shown(across_seeds(group, "steps_per_second")[0]),
+            ]
+        )
+    return rows
+
+
+def as_plain_text(rows: list[list[str]]) -> str:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def as_csv(groups: list[Group]) -> str:
+    """A row for each run, with its group's figures beside its own."""
+    keys = list(dict.fromkeys(key for group in groups for key in group.settings))
+    text = io.StringIO()
+    writer = csv.writer(text)
+    heading = ["group", "run", "seed", "final_score", "best_score", *_OF_RUN]
+    heading += ["group_final_iqm", "group_final_low", "group_final_high", *keys]
+    writer.writerow(map(_inert, heading))
+    for group in groups:
+        final = across_seeds(group, "score")
+        for run in group.runs:
+            row = [group.label, str(run.path), run.settings.get("seed")]
+            row += [run.summary[key] for key in ("score", "best_score", *_OF_RUN)]
+            row += [*final, *(as_cell(group.settings, key) for key in keys)]
+            writer.writerow(map(_inert, row))
+    return text.getvalue()
+
+
+def as_cell(settings: dict[str, Any], key: str) -> Any:
+    value = settings.get(key, "")
+    return value if type(value) in (int, float) else as_text(value)
+
+
+def printable(text: str) -> str:
+    """No line break, and nothing that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    return f"'{printable(value)}" if value.lstrip().startswith(tuple("=+-@")) else printable(value)
+
+
+def _shown(value: float | None) -> str:
+    return NOTHING if value is None else number(value)

@@ -1,0 +1,120 @@
+"""From a sweep's words to its runs, each with its folder and its command."""
+
+import dataclasses
+import itertools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from distrl import agents
+from distrl.config.reader import read_config
+from distrl.config.settings import Config
+from distrl.errors import InputError
+from distrl.experiments.reports.groups import as_text, dotted
+from distrl.storage import directory, filenames, files
+
+MOST_RUNS = 10_000
+LONGEST_NAME = 100
+_MAY_CHANGE = (
+    *("stop.", "checkpoint.", "cluster.", "max_restarts", "runtime", "actors.count"),
+    *("actors.envs_each", "learner.device", "learner.threads", "learner.gpu_fraction"),
+    *("actors.device", "learner.cuda_graph"),
+)
+"""When a sweep is run again. Any other change would mix two experiments in one run."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    source: str
+    overrides: list[str]
+    config: Config
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Job:
+    variant: Variant
+    seed: int
+    changes: tuple[str, ...] = ()
+    """Since its run was started. A resume does not read the config's file again."""
+
+    @property
+    def run_dir(self) -> Path:
+        return self.variant.folder / f"seed-{self.seed}"
+
+    @property
+    def name(self) -> str:
+        return f"{self.variant.folder.name}/{self.run_dir.name}"
+
+    @property
+    def arguments(self) -> list[str]:
+        own = [word for word in self.variant.overrides if _key(word) != "seed"]
+        place = [f"seed={self.seed}", f"run_dir={self.run_dir}"]
+        return ["train", self.variant.source, *own, *self.changes, *place, "--resume"]
+
+
+def jobs_of(words: list[str], seeds: int, out: Path) -> list[Job]:
+    """Every variant's first seed comes first, so a sweep that is cut short still compares them."""
+    sources = [word for word in words if "=" not in word or Path(word).is_file()]
+    axes = [split_values(word) for word in words if word not in sources]
+    if not sources:
+        raise InputError("a sweep needs a config. Give a preset's name or a YAML file.")
+    keys, count = [_key(axis[0]) for axis in axes], len(sources) * seeds
+    for key, axis in zip(keys, axes, strict=True):
+        count *= len(axis)
+        if key == "run_dir" or (key == "seed" and len(axis) > 1):
+            raise InputError(f"a sweep sets each run's {key}. Use --out and --seeds.")
+        if keys.count(key) > 1:
+            raise InputError(f"{key} is given twice. Give its values together: {key}=A,B.")
+    if count > MOST_RUNS:
+        raise InputError(f"this sweep has {count:,} runs. Keep it to {MOST_RUNS:,}.")
+    variants, stems = list[Variant](), [Path(source).stem for source in sources]
+    for source, stem in zip(sources, stems, strict=True):
+        for overrides in itertools.product(*axes):
+            varied = [word for word, axis in zip(overrides, axes, strict=True) if len(axis) > 1]
+            folder = out / _name([stem if stems.count(stem) == 1 else source, *varied])
+            config = read_config(source, overrides, agents.SETTINGS)
+            if any(config == other.config for other in variants):
+                raise InputError(f"{' '.join([source, *varied])} repeats another variant. Drop it.")
+            variants.append(Variant(source, list(overrides), config, folder))
+    jobs = [Job(one, one.config.seed + index) for index in range(seeds) for one in variants]
+    return [dataclasses.replace(job, changes=_changes(job)) for job in jobs]
+
+
+def split_values(word: str) -> list[str]:
+    """`KEY=A,B` as `KEY=A` and `KEY=B`. Commas inside brackets or quotes do not split."""
+    key, _, text = word.partition("=")
+    values, depth = [""], 0
+    for piece in re.findall(r"""(?<![^\s,:\[{])(?:"[^"]*"|'[^']*')|.""", text, re.DOTALL):
+        depth += (piece in ("[", "{", "(")) - (piece in ("]", "}", ")"))
+        if piece == "," and depth == 0:
+            values.append("")
+        else:
+            values[-1] += piece
+    return [f"{key}={value.strip()}" for value in values]
+
+
+def _key(word: str) -> str:
+    return word.partition("=")[0].strip()
+
+
+def _name(words: list[str]) -> str:
+    """One that had to be altered ends in a hash, so that no two are the same."""
+    wanted = "+".join(words)
+    name = re.sub(r"[^\w.=+-]+", "_", wanted).lstrip(".-")[:LONGEST_NAME]
+    return name if name == wanted else f"{name}-{files.checksum(ascii(wanted).encode())[:6]}"
+
+
+def _changes(job: Job) -> tuple[str, ...]:
+    if not directory.holds_run(job.run_dir):
+        return ()
+    saved = dotted(read_config(job.run_dir / filenames.CONFIG, (), agents.SETTINGS).saved())
+    wanted = dotted(job.variant.config.saved() | {"seed": job.seed})
+    changed = {key: as_text(value) for key, value in wanted.items() if saved.get(key) != value}
+    for key, value in changed.items():
+        if not key.startswith(_MAY_CHANGE):
+            raise InputError(
+                f"{job.run_dir} holds a run with {key}={as_text(saved.get(key))}, and this sweep "
+                f"has {value}. Give another --out."
+            )
+    return tuple(f"{key}={value}" for key, value in changed.items())

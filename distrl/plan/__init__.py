@@ -1,6 +1,0 @@
-"""From settings to a plan: every `auto` decided, every check made, and each role's own spec."""
-
-from distrl.plan.layout import fitted, make_plan, plan_for, scaled
-from distrl.plan.specs import Hardware, Plan
-
-__all__ = ["Hardware", "Plan", "fitted", "make_plan", "plan_for", "scaled"]

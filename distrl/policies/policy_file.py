@@ -1,0 +1,100 @@
+"""A policy's file: writing it, finding it and reading it. None of this imports what it names."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.numpy
+
+from distrl.agents.contract import Agent, Model
+from distrl.arrays import Array
+from distrl.config import entries
+from distrl.config.settings import EnvSettings
+from distrl.errors import InputError
+from distrl.storage import files
+from distrl.storage.filenames import BEST, LAST
+
+FORMAT_VERSION = 1
+
+Place = str | os.PathLike[str]
+"""A run directory, a policy file or a URL."""
+
+
+class Stored(NamedTuple):
+    name: str
+    """For errors."""
+    header: dict[str, Any]
+    arrays: dict[str, Array]
+    is_in_run: bool
+
+
+def save_policy(
+    file: Path, agent: Agent, model: Model, env: EnvSettings, score: float | None = None
+) -> None:
+    header = {
+        "format_version": FORMAT_VERSION,
+        "agent": agent.blueprint.settings.model_dump(mode="json"),
+        "network": agent.blueprint.network.model_dump(mode="json"),
+        "env": env.model_dump(mode="json"),
+        "codec": agent.blueprint.codec.to_json(),
+        "score": score,
+    }
+    with files.replacing(file) as partial:
+        safetensors.numpy.save_file(model.state_dict(), partial, {"distrl": json.dumps(header)})
+
+
+def read_policy(place: Place, last: bool = False, arrays: bool = True) -> Stored:
+    """Of a run, the best policy; its last, with `last` or if it has no best."""
+    is_url, path = entries.is_url(place), Path(place).expanduser()
+    if not is_url and not path.exists():
+        raise InputError(f"{path} does not exist. Give a run directory or a .safetensors file.")
+    if not is_url and path.is_dir():
+        for file in (path / LAST,) if last else (path / BEST, path / LAST):
+            if file.exists():
+                return _read(file, str(file), arrays)._replace(is_in_run=True)
+        raise InputError(f"{path} holds no policy. Give the directory of a run that has trained.")
+    if last:
+        raise InputError("a single policy has no last. Give its run directory.")
+    if not is_url:
+        return _read(path, str(path), arrays)
+    from distrl.policies import downloads
+
+    name = downloads.shown(str(place))
+    return _read(downloads.fetch(str(place), lambda new: _read(new, name, False)), name, arrays)
+
+
+def best_score(run_dir: Path) -> float | None:
+    """That of the run's best policy, if an evaluation chose it."""
+    try:
+        score: float | None = read_policy(run_dir / BEST, arrays=False).header.get("score")
+    except InputError:
+        return None
+    return score
+
+
+def _read(file: Path, name: str, arrays: bool) -> Stored:
+    try:
+        with safetensors.safe_open(file, "numpy") as opened:
+            header = json.loads(opened.metadata()["distrl"])
+            version = int(header["format_version"])
+            tensors = {key: opened.get_tensor(key) for key in (opened.keys() if arrays else ())}
+    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError):
+        raise InputError(f"{name} {_what_it_is(file)}") from None
+    if version > FORMAT_VERSION:
+        raise InputError(f"{name} has format {version}, from a newer distrl. Upgrade distrl.")
+    return Stored(name, header, tensors, is_in_run=False)
+
+
+def _what_it_is(file: Path) -> str:
+    try:
+        with file.open("rb") as opened:
+            start = opened.read(512).lower()
+    except OSError as error:
+        return f"cannot be read: {error.strerror}."
+    if b"<html" in start or b"<!doctype html" in start:
+        return "is a web page, not a policy. Give the link that downloads the file itself."
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not a policy. Fetch the file that it stands for."
+    return f"is not a distrl policy, or is damaged. Give a run's {BEST} or {LAST}."

@@ -1,0 +1,106 @@
+"""Trying a config without Ray. The findings are what `--json` prints."""
+
+import contextlib
+import statistics
+from typing import Any
+
+from distrl import machine, seeds
+from distrl.config.entries import Overrides, Source
+from distrl.envs.codec import Part
+from distrl.envs.probe import Trial, play_randomly
+from distrl.envs.watchdog import interrupting
+from distrl.networks.devices import acting_device, torch_state
+from distrl.roles.placement import Placement
+from distrl.runtime.driver.starts import first_checkpoint
+from distrl.runtime.plan import Plan, make_plan
+
+TRIAL_EPISODES = 64
+TRIAL_SECONDS = 3.0
+
+Findings = dict[str, Any]
+
+
+def check(source: Source, overrides: Overrides) -> Findings:
+    plan = make_plan(source, overrides)
+    config, pace, codec = plan.config, plan.coordinator, plan.env.recipe.codec
+    first_checkpoint(plan)
+    device, (trial, native) = _device(plan), _try(plan)
+    scores = [episode.score for episode in trial.episodes]
+    rounds = plan.agent.diet.rounds
+    ratio = config.replay.samples_per_insert if plan.agent.diet.replay else None
+    return {
+        "config": config.model_dump(mode="json"),
+        "env": {
+            "name": plan.env.recipe.source.name,
+            "observation_space": plan.env.observation_space,
+            "action_space": plan.env.action_space,
+            "inputs": {part.key: _input(part, codec.stack) for part in codec.parts},
+            "action_mask": codec.mask_source,
+            "has_time_limit": plan.env.has_limit,
+            "native_vector": native,
+            "steps_per_second": trial.steps / trial.seconds,
+            "info_keys": sorted({key for episode in trial.episodes for key in episode.info}),
+        },
+        "random_policy": {
+            "episodes": len(scores),
+            "steps": trial.steps,
+            "score": statistics.fmean(scores) if scores else None,
+        },
+        "network": plan.footprint.description,
+        "processes": {
+            "actors": pace.actors,
+            "envs_each": pace.envs_each,
+            "shards": pace.shards,
+            "evaluators": int(plan.has_evaluator_process),
+            "learner_device": device["name"],
+            "learner_threads": plan.learner.threads,
+            "actors_device": plan.actor.device,
+        },
+        "device": device,
+        "updates_per_step": 1 / rounds.steps
+        if rounds
+        else ratio and ratio / config.learner.batch_size,
+        "memory": {
+            "replay_bytes": plan.replay_memory,
+            "replay_disk_bytes": plan.replay_disk,
+            "cache_bytes": plan.cache_memory,
+            "dictionary_bytes": plan.dictionary_memory,
+            "checkpoint_bytes": plan.checkpoint_bytes,
+            "free_bytes": machine.free_memory(),
+        },
+    }
+
+
+def _device(plan: Plan) -> dict[str, Any]:
+    """What the learner would choose. On a cluster, only its own node can tell."""
+    if plan.hardware.is_cluster:
+        return {"name": plan.config.learner.device, "reasons": {"device": "chosen on the cluster"}}
+    placement = Placement(plan.learner)
+    chosen = {"name": str(placement.device), "cache": placement.cache, "graph": placement.graph}
+    return chosen | {"reasons": placement.reasons}
+
+
+def _try(plan: Plan) -> tuple[Trial, bool]:
+    """Makes one actor's envs, plays in them, and passes what they show through the network."""
+    rng = seeds.stream(plan.config.seed, seeds.Role.PLAYER)
+    device = "cpu" if plan.hardware.is_cluster else plan.actor.device
+    with (
+        interrupting(plan.config.step_timeout) as stopwatch,
+        contextlib.closing(plan.env.recipe.open(plan.actor.envs, rng, stopwatch=stopwatch)) as envs,
+    ):
+        trial = play_randomly(envs, rng, TRIAL_EPISODES, TRIAL_SECONDS)
+        with torch_state(threads=1, seed=plan.config.seed):
+            plan.agent.model(acting_device(device)).greedy(envs.observation)
+        return trial, envs.is_native
+
+
+def _input(part: Part, stack: int) -> str:
+    if part.kind == "image":
+        channels, height, width = part.shape
+        layout = "" if part.channels == "none" else f", channels {part.channels}"
+        text = f"an image of {height}×{width}, {channels} channel{'s' * (channels > 1)}{layout}"
+    elif part.kind == "category":
+        text = f"one-hot, {sum(part.sizes)} wide"
+    else:
+        text = f"a vector of {part.shape[0]}"
+    return text if stack == 1 else f"{text}, the last {stack} stacked"

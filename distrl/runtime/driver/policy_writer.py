@@ -1,0 +1,49 @@
+"""Writing a run's best, last and numbered policies."""
+
+import time
+from pathlib import Path
+
+from distrl.agents import blank_model
+from distrl.policies.policy_file import best_score, save_policy
+from distrl.roles.messages import Bulletin
+from distrl.roles.weights import Follower, Store, Weights
+from distrl.runtime.plan import Plan
+from distrl.storage.filenames import BEST, LAST, SNAPSHOTS
+
+SECONDS_BETWEEN_LAST_POLICIES = 10.0
+
+
+class PolicyWriter:
+    """It serves one learner's weights. What it fails to write, it tries again the next time."""
+
+    def __init__(self, plan: Plan, run_dir: Path) -> None:
+        self._plan, self._run_dir, self._model = plan, run_dir, blank_model(plan.agent)
+        self._follower: Follower | None = None
+        self._owed: dict[str, tuple[Weights, float | None]] = {}
+        self._earlier_best = best_score(run_dir)
+        """From before a resume or a setback. Only a better policy replaces that one."""
+        self._last_is_due = time.monotonic() + SECONDS_BETWEEN_LAST_POLICIES
+
+    def write(self, bulletin: Bulletin, store: Store, final: bool) -> None:
+        started = time.monotonic()
+        earlier = self._earlier_best
+        if bulletin.best and (earlier is None or earlier <= (bulletin.best_score or 0)):
+            self._owed[BEST] = bulletin.best, bulletin.best_score
+        for steps, weights in bulletin.numbered.items():
+            self._owed[f"{SNAPSHOTS}/{steps:012}.safetensors"] = weights, None
+        last = bulletin.latest if final or started >= self._last_is_due else None
+        if last is not None:
+            self._owed[LAST] = last, None
+            # Training scores mix many weights with exploration, so they cannot pick a policy.
+            if self._plan.evaluator is None and earlier is None:
+                self._owed[BEST] = last, None
+        self._follower = self._follower or Follower(self._model.receive, store)
+        for name, (weights, score) in list(self._owed.items()):
+            self._follower.follow(weights)
+            plan = self._plan
+            save_policy(self._run_dir / name, plan.agent, self._model, plan.config.env, score)
+            del self._owed[name]
+        if last is not None:
+            # A policy with large dictionaries is saved more seldom.
+            pause = max(SECONDS_BETWEEN_LAST_POLICIES, 50 * (time.monotonic() - started))
+            self._last_is_due = started + pause

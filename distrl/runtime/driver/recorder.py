@@ -1,0 +1,189 @@
+"""The driver's own work: writing the run directory as the run goes."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from distrl.arrays import State
+from distrl.config import yamltext
+from distrl.errors import InputError, RunError
+from distrl.roles.coordinator import Coordinator
+from distrl.roles.messages import Bulletin
+from distrl.roles.weights import Store
+from distrl.runtime.driver.policy_writer import PolicyWriter
+from distrl.runtime.driver.summarizer import Summarizer
+from distrl.runtime.plan import Plan
+from distrl.storage import directory, filenames, files
+from distrl.storage.checkpoints.manager import Checkpoint
+from distrl.storage.directory import Curve, Summary
+from distrl.storage.log import Log
+from distrl.storage.metrics import MetricsWriter, read_curve
+
+SECONDS_BETWEEN_BULLETINS = 1.0
+
+Callback = Callable[[Summary], Any]
+
+
+class Display(Protocol):
+    def show(self, summary: Summary, curve: Curve) -> None:
+        """Called with each new summary. The last has a status that is not live."""
+
+
+class Process(NamedTuple):
+    role: str
+    index: int  # type: ignore[assignment]
+    pid: int
+    node: str
+
+
+class Recorder:
+    """A runtime calls `record` whenever `due`, and once more with `final` before it goes."""
+
+    def __init__(
+        self, plan: Plan, path: Path, start: Checkpoint, display: Display, callback: Callback | None
+    ) -> None:
+        self.path, self._plan, self._display, self._callback = path, plan, display, callback
+        self.processes: list[Process] = []
+        self.actors = 0
+        """Those that are at work."""
+        self.stop_request: str | None = None
+        """Why the run should stop now: a signal's name, or "callback"."""
+        self.restarts: int = max(
+            start.run.get("restarts", 0), directory.known(path).get("restarts", 0)
+        )
+        self._lives: int = start.run.get("lives", 0)
+        files.write_text(path / filenames.CONFIG, yamltext.dump(plan.config.saved()))
+        self.log = Log(path / filenames.LOG)
+        self._recorded = time.monotonic()
+        self._go_to(start)
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() - self._recorded >= SECONDS_BETWEEN_BULLETINS
+
+    def request_stop(self, reason: str) -> None:
+        self.stop_request = self.stop_request or reason
+
+    def new_life(self) -> int:
+        """A restart number that no role has had, for its seeds and its chunks' ids."""
+        self._lives += 1
+        return self._lives - 1
+
+    def rescaled(self, plan: Plan) -> None:
+        """A resumed run will have the new number of actors too."""
+        self._plan = plan
+        self.log.info("scaling to %d actors", plan.coordinator.actors)
+        with self._tolerating():
+            files.write_text(self.path / filenames.CONFIG, yamltext.dump(plan.config.saved()))
+
+    def rewind(self, start: Checkpoint) -> None:
+        """Forgets what came after a checkpoint, since every role starts again from it."""
+        self._metrics.close()
+        self._go_to(start)
+
+    def record(self, bulletin: Bulletin, store: Store, final: bool = False) -> None:
+        self._recorded = time.monotonic()
+        self._log_news(bulletin)
+        metrics = bulletin.metrics + self._summarizer.add(bulletin)
+        summary = self._summarizer.summary("running" if bulletin.latest else "starting")
+        name = summary["score_metric"]
+        self._curve += [(one.env_steps, one.value) for one in metrics if one.name == name]
+        with self._tolerating(not final):
+            self._metrics.add(metrics)
+        with self._tolerating(not final):
+            self._policies.write(bulletin, store, final)
+        if not final:
+            with self._tolerating():
+                self._publish(summary)
+            self._call_back(summary)
+
+    def require_score(self) -> None:
+        """A run that played to its budget, and never saw its metric, has no best policy."""
+        metric, latest = self._plan.config.eval.metric, self._summarizer.latest
+        if metric != "score" and latest.score is None and not self.stop_request:
+            raise InputError(
+                f"eval.metric is {metric}, which no episode's last info has held, so only the last "
+                "policy was kept. Give it at each episode's end, or set eval.metric=score."
+            )
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Writes the last summary."""
+        summary = self._summarizer.summary("finished")
+        if error is not None:
+            summary |= {"status": "failed", "error": str(error) or type(error).__name__}
+            self.log.error("failed", exc_info=error)
+        elif self.stop_request and self.stop_request.startswith("SIG"):
+            summary |= {"status": "interrupted", "stop_reason": self.stop_request}
+        self.log.info(
+            "%s after %d steps (%s)", *map(summary.get, ("status", "env_steps", "stop_reason"))
+        )
+        try:
+            with self._tolerating(error is not None):
+                self._publish(summary)
+        finally:
+            self._metrics.close()
+            self.log.close()
+        if error is None:
+            self._call_back(summary)
+
+    def state_dict(self) -> State:
+        codec = self._plan.env.recipe.codec.to_json()
+        return {"restarts": self.restarts, "lives": self._lives, "codec": codec}
+
+    def _go_to(self, start: Checkpoint) -> None:
+        then = Coordinator(self._plan.coordinator, start.coordinator).bulletin()
+        if start.coordinator is not None:
+            self.log.info("going on from the checkpoint at %d steps", then.env_steps)
+        self.checkpoint_steps: int | None = None if start.coordinator is None else then.env_steps
+        self._metrics = MetricsWriter(self.path, then.env_steps, then.seconds, self.log.alert)
+        self._summarizer = Summarizer(self._plan.config, then)
+        self._policies = PolicyWriter(self._plan, self.path)
+        summary = self._summarizer.summary("starting")
+        self._curve = read_curve(self.path, summary["score_metric"])
+        self._publish(summary)
+
+    def _log_news(self, bulletin: Bulletin) -> None:
+        for notice in bulletin.notices:
+            (self.log.alert if notice.is_warning else self.log.info)(notice.text)
+        if bulletin.updates and not self._summarizer.latest.updates:
+            self.log.info("learning has begun")
+        if bulletin.best:
+            score, version = bulletin.best_score, bulletin.best.version
+            self.log.info("best score %.6g, at update %d", score, version)
+        if bulletin.env_faults:
+            self.restarts += bulletin.env_faults.total()
+            self.log.info("envs made anew: %d", bulletin.env_faults.total())
+            for fault in bulletin.env_faults:
+                # Its text may differ each time, so the same place counts as a repeat.
+                place = next((one for one in fault.splitlines()[::-1] if ' File "' in one), "")
+                where = place.strip().removeprefix("File ") or "its own code"
+                self.log.alert(f"an env raised at {where}, and was made anew.", fault)
+
+    @contextlib.contextmanager
+    def _tolerating(self, tolerates: bool = True) -> Iterator[None]:
+        """A disk that is full for a while must not cost the run."""
+        try:
+            yield
+        except (RunError, OSError) as error:
+            if not tolerates:
+                raise
+            self.log.alert(str(error))
+
+    def _publish(self, summary: Summary) -> None:
+        summary["restarts"] = self.restarts
+        summary["checkpoint_steps"] = self.checkpoint_steps
+        summary["actors"] = self.actors
+        summary["actors_wanted"] = self._plan.coordinator.actors
+        summary["processes"] = [process._asdict() for process in self.processes]
+        try:
+            files.write_text(self.path / filenames.SUMMARY, json.dumps(summary, indent=2) + "\n")
+        finally:
+            self._display.show(summary, self._curve)
+
+    def _call_back(self, summary: Summary) -> None:
+        answer = self._callback(summary) if self._callback else None
+        if answer is not None and not answer:
+            self.request_stop("callback")

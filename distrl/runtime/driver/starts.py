@@ -1,0 +1,90 @@
+"""What a run starts from: nothing, another policy's weights, or a checkpoint of its own."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from distrl import agents
+from distrl.arrays import Array
+from distrl.config.settings import Config
+from distrl.envs.codec import Codec
+from distrl.errors import InputError
+from distrl.policies.policy_file import best_score, read_policy
+from distrl.runtime.driver.prefill import prefilled
+from distrl.runtime.plan import Plan
+from distrl.storage.checkpoints.manager import Checkpoint, Shelf
+
+
+def first_checkpoint(plan: Plan) -> Checkpoint:
+    """For a run that has none."""
+    return prefilled(plan, _first_weights(plan))
+
+
+def _first_weights(plan: Plan) -> Checkpoint:
+    """Of `init_from` only arrays are read, so no code is imported."""
+    if plan.config.init_from is None:
+        return Checkpoint()
+    try:
+        _, header, arrays, _ = read_policy(plan.config.init_from)
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from None
+    remedy, settings = "Give a policy with the same agent, network and spaces.", plan.config.agent
+    if not isinstance(agent := header.get("agent"), dict) or agent.get("name") != settings.name:
+        raise InputError(f"init_from is not a policy of {settings.name}. {remedy}")
+    for name in settings.fixed:
+        if agent.get(name) != getattr(settings, name):
+            raise InputError(
+                f"init_from was trained with agent.{name}={json.dumps(agent.get(name))}. "
+                "Set the same for this run."
+            )
+    try:
+        is_alike = Codec.from_json(header.get("codec")) == plan.env.recipe.codec
+    except ValueError:
+        is_alike = False
+    if not is_alike:
+        raise InputError(f"init_from has other spaces, masks or preprocessing. {remedy}")
+    if misfit := _misfit(plan, arrays):
+        raise InputError(f"the weights of init_from do not fit this run: {misfit}. {remedy}")
+    return Checkpoint(learner={"model": arrays})
+
+
+def latest_checkpoint(plan: Plan, run_dir: Path, warn: Callable[[str], None]) -> Checkpoint:
+    """Raises `InputError` if the plan cannot go on from it."""
+    checkpoint = Shelf(run_dir, warn).newest()
+    if checkpoint is None:
+        return first_checkpoint(plan)
+    assert checkpoint.learner is not None
+    assert checkpoint.coordinator is not None
+    remedy = "Leave it as it was, or start a new run."
+    if Codec.from_json(checkpoint.run["codec"]) != plan.env.recipe.codec:
+        raise InputError(
+            f"the env's spaces, masks or preprocessing differ from the checkpoint's. {remedy}"
+        )
+    if misfit := _misfit(plan, checkpoint.learner["model"]):
+        raise InputError(f"a setting changes the network, so the checkpoint {misfit}. {remedy}")
+    # The best policy may be newer than the checkpoint.
+    scores, evaluates = checkpoint.coordinator["scores"], plan.evaluator is not None
+    if scores["evaluates"] != evaluates:  # Scores of training and of evaluation cannot be compared.
+        scores |= {"score": None, "best_score": None, "latest": []}
+    known = (scores["best_score"], best_score(run_dir) if evaluates else None)
+    scores["best_score"] = max((score for score in known if score is not None), default=None)
+    return prefilled(plan, checkpoint)
+
+
+def refuse_changes(before: Config, after: Config) -> None:
+    for group, section in before:
+        for name in getattr(section, "fixed", ()):
+            old, new = getattr(section, name), getattr(getattr(after, group), name)
+            if old != new:
+                raise InputError(
+                    f"{group}.{name} cannot change from {old} to {new}, since the saved state "
+                    "depends on it. Leave it as it was, or start a new run."
+                )
+
+
+def _misfit(plan: Plan, arrays: dict[str, Array]) -> str | None:
+    try:
+        agents.loaded_model(plan.agent, arrays)
+    except agents.Misfit as error:
+        return f"fails to load ({str(error).splitlines()[-1].strip():.200})"
+    return None

@@ -1,0 +1,92 @@
+"""Working out `summary.json` and the speed metrics from the coordinator's bulletins."""
+
+import dataclasses
+from collections import deque
+
+from distrl.config.settings import Config
+from distrl.roles.messages import Bulletin, Metric
+from distrl.storage.directory import FORMAT_VERSION, Summary
+
+WINDOW = 10
+"""Bulletins over which the recent speed and the bottleneck are judged."""
+
+
+class Summarizer:
+    def __init__(self, config: Config, first: Bulletin) -> None:
+        self._config, self.latest = config, first
+        self._recent = deque([first], maxlen=WINDOW)
+
+    def add(self, bulletin: Bulletin) -> list[Metric]:
+        """Takes the next bulletin, and returns the metrics of the time since the one before."""
+        # The weights that it names must not be kept alive.
+        bulletin = dataclasses.replace(bulletin, latest=None, best=None, numbered={}, saved=None)
+        before, self.latest = self._recent[-1], bulletin
+        seconds = bulletin.training_seconds - before.training_seconds
+        if seconds <= 0 or bulletin.env_steps == before.env_steps:
+            return []
+        self._recent.append(bulletin)
+        values = {
+            "speed/steps_per_second": (bulletin.env_steps - before.env_steps) / seconds,
+            "speed/updates_per_second": (bulletin.updates - before.updates) / seconds,
+            "replay/size": sum(shard.size for shard in bulletin.shards),
+            "replay/dropped_updates": sum(shard.dropped_updates for shard in bulletin.shards),
+        }
+        for role, busy in bulletin.busy.items():
+            values[f"busy/{role}"] = (busy - before.busy.get(role, 0.0)) / seconds
+        return [Metric(bulletin.env_steps, bulletin.seconds, *pair) for pair in values.items()]
+
+    def summary(self, status: str) -> Summary:
+        config, now = self._config, self.latest
+        steps_before, seconds_before = now.warmed_up or (0, 0.0)
+        seconds = now.training_seconds - seconds_before
+        progress, seconds_left = self._outlook()
+        source = "eval" if config.eval.every_steps else "train"
+        return {
+            "format_version": FORMAT_VERSION,
+            "status": status,
+            "stop_reason": now.stop_reason,
+            "env_steps": now.env_steps,
+            "updates": now.updates,
+            "episodes": now.episodes,
+            "seconds": now.seconds,
+            "progress": progress,
+            "seconds_left": seconds_left if status == "running" else None,
+            "steps_per_second": (now.env_steps - steps_before) / seconds if seconds > 0 else 0.0,
+            "updates_per_second": now.updates / seconds if seconds > 0 else 0.0,
+            "score": now.score,
+            "best_score": now.best_score,
+            "score_metric": f"{source}/{config.eval.metric}",
+            "policy_lag": now.policy_lag,
+            "replay_size": sum(shard.size for shard in now.shards),
+            "replay_capacity": config.replay.capacity if now.shards else 0,
+            "replay_bytes": sum(shard.nbytes for shard in now.shards),
+            "bottleneck": self._bottleneck(),
+            "device": now.device and now.device._asdict(),
+        }
+
+    def _bottleneck(self) -> str | None:
+        """The busiest role: the others wait for it. With no replay ratio, none waits."""
+        then, now = self._recent[0], self._recent[-1]
+        if not now.updates:
+            return "actors" if now.env_steps else None
+        busy = {
+            role: now.busy[role] - then.busy.get(role, 0.0)
+            for role in ("learner", "replay", "actors")
+        }
+        if now.shards and self._config.replay.samples_per_insert is None:
+            return "replay" if busy["replay"] > busy["learner"] else None
+        return max(busy, key=busy.__getitem__)
+
+    def _outlook(self) -> tuple[float | None, float | None]:
+        """The share of the nearest budget that is used, and the seconds until it is all used."""
+        stop, then, now = self._config.stop, self._recent[0], self.latest
+        elapsed = now.training_seconds - then.training_seconds
+        counts = [
+            (stop.steps, now.env_steps, then.env_steps),
+            (stop.episodes, now.episodes, then.episodes),
+            (stop.seconds, now.training_seconds, then.training_seconds),
+        ]
+        budgets = [(budget, used, used - before) for budget, used, before in counts if budget]
+        shares = [min(1.0, used / budget) for budget, used, _ in budgets]
+        left = [max(0.0, budget - used) * elapsed / new for budget, used, new in budgets if new > 0]
+        return max(shares, default=None), min(left, default=None) if now.updates else None

@@ -1,0 +1,233 @@
+"""Deciding every `auto`."""
+
+import dataclasses
+import math
+
+import torch
+
+from distrl import agents, machine
+from distrl.agents.contract import Agent, Blueprint, Footprint
+from distrl.config.entries import Overrides, Source
+from distrl.config.reader import read_config
+from distrl.config.settings import Config
+from distrl.envs import catalog
+from distrl.envs.codec import Codec
+from distrl.envs.probe import Probe, probe
+from distrl.envs.source import EnvSource
+from distrl.envs.watchdog import interrupting
+from distrl.errors import InputError
+from distrl.networks import graphs
+from distrl.replay.writer import ChunkLayout
+from distrl.roles.actor import ActorSpec
+from distrl.roles.coordinator import CoordinatorSpec
+from distrl.roles.evaluator import EvaluatorSpec
+from distrl.roles.flow_control import StreamPlan
+from distrl.roles.placement import LearnerSpec, batches_per_call
+from distrl.runtime.plan.hardware import (
+    GPU_BYTES_PER_ACTOR,
+    learner_device,
+    learner_threads,
+    require_named_devices,
+)
+from distrl.runtime.plan.resources import check_disk, check_memory, check_more_actors
+from distrl.runtime.plan.sizes import cache_spec, replay_bytes
+from distrl.runtime.plan.specs import Hardware, Plan
+
+ACTORS_PER_SHARD = 64
+SMALLEST_PACKED_IMAGE = 1024
+"""Bytes. Smaller images cost more to unpack than they cost to keep."""
+
+
+def make_plan(
+    source: Source, overrides: Overrides = (), env: catalog.EnvFactory | None = None
+) -> Plan:
+    return plan_for(read_config(source, overrides, agents.SETTINGS), env)
+
+
+def plan_for(
+    config: Config, env: catalog.EnvFactory | None = None, cores: int | None = None
+) -> Plan:
+    """Raises `InputError` for whatever would stop the run and can be known without starting it.
+
+    `cores` is the run's share of this machine, if that is not all of it.
+    """
+    if env is not None:
+        named = config.env.model_copy(update={"id": catalog.name_of(env)})
+        config = config.model_copy(update={"env": named})
+    hardware = Hardware(
+        cores or machine.cores(), torch.cuda.device_count(), bool(config.cluster_address)
+    )
+    require_named_devices(config, hardware)
+    with interrupting(config.step_timeout) as stopwatch:
+        found = probe(EnvSource(config.env, env), config.seed, stopwatch)
+    recipe = dataclasses.replace(found.recipe, max_restarts=config.max_restarts)
+    codec = recipe.codec
+    blueprint = Blueprint(config.agent, config.network, codec)
+    agent = agents.build(blueprint, recipe.source.name, found.action_space)
+    footprint = agents.blank_model(agent).footprint()
+    found = dataclasses.replace(found, recipe=recipe)
+    return _lay_out(config, hardware, found, agent, footprint)
+
+
+def fitted(plan: Plan, cluster: Hardware) -> Plan:
+    """Decides each `auto` again, for a cluster that has been joined."""
+    return _lay_out(plan.config, cluster, plan.env, plan.agent, plan.footprint)
+
+
+def scaled(plan: Plan, actors: int) -> Plan:
+    """The plan of a live run, with another number of actors like those that it has."""
+    if plan.config.runtime == "inline":
+        raise InputError(
+            "an inline run has one process. Stop it, and resume it with runtime=ray "
+            f"actors.count={actors}."
+        )
+    if plan.config.env.exclusive and actors != 1:
+        raise InputError("this run's env is exclusive, so it can have only one actor.")
+    if not plan.hardware.is_cluster:
+        check_more_actors(actors - plan.coordinator.actors)
+    counts = {"count": actors, "envs_each": plan.coordinator.envs_each}
+    config = plan.config.model_copy(update={"actors": plan.config.actors.model_copy(update=counts)})
+    coordinator = dataclasses.replace(plan.coordinator, actors=actors)
+    return dataclasses.replace(plan, config=config, coordinator=coordinator)
+
+
+def _lay_out(
+    config: Config, hardware: Hardware, found: Probe, agent: Agent, footprint: Footprint
+) -> Plan:
+    recipe, codec = found.recipe, found.recipe.codec
+    actors, envs_each = _actors(config, hardware)
+    device, why_device = learner_device(config, hardware, footprint)
+    _require_fitting_settings(config, agent, device, why_device)
+    # Actors share the learner's GPU, if it has one.
+    acting_device: str = config.actors.device if footprint.multiplications else "cpu"
+    acting_device = device if "cpu" not in (device, acting_device) else acting_device
+    pace = agent.diet.rounds or _stream_plan(config, agent, actors, envs_each, device)
+    coordinator = CoordinatorSpec(
+        actors,
+        envs_each,
+        pace,
+        config.eval,
+        config.stop,
+        config.env.exclusive,
+        config.checkpoint.snapshot_every_steps,
+    )
+    diet = agent.diet
+    layout = ChunkLayout(
+        None if diet.queue else diet.rule.n_step,
+        codec.stack,
+        _packed_keys(config, codec),
+        has_frames=diet.replay or diet.rounds is not None,
+    )
+    memory, disk, cache = 0, 0, None
+    if isinstance(pace, StreamPlan) and pace.shards:
+        memory, disk = replay_bytes(found, layout, pace, envs_each)
+        cache = cache_spec(codec, layout, pace, envs_each)
+    shares_gpu = acting_device != "cpu" and config.runtime == "ray" and not hardware.is_cluster
+    evaluator = EvaluatorSpec(
+        agent,
+        recipe,
+        min(config.eval.episodes, envs_each),
+        actors,
+        config.eval,
+        config.seed,
+        acting_device,
+    )
+    plan = Plan(
+        config,
+        hardware,
+        found,
+        agent,
+        footprint,
+        coordinator,
+        ActorSpec(
+            agent,
+            recipe,
+            envs_each,
+            layout,
+            config.replay.priority_epsilon,
+            # An actor's hardware may lack what the learner's has.
+            "fp32" if config.learner.precision == "fp32" else "auto",
+            config.seed,
+            evaluator.actor_index if config.eval.every_steps else None,
+            acting_device,
+        ),
+        LearnerSpec(
+            agent,
+            config.learner,
+            config.replay,
+            device,
+            why_device,
+            learner_threads(config, hardware, actors, footprint, device),
+            cache,
+            config.seed,
+            (actors + 1) * GPU_BYTES_PER_ACTOR if shares_gpu else 0,
+        ),
+        evaluator if config.eval.every_steps else None,
+        memory,
+        disk,
+    )
+    if not hardware.is_cluster:
+        check_memory(plan)
+    check_disk(plan)
+    return plan
+
+
+def _require_fitting_settings(config: Config, agent: Agent, device: str, why_device: str) -> None:
+    name, settings = config.agent.name, config.learner
+    if settings.cuda_graph is True and not agent.is_capturable:
+        raise InputError(
+            f"learner.cuda_graph is true, but the update of {name} cannot be captured. "
+            "Set it to auto."
+        )
+    if settings.cuda_graph is True and device.partition(":")[0] not in graphs.KINDS:
+        raise InputError(
+            f"learner.cuda_graph is true, which needs a GPU, and {why_device}. Set it to auto."
+        )
+    if agent.diet.rounds and settings.publish_every_updates not in ("auto", 1):
+        raise InputError(
+            f"{name} must act on its newest weights, so it publishes after each update. "
+            "Remove learner.publish_every_updates."
+        )
+
+
+def _stream_plan(
+    config: Config, agent: Agent, actors: int, envs_each: int, device: str
+) -> StreamPlan:
+    turn_steps, codec = config.actors.sync_every_steps, agent.blueprint.codec
+    shards = config.replay.shards if agent.diet.replay else 0
+    if turn_steps == "auto":
+        # A stack's overlap is stored with every chunk, so longer runs of steps pay.
+        turn_steps = max(128, envs_each * (32 if codec.stack == 1 else 64))
+        turn_steps = 1 if config.env.exclusive else turn_steps
+    # The learner asks for more once it has a device cache.
+    batches = batches_per_call(agent, config.learner, device, cache=False)
+    if shards == "auto":
+        shards = math.ceil(actors / ACTORS_PER_SHARD)
+    return StreamPlan(config.replay, shards, turn_steps, config.learner.batch_size, batches)
+
+
+def _actors(config: Config, hardware: Hardware) -> tuple[int, int]:
+    """How many actors, and how many envs in each."""
+    count, each, total = config.actors.count, config.actors.envs_each, config.actors.envs_total
+    if config.env.exclusive:
+        return 1, 1
+    if count == "auto":
+        # One core is the learner's, and one serves everything else. In one process more actors
+        # gain nothing, and a seed should give the same run on any machine.
+        room = max(1, hardware.cores - 2) if config.runtime == "ray" else 1
+        if hardware.is_cluster:
+            room = max(1, int((hardware.cores - 1) / (config.cluster.actor_cpus or 1)))
+        if each == "auto":
+            count = max(n for n in range(1, min(room, total) + 1) if total % n == 0)
+        else:
+            count = min(room, math.ceil(total / each))
+    return count, math.ceil(total / count) if each == "auto" else each
+
+
+def _packed_keys(config: Config, codec: Codec) -> frozenset[str]:
+    return frozenset(
+        part.key
+        for part in codec.parts
+        if config.replay.storage == "disk"
+        or (part.kind == "image" and part.nbytes >= SMALLEST_PACKED_IMAGE)
+    )

@@ -1,0 +1,60 @@
+"""Refusing a plan that this machine has no room for."""
+
+from pathlib import Path
+
+from distrl import machine
+from distrl.errors import InputError
+from distrl.runtime.plan.specs import BYTES_PER_PROCESS, Plan
+from distrl.storage.filenames import CHECKPOINTS
+
+
+def check_memory(plan: Plan) -> None:
+    size, free = machine.describe_bytes, machine.free_memory()
+    if plan.config.runtime == "ray":
+        needed = plan.processes * BYTES_PER_PROCESS
+        if needed > free:
+            raise InputError(
+                f"{plan.processes} processes need about {size(needed)} and {size(free)} is free. "
+                "Lower actors.count, or set runtime=inline."
+            )
+        free -= needed
+    if plan.dictionary_memory > free:
+        raise InputError(
+            f"the dictionaries need about {size(plan.dictionary_memory)} and {size(free)} is free. "
+            "Lower agent.capacity or agent.key_size."
+        )
+    free -= plan.dictionary_memory
+    if plan.replay_memory > free:
+        other = ", or set replay.storage=disk" if plan.config.replay.storage == "memory" else ""
+        raise InputError(
+            f"replay needs about {size(plan.replay_memory)} and {size(free)} is free. "
+            f"Lower replay.capacity{other}."
+        )
+    free -= plan.replay_memory
+    if plan.cache_memory > free:
+        raise InputError(
+            f"the device cache needs about {size(plan.cache_memory)} and {size(free)} is free. "
+            "Lower replay.capacity, or set learner.device_cache=auto."
+        )
+
+
+def check_disk(plan: Plan) -> None:
+    size, run_dir = machine.describe_bytes, Path(plan.config.run_dir or "runs").expanduser()
+    free_disk = machine.free_disk(run_dir)
+    saved = sum(file.stat().st_size for file in run_dir.glob(f"{CHECKPOINTS}/*/*"))
+    needed = plan.replay_disk + max(0, plan.checkpoint_bytes - saved)
+    if needed > free_disk:
+        raise InputError(
+            f"replay and checkpoints need about {size(needed)} of disk and {size(free_disk)} is "
+            "free. Lower replay.capacity, set checkpoint.replay=false, or put run_dir on a larger "
+            "disk."
+        )
+
+
+def check_more_actors(count: int) -> None:
+    size, needed, free = machine.describe_bytes, count * BYTES_PER_PROCESS, machine.free_memory()
+    if needed > free:
+        raise InputError(
+            f"{count:,} more actors need about {size(needed)} and {size(free)} is free. "
+            "Ask for fewer."
+        )

@@ -1,0 +1,114 @@
+"""The plan itself."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from distrl.agents.contract import Agent, Footprint
+from distrl.config.settings import Config
+from distrl.envs.probe import Probe
+from distrl.replay.shard import ShardSpec
+from distrl.roles.actor import ActorSpec
+from distrl.roles.coordinator import CoordinatorSpec
+from distrl.roles.evaluator import EvaluatorSpec
+from distrl.roles.flow_control import StreamPlan
+from distrl.roles.placement import LearnerSpec, batch_bytes
+from distrl.runtime.plan.sizes import rows_each
+
+BYTES_PER_PROCESS = 200 * 2**20
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cores: int
+    gpus: int
+    is_cluster: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    hardware: Hardware
+    env: Probe
+    agent: Agent
+    footprint: Footprint
+    coordinator: CoordinatorSpec
+    actor: ActorSpec
+    learner: LearnerSpec
+    evaluator: EvaluatorSpec | None
+    replay_memory: int
+    replay_disk: int
+    """Estimates for a full replay, in bytes."""
+
+    @property
+    def has_evaluator_process(self) -> bool:
+        return self.evaluator is not None and not self.coordinator.actor_evaluates
+
+    @property
+    def processes(self) -> int:
+        """On Ray: the actors, the shards, the evaluator, the learner and the coordinator."""
+        return self.coordinator.actors + self.coordinator.shards + self.has_evaluator_process + 2
+
+    @property
+    def call_bytes(self) -> int:
+        """The observations of one streamed sample call, unpacked."""
+        pace = self.coordinator.pace
+        if not isinstance(pace, StreamPlan) or not pace.shards:
+            return 0
+        return pace.batches_per_call * batch_bytes(self.agent, pace.batch_size)
+
+    @property
+    def cache_memory(self) -> int:
+        """What a device cache takes of the main memory, as it does on a CPU."""
+        learner = self.learner
+        is_here = learner.device == "cpu" and learner.settings.device_cache is True
+        return learner.cache.nbytes if learner.cache and is_here else 0
+
+    @property
+    def gpu(self) -> str | None:
+        """The one that the learner or the actors use."""
+        return next((one for one in (self.learner.device, self.actor.device) if one != "cpu"), None)
+
+    @property
+    def dictionary_bytes(self) -> int:
+        """One copy, when they are full or the budget of steps is used."""
+        entries = min(self.footprint.entries, self.config.stop.steps or self.footprint.entries)
+        return entries * self.footprint.entry_bytes
+
+    @property
+    def dictionary_memory(self) -> int:
+        """The learner's own, an index being built, what is published, and what is being saved."""
+        return 4 * self.dictionary_bytes
+
+    @property
+    def local_memory(self) -> int:
+        """What its roles take of this machine's memory in the end."""
+        if self.hardware.is_cluster:
+            return 0
+        processes = self.processes if self.config.runtime == "ray" else 0
+        data = self.dictionary_memory + self.replay_memory + self.cache_memory
+        return processes * BYTES_PER_PROCESS + data
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The least that the checkpoints take in the end. Old ones may need old chunks too."""
+        config, capacity = self.config, self.config.replay.capacity
+        filled = min(1.0, (config.stop.steps or capacity) / capacity) * config.checkpoint.replay
+        learner = 4 * self.footprint.nbytes + self.dictionary_bytes
+        return (
+            int(filled * (self.replay_memory + self.replay_disk)) + learner * config.checkpoint.keep
+        )
+
+    def shard(self, index: int, run_dir: Path, restart: int = 0) -> ShardSpec:
+        assert isinstance(self.coordinator.pace, StreamPlan)
+        replay, count = self.config.replay, self.coordinator.shards
+        return ShardSpec(
+            index,
+            capacity=replay.capacity // count + (index < replay.capacity % count),
+            alpha=replay.alpha,
+            rule=self.agent.diet.rule,
+            stack=self.env.recipe.codec.stack,
+            seed=self.config.seed,
+            restart=restart,
+            rows_each=rows_each(self.actor.layout, self.coordinator.pace, self.actor.envs),
+            folder=run_dir.absolute() / "replay" if replay.storage == "disk" else None,
+        )

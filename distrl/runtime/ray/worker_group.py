@@ -1,0 +1,148 @@
+"""A run's processes: starting and removing them, and keeping the list that the user sees."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+
+from distrl.arrays import State
+from distrl.errors import RunError
+from distrl.runtime.driver.recorder import Process, Recorder
+from distrl.runtime.plan import Plan
+from distrl.runtime.ray import loops, services
+from distrl.runtime.ray.services import Parcel
+from distrl.runtime.ray.sites import Site
+from distrl.runtime.ray.worker import Member
+
+SECONDS_TO_MENTION_WAITING = 15.0
+NICENESS = {"learner": 0, "coordinator": 5, "replay": 5, "actor": 10, "evaluator": 15}
+"""When cores are short the learner goes first, since the others wait for it."""
+
+
+class Crew:
+    def __init__(
+        self,
+        plan: Plan,
+        recorder: Recorder,
+        site: Site,
+        learner: State | None,
+        counts: State | None,
+    ) -> None:
+        """`learner` and `counts` are the first states of the learner and the coordinator."""
+        self._plan, self._recorder, self._site = plan, recorder, site
+        self.life = recorder.new_life()
+        self._members: dict[tuple[str, int], Member] = {}
+        self._started: set[tuple[str, int]] = set()
+        self._mentioned_waiting = 0
+        self.learner = self._spawn("learner", 0, self.life, services.WorkerProcess)
+        self.coordinator = self._spawn(
+            "coordinator", 0, self.life, services.CoordinatorProcess, plan.coordinator, counts
+        )
+        for index in range(plan.coordinator.shards):
+            self.start("replay", index)
+        self._set_to_work(self.learner, loops.learn, plan.learner, [learner])
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter(list(self._members.values()))
+
+    def get(self, role: str, index: int) -> Member | None:
+        return self._members.get((role, index))
+
+    def of_role(self, role: str) -> list[Member]:
+        return [member for member in self if member.role == role]
+
+    def start(self, role: str, index: int) -> None:
+        """A shard, an actor or the evaluator. Any but the first in its place is a restart."""
+        plan, is_restart = self._plan, (role, index) in self._started
+        restart = self._recorder.new_life() if is_restart else self.life
+        self._started.add((role, index))
+        if role == "replay":
+            shard = self._spawn(role, index, restart, services.ShardProcess)
+            shard.call = shard.handle.start.remote(plan.shard(index, self._recorder.path, restart))
+            return
+        member = self._spawn(role, index, restart, services.WorkerProcess)
+        if role == "evaluator":
+            self._set_to_work(member, loops.evaluate, plan.evaluator)
+        else:
+            evaluation = plan.evaluator if plan.coordinator.actor_evaluates else None
+            self._set_to_work(member, loops.act, plan.actor, evaluation)
+
+    def arrived(self, member: Member, pid: int, node: str) -> None:
+        member.entering, member.pid, member.node = None, pid, node
+        self._recorder.log.info("%s is process %d on %s", member.name, pid, node)
+        self.list_processes()
+
+    def remove(self, member: Member) -> None:
+        ray.kill(member.handle)
+        self.coordinator.handle.dismiss.remote(member.key)
+        del self._members[member.role, member.index]
+        self.list_processes()
+
+    def fit_actors(self, wanted: int) -> None:
+        """Starts those that are missing, and gives up waiting for those that are not wanted."""
+        actors = self.of_role("actor")
+        for member in actors:
+            if member.entering and member.index >= wanted:
+                self.remove(member)
+        if not (self._site.learner_goes_first and self.learner.entering):
+            room = self._site.starts_at_once - sum(not member.is_ready for member in actors)
+            vacant = [index for index in range(wanted) if not self.get("actor", index)]
+            for index in vacant[: max(0, room)]:
+                self.start("actor", index)
+
+    def check_starts(self, has_stepped: bool) -> None:
+        """Actors may wait for room for as long as it takes, once any of them has had some."""
+        actors = self.of_role("actor")
+        may_wait = has_stepped or not all(member.entering for member in actors)
+        for member in self:
+            is_late = member.entering and member.waited > self._site.seconds_to_start
+            if is_late and not (member.role == "actor" and may_wait):
+                raise RunError(
+                    f"{member.name} has not started in {self._site.seconds_to_start:g} s. "
+                    + self._site.why_waiting(self._options(member.role))
+                )
+        waiting = sum(
+            bool(one.entering) and one.waited > SECONDS_TO_MENTION_WAITING for one in actors
+        )
+        # On one machine there is always room, and a late actor is only slow to start.
+        if self._plan.hardware.is_cluster and waiting > self._mentioned_waiting:
+            self._recorder.log.alert(
+                f"{waiting} of {len(actors)} actors wait for room. Each joins when there is some."
+            )
+        self._mentioned_waiting = waiting
+
+    def list_processes(self) -> None:
+        recorder = self._recorder
+        recorder.processes = [
+            Process("driver", 0, os.getpid(), self._site.node),
+            *(Process(one.role, one.index, one.pid, one.node) for one in self if one.pid),
+        ]
+        recorder.actors = sum(member.is_ready for member in self.of_role("actor"))
+
+    def _set_to_work(self, member: Member, loop: Any, *arguments: Any) -> None:
+        member.call = member.handle.run.remote(
+            Parcel.of(loop, arguments[0]), member.key, self.coordinator.handle, *arguments[1:]
+        )
+
+    def _spawn(self, role: str, index: int, restart: int, kind: type, *arguments: Any) -> Member:
+        handle: Any = ray.remote(kind).options(**self._options(role)).remote(*arguments)
+        entering = handle.enter.remote(self._site.arrival, self._niceness(role))
+        self._members[role, index] = Member(
+            role, index, restart, handle, entering, self._plan.hardware.is_cluster
+        )
+        return self._members[role, index]
+
+    def _niceness(self, role: str) -> int:
+        is_awaited = (
+            self._plan.config.replay.samples_per_insert or not self._plan.coordinator.shards
+        )
+        return NICENESS[role] if is_awaited or role == "evaluator" else 0
+
+    def _options(self, role: str) -> dict[str, Any]:
+        options = self._site.options(role, self._plan)
+        if role == "learner" and self._plan.learner.device != "cpu":
+            options["num_gpus"] = self._plan.config.learner.gpu_fraction
+        if role == "coordinator":
+            options["max_concurrency"] = 2**16
+        return options

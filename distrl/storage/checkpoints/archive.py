@@ -1,0 +1,154 @@
+"""The replay's copy on the driver's disk: pulling new chunks from shards, and serving them back."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrl.arrays import Array, State
+from distrl.replay.chunk import Chunk
+from distrl.replay.samples import Backlog
+from distrl.storage.checkpoints.packs import Pack, read_pack, write_pack
+
+Call = Callable[..., Any]
+"""`call(shard, method, *arguments)` calls a `Shard`'s method, or raises `ShardGone`."""
+
+
+class ShardGone(Exception):
+    """The shard has died, or is not yet restored."""
+
+
+@dataclass
+class Holding:
+    """What is saved of one shard."""
+
+    packs: list[Pack] = field(default_factory=list)
+    weights: Array = field(default_factory=lambda: np.zeros(0))
+    weights_end: int = 0
+    """`weights` are those of the transitions up to this number, and are newer than the packs'."""
+    dropped_updates: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.packs[-1].end if self.packs else 0
+
+    def state_dict(self) -> State:
+        return dict(vars(self))
+
+    @staticmethod
+    def from_state(state: State) -> "Holding":
+        return dataclasses.replace(Holding(**state), packs=[Pack(*one) for one in state["packs"]])
+
+    def newest_weights(self, pack: Pack, weights: Array) -> Array:
+        places = np.arange(pack.first, pack.end) - (self.weights_end - len(self.weights))
+        known = (places >= 0) & (places < len(self.weights))
+        weights = weights.copy()
+        weights[known] = self.weights[places[known]]
+        return weights
+
+
+class Archive:
+    """One thread at a time may use it. A pack at a time passes through memory."""
+
+    def __init__(
+        self, folder: Path, packed: frozenset[str], call: Call, is_kept: bool = True
+    ) -> None:
+        """If the replay is not `is_kept`, the archive only fills the first shards."""
+        self._folder, self._packed, self._call, self._is_kept = folder, packed, call, is_kept
+        self.holdings: list[Holding] = []
+
+    def pull(self, shard: int, with_weights: bool = False) -> None:
+        """Saves the chunks that a shard has taken since the last time. A dead one has none.
+
+        It leaves those that come meanwhile, or with a slow disk it would never end.
+        """
+        with contextlib.suppress(ShardGone):
+            backlog = self._pull_pack(shard, with_weights=False)
+            goal = backlog.status.inserted
+            while backlog.chunks and backlog.end < goal:
+                backlog = self._pull_pack(shard, with_weights=False)
+            if with_weights:
+                self._pull_pack(shard, with_weights=True)
+
+    def restore_all(self, saved: list[Holding], shards: int) -> None:
+        """Fills new shards. If they are not the ones that were saved, it deals the chunks anew."""
+        has_gaps = any(a.end != b.first for one in saved for a, b in pairwise(one.packs))
+        if len(saved) == shards and not has_gaps:
+            self.holdings = list(saved)
+            for shard in range(shards):
+                self.restore(shard)
+            if not self._is_kept:
+                self.holdings = [Holding() for _ in range(shards)]
+            return
+        self.holdings = [Holding() for _ in range(shards)]
+        by_age = [(pack, holding) for holding in saved for pack in holding.packs]
+        by_age.sort(key=lambda pair: pair[0].end - pair[1].end)
+        self.deal(self._read(holding, pack) for pack, holding in by_age)
+
+    def deal(self, piles: Iterable[Iterable[tuple[Chunk, Array]]]) -> None:
+        """Shares chunks out evenly among empty shards, with one call to each for each pile."""
+        sizes = np.zeros(len(self.holdings), int)
+        for pile in piles:
+            hands: dict[int, list[tuple[Chunk, Array]]] = {}
+            for chunk, weights in pile:
+                sizes[shard := int(sizes.argmin())] += len(weights)
+                hands.setdefault(shard, []).append((chunk, weights))
+            for shard, hand in hands.items():
+                self._call(shard, "restore", hand)
+                if self._is_kept:  # At once, so that no checkpoint can come without them.
+                    chunks, shares = map(list, zip(*hand, strict=True))
+                    pack = write_pack(
+                        self._folder, chunks, np.concatenate(shares), int(sizes[shard])
+                    )
+                    self.holdings[shard].packs.append(pack)
+
+    def forget_damaged(self, shard: int) -> int:
+        """Before a shard is replaced. Returns how many transitions are lost."""
+        holding = self.holdings[shard]
+        intact = [pack for pack in holding.packs if pack.is_intact(self._folder)]
+        if len(intact) == len(holding.packs):
+            return 0
+        packs, end = list[Pack](), 0
+        for pack in intact:
+            packs.append(Pack(pack.checksum, end, end := end + pack.end - pack.first))
+        self.holdings[shard] = Holding(packs, dropped_updates=holding.dropped_updates)
+        return sum(pack.end - pack.first for pack in holding.packs) - end
+
+    def restore(self, shard: int) -> None:
+        """Fills a new shard with what is saved of the one that it replaces."""
+        holding = self.holdings[shard]
+        # It will give the numbers after its last pack to new transitions.
+        spare = max(0, holding.weights_end - holding.end)
+        holding.weights = holding.weights[: max(0, len(holding.weights) - spare)]
+        holding.weights_end -= spare
+        first = holding.packs[0].first if holding.packs else 0
+        self._call(shard, "begin_at", first, holding.dropped_updates)
+        for pack in holding.packs:
+            self._call(shard, "restore", list(self._read(holding, pack)))
+
+    def _pull_pack(self, shard: int, with_weights: bool) -> Backlog:
+        backlog: Backlog = self._call(shard, "backlog", self.holdings[shard].end, with_weights)
+        self.holdings[shard] = self._extended(self.holdings[shard], backlog)
+        return backlog
+
+    def _extended(self, holding: Holding, backlog: Backlog) -> Holding:
+        status, packs = backlog.status, holding.packs
+        if backlog.chunks:
+            packs = [*packs, write_pack(self._folder, backlog.chunks, backlog.weights, backlog.end)]
+        packs = [pack for pack in packs if pack.end > status.inserted - status.size]
+        holding = dataclasses.replace(holding, packs=packs, dropped_updates=status.dropped_updates)
+        if backlog.all_weights is not None:
+            holding.weights, holding.weights_end = backlog.all_weights.copy(), status.inserted
+        return holding
+
+    def _read(self, holding: Holding, pack: Pack) -> Iterator[tuple[Chunk, Array]]:
+        chunks, weights = read_pack(self._folder, pack)
+        weights, start = holding.newest_weights(pack, weights), 0
+        for chunk in chunks:
+            yield chunk.repacked(self._packed), weights[start : start + chunk.transitions]
+            start += chunk.transitions

@@ -1,0 +1,132 @@
+"""A run's numbered checkpoints: adding one, finding the newest that is whole, and clearing up."""
+
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from distrl.arrays import Array, State
+from distrl.errors import InputError
+from distrl.replay.chunk import Chunk
+from distrl.storage.checkpoints import packs
+from distrl.storage.checkpoints.archive import Holding
+from distrl.storage.checkpoints.packs import Pack
+from distrl.storage.checkpoints.statefile import (
+    MANIFEST,
+    Damaged,
+    read_manifest,
+    read_state,
+    write_state,
+)
+from distrl.storage.filenames import CHECKPOINTS
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Where a run starts from. The defaults are those of a new run."""
+
+    coordinator: State | None = None
+    learner: State | None = None
+    replay: list[Holding] = field(default_factory=list)
+    run: State = field(default_factory=dict)
+    """The driver's own."""
+    demonstrations: list[tuple[Chunk, Array]] = field(default_factory=list)
+    """Chunks for the shards, with their weights. They are saved as part of the replay."""
+
+
+class Shelf:
+    def __init__(
+        self, run_dir: Path, warn: Callable[[str], None], is_read_only: bool = False
+    ) -> None:
+        self.folder, self._warn, self._is_read_only = run_dir / CHECKPOINTS, warn, is_read_only
+
+    def add(self, checkpoint: Checkpoint) -> Path:
+        numbers = [int(one.stem) for one in self.folder.glob("*") if one.stem.isdecimal()]
+        folder = self.folder / f"{max(numbers, default=0) + 1:06}"
+        replay = [holding.state_dict() for holding in checkpoint.replay]
+        state = {name: getattr(checkpoint, name) for name in ("coordinator", "learner", "run")}
+        try:
+            write_state(folder, state | {"replay": replay})
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return folder
+
+    def holds_any(self) -> bool:
+        return any((folder / MANIFEST).exists() for folder in self._numbered())
+
+    def newest(self) -> Checkpoint | None:
+        """The newest whole one; failing that, the newest that lacks only some of the replay.
+
+        Those that it passes over are set aside, so that they never take the place of a good one.
+        """
+        verdicts: dict[Pack, bool] = {}
+        damaged: list[Path] = []
+        fallback = None
+        for folder in reversed(self._numbered()):
+            try:
+                state = read_state(folder)
+                state["replay"] = list(map(Holding.from_state, state["replay"]))
+                checkpoint = Checkpoint(**state)
+                needed = [pack for holding in checkpoint.replay for pack in holding.packs]
+                verdicts |= {
+                    one: one.is_intact(self.folder) for one in needed if one not in verdicts
+                }
+                if lost := [pack for pack in needed if not verdicts[pack]]:
+                    fallback = fallback or (folder, checkpoint, lost)
+                    raise Damaged(f"{lost[0].file(Path())} is missing or fails its checksum")
+            except Damaged as damage:
+                self._warn(f"checkpoint {folder.name} is not complete: {damage}.")
+                damaged.append(folder)
+                continue
+            self._set_aside(damaged)
+            if damaged:
+                self._warn(f"checkpoint {folder.name} is the newest complete one, and is used.")
+            return checkpoint
+        if fallback:
+            self._set_aside(damaged[: damaged.index(fallback[0])])
+            return self._without(*fallback)
+        if any((folder / MANIFEST).exists() for folder in damaged):
+            raise InputError(
+                f"every checkpoint in {self.folder} is damaged. Restore them from a copy, or start "
+                f"a new run with init_from={self.folder.parent}."
+            )
+        self._set_aside(damaged)
+        return None
+
+    def prune(self, keep: int, held: Iterable[Holding]) -> None:
+        """Keeps the newest checkpoints, and the packs that they or the live replay need."""
+        numbered = self._numbered()
+        for folder in numbered[:-keep]:
+            (folder / MANIFEST).unlink(missing_ok=True)
+            shutil.rmtree(folder)
+        needed = {pack.checksum for holding in held for pack in holding.packs}
+        for folder in numbered[-keep:]:
+            try:
+                replay = read_manifest(folder)["state"]["replay"]
+            except Damaged:
+                continue
+            needed |= {pack[0] for holding in replay for pack in holding["packs"]}
+        for file in (self.folder / packs.FOLDER).glob("*.arrow"):
+            if file.stem not in needed:
+                file.unlink()
+
+    def _numbered(self) -> list[Path]:
+        found = (folder for folder in self.folder.glob("*") if folder.name.isdecimal())
+        return sorted(found, key=lambda folder: int(folder.name))
+
+    def _set_aside(self, damaged: list[Path]) -> None:
+        for folder in () if self._is_read_only else damaged:
+            if (folder / MANIFEST).exists():
+                folder.rename(folder.with_suffix(".damaged"))
+            else:
+                shutil.rmtree(folder)
+
+    def _without(self, folder: Path, checkpoint: Checkpoint, lost: list[Pack]) -> Checkpoint:
+        count = sum(pack.end - pack.first for pack in lost)
+        self._warn(
+            f"none is complete, so {folder.name} is used, less {count:,} of its transitions."
+        )
+        for holding in checkpoint.replay:
+            holding.packs = [pack for pack in holding.packs if pack not in lost]
+        return checkpoint

@@ -1,0 +1,187 @@
+"""The dictionary against a plain reference, and its copies against the learner's."""
+
+import functools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from distrl.agents.episodic import columns
+from distrl.agents.episodic.dictionary import Dictionary
+from distrl.agents.episodic.mfec import highest_return, match_or_mean
+from distrl.agents.episodic.nec import running_return
+from distrl.agents.episodic.segment import Segment
+from distrl.agents.episodic.writer import Keeper, Visits
+from distrl.roles.weights import Follower, LocalStore, Weights
+
+KEYS = np.random.default_rng(0).standard_normal((30_000, 4), np.float32)
+RULES = {
+    "mfec": (highest_return, max),
+    "nec": (functools.partial(running_return, rate=0.1), lambda old, new: old + 0.1 * (new - old)),
+}
+
+
+def visits(states, returns=None):
+    """State s has the hash s and the key KEYS[s]."""
+    states = np.array(states, np.int64)
+    return Visits(KEYS[states], states, np.array(states if returns is None else returns, float))
+
+
+def filled(count, capacity=10**6, exact_entries=10**6, batch=100):
+    dictionary = Dictionary(4, probes=16)
+    keeper = Keeper(dictionary, capacity, exact_entries)
+    for first in range(0, count, batch):
+        keeper.write(visits(range(first, min(count, first + batch))), highest_return, False)
+    return dictionary, keeper
+
+
+def contents(dictionary):
+    return dict(zip(dictionary.hashes.rows().tolist(), dictionary.values.rows(), strict=True))
+
+
+def neighbours(dictionary, queries, count):
+    slots = dictionary.nearest(queries, count)
+    return [set(dictionary.hashes.take(row[row >= 0]).tolist()) for row in slots]
+
+
+def true_neighbours(states, queries, count):
+    states = np.array(states)
+    distances = ((queries[:, None] - KEYS[states]) ** 2).sum(axis=2)
+    return [set(states[row[:count]].tolist()) for row in distances.argsort()]
+
+
+def assert_same(one, other):
+    ours, theirs = one.state_dict(), other.state_dict()
+    assert ours.keys() == theirs.keys()
+    for name, array in ours.items():
+        np.testing.assert_array_equal(array, theirs[name], err_msg=name)
+    assert neighbours(one, KEYS[-20:], 5) == neighbours(other, KEYS[-20:], 5)
+
+
+BATCHES = st.lists(
+    st.lists(st.tuples(st.integers(0, 40), st.integers(-9, 9)), min_size=1, max_size=30),
+    min_size=1,
+    max_size=12,
+)
+
+
+@pytest.mark.parametrize("agent", RULES)
+@given(BATCHES, st.integers(1, 30))
+def test_writes_and_evictions_match_a_plain_dict(agent, batches, capacity):
+    rule, plain_rule = RULES[agent]
+    dictionary, expected = Dictionary(4, probes=16), {}
+    keeper = Keeper(dictionary, capacity, exact_entries=100)
+    for batch in batches:
+        keeper.write(visits(*zip(*batch, strict=True)), rule, agent == "nec")
+        for state, value in batch:
+            expected[state] = plain_rule(expected.pop(state), value) if state in expected else value
+        expected = dict(list(expected.items())[-capacity:])
+        assert contents(dictionary) == pytest.approx(expected, abs=1e-5)
+    assert neighbours(dictionary, KEYS[-5:], 3) == true_neighbours(list(expected), KEYS[-5:], 3)
+
+
+@pytest.mark.parametrize(("agent", "value"), [("mfec", 999), ("nec", 990)])
+def test_a_state_visited_1000_times_has_one_entry(agent, value):
+    dictionary, keeper = filled(0)
+    for returns in np.arange(1000).reshape(10, 100):
+        keeper.write(visits([7] * 100, returns), RULES[agent][0], agent == "nec")
+    assert contents(dictionary) == pytest.approx({7: value})
+
+
+def test_a_lookup_counts_as_use():
+    dictionary, keeper = filled(3, capacity=3)
+    keeper.touch(dictionary.nearest(KEYS[:1], 1)[0])
+    keeper.write(visits([3]), highest_return, False)
+    assert set(contents(dictionary)) == {0, 2, 3}
+
+
+@pytest.mark.parametrize("refresh", [False, True])
+def test_a_match_refreshes_the_key_only_if_asked(refresh):
+    dictionary, keeper = filled(1)
+    keeper.write(visits([0, 0])._replace(keys=KEYS[1:3]), highest_return, refresh)
+    np.testing.assert_array_equal(dictionary.keys.rows(), KEYS[[2 if refresh else 0]])
+
+
+def test_mfec_takes_a_match_or_the_mean_of_the_entries_that_there_are():
+    dictionary, _ = filled(4)
+    slots = np.pad(dictionary.nearest(KEYS[[3, 9]], 11), [(0, 0), (0, 2)], constant_values=-1)
+    assert match_or_mean(dictionary, KEYS[[3, 9]], np.array([3, 9]), slots).tolist() == [3, 1.5]
+
+
+def test_exact_search_tells_apart_keys_that_are_far_from_zero():
+    dictionary, keeper = filled(0)
+    keeper.write(visits(range(500))._replace(keys=KEYS[:500] + 5000), highest_return, False)
+    assert neighbours(dictionary, KEYS[:500] + 5000, 1) == [{state} for state in range(500)]
+
+
+@pytest.mark.parametrize("capacity", [10**6, 6000])
+def test_the_index_finds_the_neighbours_and_never_an_evicted_entry(capacity):
+    dictionary, _ = filled(20_000, capacity, exact_entries=500)
+    assert 1 <= len(dictionary.segments) <= 4
+    assert len(dictionary.fresh) < 1000
+    everywhere = np.concatenate([dictionary.fresh, *(one.slots() for one in dictionary.segments)])
+    assert sorted(everywhere) == list(range(len(dictionary)))
+    found = neighbours(dictionary, KEYS[:200], 11)
+    true = true_neighbours(range(20_000)[-capacity:], KEYS[:200], 11)
+    assert np.mean([len(a & b) for a, b in zip(found, true, strict=True)]) >= 0.97 * 11
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(0, 400), st.integers(1, 90)), min_size=2, max_size=25))
+def test_followers_hold_what_was_published_also_if_late_or_sent_back(batches):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(columns, "SMALLEST_BLOCK", 4)
+        patch.setattr(columns, "LARGEST_BLOCK", 64)
+        (dictionary, keeper), store = filled(0, capacity=200, exact_entries=24), LocalStore()
+        steady, late, loaded, first = (Dictionary(4, probes=16) for _ in range(4))
+        follower, history = Follower(steady.receive, store), [Weights()]
+        for number, (state, count) in enumerate(batches):
+            keeper.write(
+                visits(range(state, state + count), [number] * count), RULES["nec"][0], False
+            )
+            dictionary.move(np.array([number % len(dictionary)]), KEYS[[1000 + number]])
+            history.append(history[-1].updated(number, dictionary.publish(), store))
+            if number == 0:
+                first.load_state_dict(dictionary.state_dict())
+            if number % 3 != 1:
+                follower.follow(history[-1])
+                assert_same(steady, dictionary)
+        Follower(late.receive, store).follow(history[-1])
+        assert_same(late, dictionary)
+        loaded.load_state_dict(late.state_dict())
+        assert_same(loaded, dictionary)
+        follower.follow(history[1])
+        assert_same(steady, first)
+
+
+def test_a_write_sends_only_the_blocks_that_it_changed():
+    dictionary, keeper = filled(20_000, batch=5000)
+    dictionary.publish()
+    assert dictionary.publish() == {}
+    keeper.write(visits([5], [1e6]), highest_return, False)
+    assert list(dictionary.publish()) == ["values/0"]
+    keeper.write(visits([25_000]), highest_return, False)
+    assert len(dictionary.publish()["keys/19456"]) == 545
+
+
+@pytest.mark.parametrize("size", [1e-9, 1, 1e9])
+def test_a_segment_finds_each_of_its_own_keys_whatever_their_size(size):
+    keys = KEYS[:2000] * np.float32(size)
+    distances, slots = Segment.build(keys, np.arange(2000)).search(keys, 2, probes=100)
+    assert slots[:, 0].tolist() == list(range(2000))
+    true = ((keys - keys[slots[:, 1]]) ** 2).sum(axis=1)
+    np.testing.assert_allclose(distances[:, 1], true, rtol=0.05)
+
+
+def test_a_segment_is_searched_where_it_lies():
+    segment = Segment.build(KEYS[:1000], np.arange(1000))
+    keys = int(segment._index.invlists.get_codes(0))
+    assert 0 <= keys - segment.data.ctypes.data < segment.data.size
+
+
+@pytest.mark.parametrize("name", ["segments/0/sizes", "segments/0/slots", "values"])
+def test_a_state_that_does_not_add_up_is_refused(name):
+    state = filled(1000, exact_entries=300)[0].state_dict()
+    with pytest.raises(ValueError, match=r"dictionary|broadcast"):
+        Dictionary(4, probes=16).load_state_dict(state | {name: state[name][:-1]})

@@ -1,0 +1,94 @@
+"""What released versions stored must open, whole, for good. Never change a folder in fixtures/.
+
+A new format gets a new folder, made by `python -m tests.storage.test_formats FOLDER`.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import distrl
+from distrl.experiments.reports.report import write_report
+from distrl.runtime.plan import make_plan
+from distrl.storage.transitions.export import export_replay
+from tests.support import QUICK, ROOT
+
+FIXTURES = ROOT / "tests" / "fixtures"
+SMALL = QUICK | {"env.id": "CartPole-v1", "network.hidden": [8], "stop.steps": 160}
+SMALL |= {"actors.envs_total": 2, "eval.every_steps": 100, "eval.episodes": 1}
+RUNS = {
+    "dqn": {"env.frame_stack": 2, "replay.shards": 2, "replay.storage": "disk"},
+    "naf": {"env.id": "Pendulum-v1"},
+    "mfec": {"agent.exact_entries": 16},
+    "nec": {"agent.key_size": 4, "agent.neighbors": 5},
+    "reinforce": {"agent.round_steps": 50},
+}
+STORED = sorted(str(file.parent.relative_to(FIXTURES)) for file in FIXTURES.glob("*/*/known.json"))
+
+
+def answers(policy, observations):
+    return [np.ravel(policy.act(np.array(one))).tolist() for one in observations]
+
+
+def make_fixtures(folder):
+    for name, settings in RUNS.items():
+        run = distrl.train(name, SMALL | settings | {"run_dir": folder / name}, progress=False)
+        policy = distrl.load_policy(run)
+        observations = [policy.make_env().reset(seed=seed)[0].tolist() for seed in range(12)]
+        known = {"observations": observations, "actions": answers(policy, observations)}
+        if name != "reinforce":
+            known["values"] = [policy.value(np.array(one)) for one in observations]
+        (run.path / "known.json").write_text(json.dumps(known | {"metrics": len(run.metrics())}))
+        if run.summary["replay_size"]:
+            export_replay(run.path, run.path / "steps.parquet", print)
+        # These say where it ran.
+        (run.path / "train.log").write_text("")
+        (run.path / "summary.json").write_text(json.dumps(run.summary | {"processes": []}))
+        shutil.rmtree(run.path / "tensorboard")
+        (run.path / ".lock").unlink()
+
+
+@pytest.fixture(params=STORED)
+def stored(request):
+    return Path(shutil.copytree(FIXTURES / request.param, "run"))
+
+
+def test_there_is_a_fixture_of_each_agent():
+    assert {f"format-1/{name}" for name in RUNS} <= set(STORED)
+
+
+def test_a_stored_policy_acts_as_it_did(stored):
+    known = json.loads((stored / "known.json").read_text())
+    policy = distrl.load_policy(stored / "best.safetensors")
+    np.testing.assert_allclose(answers(policy, known["observations"]), known["actions"], atol=1e-5)
+    for observation, value in zip(known["observations"], known.get("values", ()), strict=False):
+        assert policy.value(np.array(observation)) == pytest.approx(value, rel=1e-4, abs=1e-5)
+
+
+def test_a_stored_run_is_read_and_resumes_with_all_that_it_had(stored, capsys):
+    run = distrl.load_run(stored)
+    before, metrics = run.summary, run.metrics()
+    assert len(metrics) == json.loads((stored / "known.json").read_text())["metrics"]
+    assert write_report([str(stored)], Path("report.html"))
+    if before["replay_size"]:
+        export_replay(stored, Path("again.parquet"), print)
+        assert pq.read_table("again.parquet") == pq.read_table(stored / "steps.parquet")
+        prefill = {"replay.prefill": stored / "steps.parquet", "stop.steps": 1}
+        filled = distrl.train(stored / "config.yaml", prefill, progress=False).summary
+        assert filled["replay_size"] == before["replay_size"] + filled["env_steps"]
+    assert make_plan(stored / "config.yaml").config.stop.steps == 160
+    after = distrl.resume(stored, {"stop.steps": before["env_steps"] + 200}, progress=False).summary
+    assert after["updates"] > before["updates"]
+    assert after["replay_size"] == (after["env_steps"] if before["replay_size"] else 0)
+    assert run.metrics()[: len(metrics)] == metrics
+    assert f"checkpoint at {before['env_steps']} steps" in (stored / "train.log").read_text()
+    assert capsys.readouterr().err == ""
+
+
+if __name__ == "__main__":
+    make_fixtures(Path(sys.argv[1]))
