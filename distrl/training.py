@@ -18,7 +18,7 @@ from distrl.runtime.driver import starts
 from distrl.runtime.driver.recorder import Callback, Recorder
 from distrl.runtime.plan import Plan, plan_for
 from distrl.storage import directory, filenames, files
-from distrl.storage.checkpoints.manager import Checkpoint, Shelf
+from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
 
 
 def train(
@@ -95,7 +95,7 @@ def _resume(
             )
         known = directory.known(path)
         has_finished = known.get("status") == "finished"
-        if known.get("checkpoint_steps") and not Shelf(path, print).holds_any():
+        if known.get("checkpoint_steps") and not CheckpointManager(path, print).holds_any():
             if has_finished and settings.stop == saved.stop:
                 return Run(path)
             raise InputError(

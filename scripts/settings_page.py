@@ -29,7 +29,7 @@ replay.capacity: 1e6      # keys may be dotted
   `{start, end, steps}`, which moves in a straight line over that many env steps.
 - Changing `agent.name` drops the `agent` settings inherited for the other agent.
 - A *step* is one decision in one env. A *score* is a whole episode's undiscounted, unclipped
-  return. The first `stop` setting that is reached ends the run, and `null` turns one off.
+  return. The first `stop` setting that is reached ends the run, and `null` rollouts one off.
 
 The defaults below are those before any preset. `distrl check CONFIG --json` prints a config's own.
 """

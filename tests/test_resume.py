@@ -34,7 +34,7 @@ def resume(settings=None, path="run", **options):
 def replay_of(shards):
     backlogs = [shard.backlog(0, True, np.inf) for shard in shards]
     return [
-        [one.status[:2], one.end, one.all_weights, [chunk.to_arrays() for chunk in one.chunks]]
+        [one.status[:2], one.end, one.all_masses, [chunk.to_arrays() for chunk in one.chunks]]
         for one in backlogs
     ]
 
@@ -50,7 +50,7 @@ def priorities(shards):
     found = Counter()
     for backlog in (shard.backlog(0, False, np.inf) for shard in shards):
         seen = np.vstack([one.plain_frames()["observation"][one.owned] for one in backlog.chunks])
-        found.update(zip(map(tuple, seen.tolist()), backlog.weights.tolist(), strict=True))
+        found.update(zip(map(tuple, seen.tolist()), backlog.masses.tolist(), strict=True))
     return found
 
 
@@ -130,7 +130,7 @@ def test_without_the_replay_it_is_refilled_before_the_next_update(train):
 
 
 def test_each_chunk_is_written_once_and_goes_when_nothing_needs_it(train, monkeypatch):
-    monkeypatch.setattr("distrl.runtime.driver.recorder.SECONDS_BETWEEN_BULLETINS", 0)
+    monkeypatch.setattr("distrl.runtime.driver.recorder.SECONDS_BETWEEN_STATUSES", 0)
     sizes, seen = [], set()
 
     def look(_):
@@ -147,7 +147,7 @@ def test_each_chunk_is_written_once_and_goes_when_nothing_needs_it(train, monkey
 
 def test_checkpoints_do_not_change_what_is_learned(train, monkeypatch):
     plain = train({"env.id": "CartPole-v1", "stop.steps": 500})
-    monkeypatch.setattr("distrl.runtime.driver.recorder.SECONDS_BETWEEN_BULLETINS", 0)
+    monkeypatch.setattr("distrl.runtime.driver.recorder.SECONDS_BETWEEN_STATUSES", 0)
     saving = train({"env.id": "CartPole-v1", "stop.steps": 500, "checkpoint.every_seconds": 1e-6})
     np.testing.assert_equal(*(load_file(run.path / "last.safetensors") for run in (plain, saving)))
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from distrl.agents.contract import Agent, Blueprint, Model
+from distrl.agents.contract import Agent, AgentSpec, Model
 from distrl.agents.dqn import Dqn
 from distrl.agents.episodic.mfec import Mfec
 from distrl.agents.episodic.nec import Nec
@@ -25,9 +25,9 @@ class Misfit(Exception):
     """Saved arrays are not those of this agent's model."""
 
 
-def build(blueprint: Blueprint, env_name: str = "the env", action_space: str = "") -> Agent:
+def build(spec: AgentSpec, env_name: str = "the env", action_space: str = "") -> Agent:
     """The agent that the settings name, if it fits the env's actions."""
-    name, actions = blueprint.settings.name, blueprint.codec.actions.kind
+    name, actions = spec.settings.name, spec.codec.actions.kind
     if actions not in AGENTS[name].actions:
         needs = "a Box" if actions == "discrete" else "a discrete"
         fitting = [other for other, kind in AGENTS.items() if actions in kind.actions]
@@ -35,7 +35,7 @@ def build(blueprint: Blueprint, env_name: str = "the env", action_space: str = "
         raise InputError(
             f"{name} needs {needs} action space, and {env_name} has {action_space}. {remedy}"
         )
-    return AGENTS[name](blueprint)
+    return AGENTS[name](spec)
 
 
 def blank_model(agent: Agent) -> Model:

@@ -2,8 +2,8 @@
 
 An `Agent` is made once, in the driver, and sent to every process. There it makes a `Model`:
 
-- the learner wraps its model in a `Trainer`, and after each lesson calls `Model.publish`;
-- an actor passes what was published to `Model.receive`, and acts through an `Explorer`;
+- the learner wraps its model in a `Trainer`, and after each train job calls `Model.publish`;
+- an actor passes what was published to `Model.receive`, and acts through an `BehaviourPolicy`;
 - the evaluator and a saved policy call `Model.greedy`.
 """
 
@@ -20,17 +20,17 @@ from distrl.config.settings import AgentSettings, LearnerSettings, NetworkSettin
 from distrl.envs.codec import Codec
 from distrl.envs.records import Position
 from distrl.networks.encoders import Tensors
-from distrl.replay.data_spec import Diet
+from distrl.replay.data_spec import DataSpec
 from distrl.replay.episodes import Episodes
 
 CPU = torch.device("cpu")
 
-TAKEN, BEST = "q_taken", "q_best"
+Q_TAKEN, Q_BEST = "q_taken", "q_best"
 """Columns from which an actor works out first priorities: Q of the action taken, and max Q."""
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class AgentSpec:
     """All that decides a model's shape."""
 
     settings: AgentSettings
@@ -105,18 +105,18 @@ class Model(Protocol):
     def load_state_dict(self, state: dict[str, Array]) -> None: ...
 
 
-class Explorer(Protocol):
+class BehaviourPolicy(Protocol):
     """The acting rule of one actor's envs."""
 
     def follow(self, position: Position) -> None:
-        """Called before each turn, for schedules."""
+        """Called before each rollout, for schedules."""
 
     def act(self, observation: Observation, first: Array) -> Decision:
         """`first` marks the envs that have just begun an episode."""
 
 
 class Trainer(Protocol):
-    """An agent's is a `ReplayTrainer`, an `EpisodeTrainer` or both, as its diet says."""
+    """An agent's is a `ReplayTrainer`, an `EpisodeTrainer` or both, as its data spec says."""
 
     def metrics(self) -> dict[str, float]:
         """Of the latest update."""
@@ -154,14 +154,14 @@ class Agent(Protocol):
     """The kinds of action that it can take: "discrete", "continuous"."""
     is_capturable: ClassVar[bool]
     """Whether its trainer is a `CapturableTrainer`."""
-    blueprint: Blueprint
-    diet: Diet
+    spec: AgentSpec
+    data_spec: DataSpec
 
-    def __init__(self, blueprint: Blueprint) -> None: ...
+    def __init__(self, spec: AgentSpec) -> None: ...
 
     def model(self, device: torch.device = CPU) -> Model: ...
 
-    def explorer(self, model: Any, envs: int, rng: np.random.Generator) -> Explorer:
+    def behaviour(self, model: Any, envs: int, rng: np.random.Generator) -> BehaviourPolicy:
         """`model` is one that this agent made."""
 
     def trainer(self, model: Any, settings: LearnerSettings) -> Trainer: ...

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl.agents.contract import CPU, Batch, Blueprint
+from distrl.agents.contract import CPU, AgentSpec, Batch
 from distrl.agents.epsilon import Epsilon, EpsilonGreedy, Ladder
 from distrl.agents.neural import Chooser, NeuralModel, masked
 from distrl.agents.temporal import Forward, TemporalSettings, TemporalTrainer
@@ -15,7 +15,7 @@ from distrl.config.settings import AgentSettings, LearnerSettings
 from distrl.config.values import Count
 from distrl.networks.encoders import Tensors
 from distrl.networks.network import Network
-from distrl.replay.data_spec import Diet, rule_of
+from distrl.replay.data_spec import DataSpec, rule_of
 
 
 class DqnSettings(TemporalSettings):
@@ -44,11 +44,11 @@ def double_q_error(
 
 
 class QNetwork(Network):
-    def __init__(self, blueprint: Blueprint, settings: DqnSettings) -> None:
-        actions = blueprint.codec.actions.size
+    def __init__(self, spec: AgentSpec, settings: DqnSettings) -> None:
+        actions = spec.codec.actions.size
         self._streams = [1, actions] if settings.dueling else [actions]
         self._head_hidden = settings.head_hidden
-        super().__init__(blueprint.codec, blueprint.network, sum(self._streams))
+        super().__init__(spec.codec, spec.network, sum(self._streams))
 
     def make_head(self, inputs: int, outputs: int) -> nn.Module:
         if self._head_hidden is None:
@@ -97,16 +97,16 @@ class Dqn:
     actions: ClassVar[tuple[str, ...]] = ("discrete",)
     is_capturable: ClassVar[bool] = True
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        assert isinstance(blueprint.settings, DqnSettings)
-        self.blueprint, self.settings = blueprint, blueprint.settings
-        self.diet = Diet(rule_of(self.settings, self.settings.n_step))
+    def __init__(self, spec: AgentSpec) -> None:
+        assert isinstance(spec.settings, DqnSettings)
+        self.spec, self.settings = spec, spec.settings
+        self.data_spec = DataSpec(rule_of(self.settings, self.settings.n_step))
 
     def model(self, device: torch.device = CPU) -> QModel:
-        return QModel(lambda: QNetwork(self.blueprint, self.settings), device)
+        return QModel(lambda: QNetwork(self.spec, self.settings), device)
 
-    def explorer(self, model: QModel, envs: int, rng: np.random.Generator) -> EpsilonGreedy:
-        return EpsilonGreedy(model, self.settings.epsilon, self.blueprint.codec.actions, envs, rng)
+    def behaviour(self, model: QModel, envs: int, rng: np.random.Generator) -> EpsilonGreedy:
+        return EpsilonGreedy(model, self.settings.epsilon, self.spec.codec.actions, envs, rng)
 
     def trainer(self, model: QModel, settings: LearnerSettings) -> TemporalTrainer[QNetwork]:
         return TemporalTrainer(model, self, self.settings, settings)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Tag
 
-from distrl.agents.contract import BEST, TAKEN, Decision, Model
+from distrl.agents.contract import Q_BEST, Q_TAKEN, Decision, Model
 from distrl.arrays import MASK, Array, Observation
 from distrl.config.values import Fraction, Linear, NonNegative, Section, at_most_one, value_at
 from distrl.envs.codec import Bounds, Choices
@@ -83,7 +83,7 @@ class EpsilonGreedy:
         q = self._model.q_values(observation)
         greedy = q.argmax(axis=1)
         action = self.explore(greedy, observation.get(MASK))
-        return Decision(action, {TAKEN: q[self._rows, action], BEST: q[self._rows, greedy]})
+        return Decision(action, {Q_TAKEN: q[self._rows, action], Q_BEST: q[self._rows, greedy]})
 
     def explore(self, greedy: Array, mask: Array | None) -> Array:
         explores = self._rng.random(len(greedy)) < self.epsilon

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.agents.contract import BEST, CPU, TAKEN, Batch, Blueprint, Decision
+from distrl.agents.contract import CPU, Q_BEST, Q_TAKEN, AgentSpec, Batch, Decision
 from distrl.agents.neural import Chooser, NeuralModel
 from distrl.agents.temporal import Forward, TemporalSettings, TemporalTrainer
 from distrl.arrays import Array, Observation
@@ -19,7 +19,7 @@ from distrl.config.values import Fraction, Schedule, value_at
 from distrl.envs.records import Position
 from distrl.errors import InputError
 from distrl.networks.network import Network
-from distrl.replay.data_spec import Diet, rule_of
+from distrl.replay.data_spec import DataSpec, rule_of
 
 LOG_BOUND = 5.0
 """L's diagonal stays between exp(−5) and exp(5)."""
@@ -53,14 +53,14 @@ def naf_q(value: Tensor, mean: Tensor, lower: Tensor, action: Tensor) -> Tensor:
 class NafNetwork(Network):
     places: Tensor
 
-    def __init__(self, blueprint: Blueprint, settings: NafSettings) -> None:
-        self.size = size = blueprint.codec.actions.size
+    def __init__(self, spec: AgentSpec, settings: NafSettings) -> None:
+        self.size = size = spec.codec.actions.size
         rows, columns = triangle(size)
-        network, dense = blueprint.network, settings.body == "d2rl"
+        network, dense = spec.network, settings.body == "d2rl"
         if dense:
             hidden = network.hidden + network.hidden[-1:] * (D2RL_LAYERS - len(network.hidden))
             network = network.model_copy(update={"hidden": hidden})
-        super().__init__(blueprint.codec, network, 1 + size + len(rows), dense)
+        super().__init__(spec.codec, network, 1 + size + len(rows), dense)
         self.register_buffer("places", torch.tensor(rows * size + columns), persistent=False)
         with torch.no_grad():  # μ starts near the middle, and L near the identity.
             for parameter in self.head.parameters():
@@ -138,7 +138,7 @@ class NoisyMean:
         elif self._settings.noise == "precision":
             noise = np.linalg.solve(quadratic.lower.mT, noise[..., None])[..., 0]
         action = (quadratic.mean + self._scale * noise).clip(-1, 1).astype(np.float32)
-        return Decision(action, {TAKEN: quadratic.q(action), BEST: quadratic.value})
+        return Decision(action, {Q_TAKEN: quadratic.q(action), Q_BEST: quadratic.value})
 
 
 class Naf:
@@ -146,16 +146,16 @@ class Naf:
     actions: ClassVar[tuple[str, ...]] = ("continuous",)
     is_capturable: ClassVar[bool] = True
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        assert isinstance(blueprint.settings, NafSettings)
-        self.blueprint, self.settings = blueprint, blueprint.settings
-        self.diet = Diet(rule_of(self.settings, self.settings.n_step))
-        self._places = triangle(blueprint.codec.actions.size)
+    def __init__(self, spec: AgentSpec) -> None:
+        assert isinstance(spec.settings, NafSettings)
+        self.spec, self.settings = spec, spec.settings
+        self.data_spec = DataSpec(rule_of(self.settings, self.settings.n_step))
+        self._places = triangle(spec.codec.actions.size)
 
     def model(self, device: torch.device = CPU) -> NafModel:
-        return NafModel(lambda: NafNetwork(self.blueprint, self.settings), device)
+        return NafModel(lambda: NafNetwork(self.spec, self.settings), device)
 
-    def explorer(self, model: NafModel, envs: int, rng: np.random.Generator) -> NoisyMean:
+    def behaviour(self, model: NafModel, envs: int, rng: np.random.Generator) -> NoisyMean:
         return NoisyMean(model, self.settings, envs, rng)
 
     def trainer(self, model: NafModel, settings: LearnerSettings) -> TemporalTrainer[NafNetwork]:

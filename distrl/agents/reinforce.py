@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl.agents.contract import CPU, Blueprint, Decision
+from distrl.agents.contract import CPU, AgentSpec, Decision
 from distrl.agents.neural import Chooser, NeuralModel, masked
 from distrl.arrays import MASK, Array, Observation, State
 from distrl.config.settings import AgentSettings, LearnerSettings
@@ -17,10 +17,10 @@ from distrl.errors import InputError
 from distrl.networks.encoders import Tensors
 from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer
-from distrl.replay.data_spec import Diet, Rounds, rule_of
+from distrl.replay.data_spec import DataSpec, Rounds, rule_of
 from distrl.replay.episodes import Episodes
 
-LOG_CHANCE = "log_chance"
+LOG_PROBABILITY = "log_probability"
 """The column that holds log μ(a|s): how likely the action was under the weights acted on."""
 FORBIDDEN = -1e9
 """The logit of a masked action. With −inf, its share of the entropy would be NaN."""
@@ -43,11 +43,15 @@ class ReinforceSettings(AgentSettings):
     """For continuous actions, which run from −1 to 1 here: the deviation before it is learned."""
 
 
-def policy_loss(log_chance: Tensor, advantage: Tensor, log_chance_acted: Tensor | None) -> Tensor:
-    """Loss per step, shape [B]. Without `log_chance_acted`, the steps are the policy's own."""
-    if log_chance_acted is not None:
-        advantage = advantage * (log_chance.detach() - log_chance_acted).clamp(max=0).exp()
-    return -log_chance * advantage
+def policy_loss(
+    log_probability: Tensor, advantage: Tensor, log_probability_acted: Tensor | None
+) -> Tensor:
+    """Loss per step, shape [B]. Without `log_probability_acted`, the steps are the policy's own."""
+    if log_probability_acted is not None:
+        advantage = (
+            advantage * (log_probability.detach() - log_probability_acted).clamp(max=0).exp()
+        )
+    return -log_probability * advantage
 
 
 def standardized(values: Array) -> Array:
@@ -66,11 +70,11 @@ class PolicyNetwork(Network):
     learn its way back.
     """
 
-    def __init__(self, blueprint: Blueprint, settings: ReinforceSettings) -> None:
-        self.size = blueprint.codec.actions.size
-        super().__init__(blueprint.codec, blueprint.network, self.size + settings.baseline)
+    def __init__(self, spec: AgentSpec, settings: ReinforceSettings) -> None:
+        self.size = spec.codec.actions.size
+        super().__init__(spec.codec, spec.network, self.size + settings.baseline)
         self.log_std = None
-        if blueprint.codec.actions.kind == "continuous":
+        if spec.codec.actions.kind == "continuous":
             self.log_std = nn.Parameter(torch.full([self.size], math.log(settings.initial_std)))
         with torch.no_grad():  # No action starts with an advantage.
             for parameter in self.head.parameters():
@@ -128,16 +132,16 @@ class Sampler:
         if log_std is None:
             # The largest logit, each with Gumbel noise, is a draw from their softmax.
             action = (head + self._rng.gumbel(size=head.shape)).argmax(axis=1)
-            log_chance = head[np.arange(len(head)), action] - np.logaddexp.reduce(head, axis=1)
+            log_probability = head[np.arange(len(head)), action] - np.logaddexp.reduce(head, axis=1)
         else:
-            # The env gets it clipped. It is stored as drawn, since that is what has this chance.
+            # The env gets it clipped. It is stored as drawn, which has this probability.
             noise, logs = (
                 self._rng.standard_normal(head.shape, np.float32),
                 log_std.detach().cpu().numpy(),
             )
             action = head + np.exp(logs) * noise
-            log_chance = -(noise**2 / 2 + logs + _LOG_ROOT_TAU).sum(axis=1)
-        return Decision(action, {LOG_CHANCE: log_chance})
+            log_probability = -(noise**2 / 2 + logs + _LOG_ROOT_TAU).sum(axis=1)
+        return Decision(action, {LOG_PROBABILITY: log_probability})
 
 
 class PolicyTrainer:
@@ -158,7 +162,7 @@ class PolicyTrainer:
             advantages[steps] = standardized(advantages[steps])
         columns = {
             "action": episodes.action,
-            "acted": episodes.columns[LOG_CHANCE],
+            "acted": episodes.columns[LOG_PROBABILITY],
             "advantage": advantages.astype(np.float32),
             "return": returns.astype(np.float32),
         }
@@ -199,10 +203,11 @@ class PolicyTrainer:
         """The loss and the entropy, each summed over a batch."""
         settings, network = self._settings, self._model.network
         outputs = network.forward(observation)
-        log_chance, entropy = network.judge(outputs, observation, fields["action"])
+        log_probability, entropy = network.judge(outputs, observation, fields["action"])
         acted = fields["acted"] if settings.max_lag_rounds else None
         loss = (
-            policy_loss(log_chance, fields["advantage"], acted) - settings.entropy_bonus * entropy
+            policy_loss(log_probability, fields["advantage"], acted)
+            - settings.entropy_bonus * entropy
         )
         if settings.baseline:
             loss = loss + nn.functional.huber_loss(outputs[:, -1], fields["return"], "none")
@@ -214,16 +219,16 @@ class Reinforce:
     actions: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
     is_capturable: ClassVar[bool] = False
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        assert isinstance(blueprint.settings, ReinforceSettings)
-        self.blueprint, self.settings = blueprint, blueprint.settings
+    def __init__(self, spec: AgentSpec) -> None:
+        assert isinstance(spec.settings, ReinforceSettings)
+        self.spec, self.settings = spec, spec.settings
         rounds = Rounds(self.settings.round_steps, self.settings.max_lag_rounds)
-        self.diet = Diet(rule_of(self.settings), replay=False, queue=True, rounds=rounds)
+        self.data_spec = DataSpec(rule_of(self.settings), replay=False, queue=True, rounds=rounds)
 
     def model(self, device: torch.device = CPU) -> PolicyModel:
-        return PolicyModel(lambda: PolicyNetwork(self.blueprint, self.settings), device)
+        return PolicyModel(lambda: PolicyNetwork(self.spec, self.settings), device)
 
-    def explorer(self, model: PolicyModel, envs: int, rng: np.random.Generator) -> Sampler:
+    def behaviour(self, model: PolicyModel, envs: int, rng: np.random.Generator) -> Sampler:
         return Sampler(model, rng)
 
     def trainer(self, model: PolicyModel, settings: LearnerSettings) -> PolicyTrainer:

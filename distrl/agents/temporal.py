@@ -63,11 +63,11 @@ class Objective(Protocol[N_contra]):
 
 def item_loss(error: Tensor, kind: str) -> Tensor:
     """Loss per item, shape [B]."""
-    slope = loss_slope(error, kind)
-    return slope * (error - slope / 2)
+    gradient = loss_gradient(error, kind)
+    return gradient * (error - gradient / 2)
 
 
-def loss_slope(error: Values, kind: str) -> Values:
+def loss_gradient(error: Values, kind: str) -> Values:
     """The derivative of `item_loss`."""
     return error.clip(-1, 1) if kind == "huber" else error
 
@@ -127,8 +127,8 @@ class TemporalTrainer(Generic[N]):
     def _gradient(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Of the mean of the weighted losses, whose own graph autograd is spared."""
         error, value = self._objective.error(self.model.network, self.target.network, batch)
-        slope = loss_slope(error.detach(), self._settings.loss) * batch.weight
-        self.optimizer.backward(error.dot(slope.div_(len(slope))))
+        gradient = loss_gradient(error.detach(), self._settings.loss) * batch.weight
+        self.optimizer.backward(error.dot(gradient.div_(len(gradient))))
         return error.detach(), value.detach()
 
     def _fused_gradient(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -140,8 +140,8 @@ class TemporalTrainer(Generic[N]):
             error, value, derivative = self._objective.fused_error(
                 online.forward, target.forward, batch
             )
-            slope = loss_slope(error, self._settings.loss) * batch.weight.numpy() / len(error)
-            online.backward(derivative * slope[:, None])
+            gradient = loss_gradient(error, self._settings.loss) * batch.weight.numpy() / len(error)
+            online.backward(derivative * gradient[:, None])
         return torch.from_numpy(error), torch.from_numpy(value)
 
     def metrics(self) -> dict[str, float]:

@@ -10,7 +10,7 @@ from typing import Any
 from distrl.config import presets, yamltext
 from distrl.config.settings import Config
 from distrl.config.values import Section
-from distrl.config.yamltext import Key
+from distrl.config.yamltext import KeyPath
 from distrl.errors import InputError, did_you_mean
 
 Source = str | os.PathLike[str]
@@ -37,7 +37,7 @@ _TEXT = {
 class Entry:
     """One value given for one key."""
 
-    key: Key
+    key: KeyPath
     value: Any
     where: str
     """For errors: "maze.yaml, line 7"."""
@@ -45,7 +45,7 @@ class Entry:
     """What paths in the value are relative to."""
 
 
-Layer = list[Entry]
+Entries = list[Entry]
 
 
 def is_url(place: object) -> bool:
@@ -69,7 +69,7 @@ def find(source: Source, folder: Path = Path(), but: Path | None = None) -> Path
     raise InputError(f"{source} is neither a config file nor a preset.{hint}")
 
 
-def file_layers(file: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
+def file_layers(file: Path, children: tuple[Path, ...] = ()) -> list[Entries]:
     """The entries of `file`, after those of the configs that it extends."""
     if file.resolve() in children or len(children) > yamltext.MAX_DEPTH:
         chain = " extends ".join(child.name for child in (*children, file))
@@ -93,7 +93,7 @@ def file_layers(file: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     return [*file_layers(parent_file, (*children, file.resolve())), layer]
 
 
-def override_layer(overrides: Overrides) -> Layer:
+def override_layer(overrides: Overrides) -> Entries:
     """Entries from KEY=VALUE words, of which the last wins, or from a dict of dotted keys."""
     if isinstance(overrides, Mapping):
         where, given = "overrides", [_plain(overrides)]
@@ -127,7 +127,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _flatten(given: Mapping[Any, Any]) -> Iterator[tuple[Key, Key, Any]]:
+def _flatten(given: Mapping[Any, Any]) -> Iterator[tuple[KeyPath, KeyPath, Any]]:
     """(key, key as written, value). Sections are opened; a setting's own mapping stays whole."""
     for name, value in given.items():
         if name in SECTIONS and isinstance(value, dict | None):
@@ -137,9 +137,9 @@ def _flatten(given: Mapping[Any, Any]) -> Iterator[tuple[Key, Key, Any]]:
             yield tuple(str(name).split(".")), (str(name),), value
 
 
-def _refuse_repeats(layer: Layer) -> None:
+def _refuse_repeats(layer: Entries) -> None:
     """YAML sees no repeat when a key is written once dotted and once nested."""
-    seen: dict[Key, Entry] = {}
+    seen: dict[KeyPath, Entry] = {}
     for entry in layer:
         if (first := seen.setdefault(entry.key, entry)) is not entry:
             raise InputError(

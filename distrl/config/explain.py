@@ -1,4 +1,4 @@
-"""Wording a validation error so that it names the key, the line and the remedy."""
+"""Formatting a validation error so that it names the key, the line and the remedy."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from distrl.config.entries import SECTIONS, Entry
 from distrl.config.settings import AgentSettings, Config
 from distrl.config.values import Conflict
-from distrl.config.yamltext import Key
+from distrl.config.yamltext import KeyPath
 from distrl.errors import did_you_mean
 
 _EXPECTED = {
@@ -31,7 +31,7 @@ _EXPECTED = {
 
 def explain(
     error: ValidationError,
-    prefix: Key,
+    prefix: KeyPath,
     given: list[Entry],
     agent: str,
     agents: Mapping[str, type[AgentSettings]],
@@ -57,12 +57,12 @@ def explain(
     return f"{'.'.join(name)} is {shown}{where}, but should {wanted}.{_hint(value, wanted)}"
 
 
-def _path(fault: ErrorDetails, prefix: Key) -> Key:
+def _path(fault: ErrorDetails, prefix: KeyPath) -> KeyPath:
     """The fault's location, without the labels that pydantic gives to a union's members."""
     return (*prefix, *(str(part) for part in fault["loc"] if not str(part).startswith("<")))
 
 
-def _entry(given: list[Entry], path: Key) -> Entry | None:
+def _entry(given: list[Entry], path: KeyPath) -> Entry | None:
     """The latest entry that gave a value at, above or below `path`."""
     for entry in reversed(given):
         shared = min(len(entry.key), len(path))
@@ -71,7 +71,7 @@ def _entry(given: list[Entry], path: Key) -> Entry | None:
     return None
 
 
-def _where(given: list[Entry], *keys: Key) -> str:
+def _where(given: list[Entry], *keys: KeyPath) -> str:
     places = dict.fromkeys(entry.where for key in keys if (entry := _entry(given, key)))
     return f" ({'; '.join(places)})" if places else ""
 
@@ -95,7 +95,9 @@ def _hint(value: object, wanted: str) -> str:
     return f" Write {value.replace(',', '' if 'whole' in wanted else '.')}, without a comma."
 
 
-def _unknown(key: Key, where: str, agent: str, agents: Mapping[str, type[AgentSettings]]) -> str:
+def _unknown(
+    key: KeyPath, where: str, agent: str, agents: Mapping[str, type[AgentSettings]]
+) -> str:
     name = ".".join(key)
     if key[0] == "agent" and (
         owners := [other for other, kind in agents.items() if key[1] in kind.model_fields]

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from distrl.config import entries, usercode
-from distrl.config.entries import SECTIONS, Entry, Layer, Overrides, Source
+from distrl.config.entries import SECTIONS, Entries, Entry, Overrides, Source
 from distrl.config.explain import explain
 from distrl.config.settings import AgentSettings, Config
 from distrl.config.values import Section
@@ -35,7 +35,7 @@ def read_config(source: Source, overrides: Overrides, agents: AgentKinds) -> Con
         raise InputError(explain(error, (), given, name, agents)) from None
 
 
-def _agent_name(layers: list[Layer], agents: AgentKinds) -> str:
+def _agent_name(layers: list[Entries], agents: AgentKinds) -> str:
     named = [entry for layer in layers for entry in layer if entry.key == _NAME]
     choices = ", ".join(agents)
     if not named:
@@ -51,7 +51,7 @@ def _agent_name(layers: list[Layer], agents: AgentKinds) -> str:
     return str(named[-1].value).lower()
 
 
-def _merge(layers: list[Layer], agents: AgentKinds) -> list[Entry]:
+def _merge(layers: list[Entries], agents: AgentKinds) -> list[Entry]:
     """The entries in the order in which they apply, less those that a later layer outdates."""
     merged: list[Entry] = []
     agent = AgentSettings

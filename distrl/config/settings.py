@@ -239,7 +239,7 @@ class EvalSettings(Section):
     episodes: Count = 10
     """Episodes in an evaluation."""
     epsilon: Fraction = 0.0
-    """The chance of a random action in evaluation."""
+    """The probability of a random action in evaluation."""
     metric: str = "score"
     """What picks the best policy and stops the run: `score`, or a key of `info`."""
 

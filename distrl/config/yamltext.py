@@ -16,13 +16,13 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 
-Key = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Document:
     value: Any
-    lines: dict[Key, int]
+    lines: dict[KeyPath, int]
     """The line of each key."""
 
 
@@ -52,7 +52,7 @@ def parse(text: str, origin: str) -> Document:
     try:
         _check_size(text, origin)
         root = _reader().compose(text)
-        lines: dict[Key, int] = {}
+        lines: dict[KeyPath, int] = {}
         _note_lines(root, (), lines, origin)
         return Document(_reader().load(text), lines)
     except MarkedYAMLError as error:
@@ -123,7 +123,7 @@ def _check_size(text: str, origin: str) -> None:
             )
 
 
-def _note_lines(node: Any, path: Key, lines: dict[Key, int], origin: str) -> None:
+def _note_lines(node: Any, path: KeyPath, lines: dict[KeyPath, int], origin: str) -> None:
     if len(path) > MAX_DEPTH:
         raise InputError(f"{origin}: its aliases nest more than {MAX_DEPTH} levels. Flatten it.")
     if isinstance(node, nodes.SequenceNode):

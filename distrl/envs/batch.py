@@ -11,7 +11,7 @@ import numpy as np
 from distrl.arrays import MASK, Array, Observation
 from distrl.envs.codec import Codec
 from distrl.envs.records import Episode, Outcome
-from distrl.envs.restarts import Mender
+from distrl.envs.restarts import Restarter
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.steppers import Loop, Native, Raw, Stepper
 from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
@@ -40,7 +40,7 @@ class EnvRecipe:
         stopwatch: Stopwatch | None = None,
     ) -> "EnvBatch":
         stopwatch = stopwatch or Stopwatch()
-        mender = Mender(count, self.max_restarts, rng.spawn(1)[0])
+        restarter = Restarter(count, self.max_restarts, rng.spawn(1)[0])
         make_vector = functools.partial(self.source.make_vector, count, must_end)
 
         def make(index: int) -> Env:
@@ -49,7 +49,7 @@ class EnvRecipe:
 
         stepper: Stepper
         if not self.codec.mask_source and (vector := make_vector()) is not None:
-            stepper = Native(vector, self.codec, stopwatch, mender, make_vector)
+            stepper = Native(vector, self.codec, stopwatch, restarter, make_vector)
         else:
             with contextlib.ExitStack() as unless_all_are_made:
                 envs = []
@@ -57,14 +57,16 @@ class EnvRecipe:
                     envs.append(make(index))
                     unless_all_are_made.callback(envs[-1].close)
                 unless_all_are_made.pop_all()
-            stepper = Loop(envs, self.codec, stopwatch, mender, make)
+            stepper = Loop(envs, self.codec, stopwatch, restarter, make)
         return EnvBatch(stepper, self.codec, count, rng, must_end)
 
     def around(
         self, env: Env, rng: np.random.Generator, stopwatch: Stopwatch | None = None
     ) -> "EnvBatch":
         """A batch of one env that is already made, and is not made anew if it raises."""
-        loop = Loop([env], self.codec, stopwatch or Stopwatch(), Mender(1, 0, rng), lambda _: env)
+        loop = Loop(
+            [env], self.codec, stopwatch or Stopwatch(), Restarter(1, 0, rng), lambda _: env
+        )
         return EnvBatch(loop, self.codec, 1, rng)
 
 
@@ -128,15 +130,15 @@ class EnvBatch:
         self._lengths += stepped
         self.first, self.ended = self.ended, terminated | truncated
         episodes = [self._finish(index, raw) for index in self.ended.nonzero()[0].tolist()]
-        if self._stepper.mender.has_streaks:
+        if self._stepper.restarter.has_streaks:
             has_lasted = (self._lengths >= STEPS_TO_FORGIVE) & (not self._must_end)
-            self._stepper.mender.forgive(self.ended | has_lasted)
+            self._stepper.restarter.forgive(self.ended | has_lasted)
         self._show(raw)
         return Outcome(stepped, reward, terminated, truncated, life_lost, episodes)
 
     def take_faults(self) -> list[str]:
         """What the envs that were made anew have raised since the last call."""
-        return self._stepper.mender.take_faults()
+        return self._stepper.restarter.take_faults()
 
     def close(self) -> None:
         self._stepper.close()

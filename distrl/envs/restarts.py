@@ -15,7 +15,7 @@ LONGEST_PAUSE = 5.0
 """Seconds between attempts, while making the env is itself what fails."""
 
 
-class Mender:
+class Restarter:
     """Lets each env fail `limit` times in a row."""
 
     def __init__(self, envs: int, limit: int, rng: np.random.Generator) -> None:
@@ -23,7 +23,7 @@ class Mender:
         self._faults: list[str] = []
         self.has_streaks = False
 
-    def mend(self, index: int | slice, error: UserCodeError, remake: Callable[[int], T]) -> T:
+    def restart(self, index: int | slice, error: UserCodeError, remake: Callable[[int], T]) -> T:
         """`remake` takes a seed, replaces the env or envs at `index`, and resets them."""
         pause = 0.01
         while self._streaks[index].max() < self._limit:

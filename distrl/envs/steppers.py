@@ -17,7 +17,7 @@ from distrl import seeds
 from distrl.arrays import MASK, Array, Observation
 from distrl.config import usercode
 from distrl.envs.codec import Codec
-from distrl.envs.restarts import Mender
+from distrl.envs.restarts import Restarter
 from distrl.envs.source import PORTING, Env
 from distrl.envs.watchdog import Stopwatch
 from distrl.errors import DistrlError, InputError, UserCodeError
@@ -37,7 +37,7 @@ class Raw(NamedTuple):
 
 
 class Stepper(Protocol):
-    mender: Mender
+    restarter: Restarter
 
     def reset(self, rng: np.random.Generator | None) -> Raw:
         """Starts an episode in every env, seeded from `rng` if that is given."""
@@ -56,10 +56,10 @@ class Loop:
         envs: list[Env],
         codec: Codec,
         stopwatch: Stopwatch,
-        mender: Mender,
+        restarter: Restarter,
         make: Callable[[int], Env],
     ) -> None:
-        self.mender, self._make = mender, make
+        self.restarter, self._make = restarter, make
         self._remade: list[int] = []
         self._envs, self._codec, self._stopwatch = envs, codec, stopwatch
         self._parts: list[list[Array]] = [[] for _ in envs]
@@ -93,7 +93,7 @@ class Loop:
             return self._attempt(index, action, seed)
         except UserCodeError as error:
             self._remade.append(index)
-            return self.mender.mend(index, error, functools.partial(self._remake, index))
+            return self.restarter.restart(index, error, functools.partial(self._remake, index))
 
     def _remake(self, index: int, seed: int) -> tuple[float, bool, bool]:
         with contextlib.suppress(Exception), self._stopwatch.timing():
@@ -155,10 +155,10 @@ class Native:
         vector: VectorEnv[Any, Any, Any],
         codec: Codec,
         stopwatch: Stopwatch,
-        mender: Mender,
+        restarter: Restarter,
         make: Callable[[], Any],
     ) -> None:
-        self.mender, self._make = mender, make
+        self.restarter, self._make = restarter, make
         self._vector, self._codec, self._stopwatch = vector, codec, stopwatch
         self._no_lives = np.zeros(vector.num_envs, int)
 
@@ -167,13 +167,13 @@ class Native:
         try:
             return self._reset(seeds.draw_seed(rng) // 2 if rng else None)
         except UserCodeError as error:
-            return self.mender.mend(slice(None), error, self._remake)
+            return self.restarter.restart(slice(None), error, self._remake)
 
     def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
         try:
             return self._raw(*self._call("step", actions))
         except UserCodeError as error:
-            return self.mender.mend(slice(None), error, self._remake)
+            return self.restarter.restart(slice(None), error, self._remake)
 
     def close(self) -> None:
         self._call("close")

@@ -12,7 +12,7 @@ CLIP = 10.0
 SMALLEST_PICTURE = 36
 """The side from which an image is a picture, which the Nature CNN fits, and not a grid."""
 GRIDS_OBSERVED = 512
-"""Of a lesson's grids. Each gives a row for every cell, so these are plenty."""
+"""Of a train job's grids. Each gives a row for every cell, so these are plenty."""
 
 
 class Input(nn.Module):

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from distrl import agents
-from distrl.agents.contract import Agent, Blueprint, Model
+from distrl.agents.contract import Agent, AgentSpec, Model
 from distrl.arrays import MASK, Array, Observation
 from distrl.config.settings import EnvSettings, NetworkSettings
 from distrl.envs.catalog import EnvFactory
@@ -29,7 +29,7 @@ class Policy:
         trusted: bool = True,
     ) -> None:
         self._agent, self._model, self._env = agent, model, env
-        self._codec = agent.blueprint.codec
+        self._codec = agent.spec.codec
         self._factory, self._trusted = factory, trusted
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
@@ -42,7 +42,7 @@ class Policy:
     def value(self, observation: Any, action_mask: Any = None) -> float:
         """The largest Q. Reward scaling is undone; clipping cannot be."""
         value = self._model.values(self._encode(observation, action_mask))[0]
-        return float(value) / self._agent.blueprint.settings.reward_scale
+        return float(value) / self._agent.spec.settings.reward_scale
 
     def q_values(self, observation: Any, action_mask: Any = None) -> Array:
         """Q of each discrete action, in order from the first, and −inf where the mask forbids.
@@ -50,7 +50,7 @@ class Policy:
         For MFEC and NEC an action that was never taken has +inf, which `value` leaves out.
         """
         q: Array = self._model.q_values(self._encode(observation, action_mask))[0]
-        return q / self._agent.blueprint.settings.reward_scale
+        return q / self._agent.spec.settings.reward_scale
 
     def make_env(self, render_mode: str | None = None) -> gym.Env[Any, Any]:
         """The env, with training's wrappers, resizing and stacking."""
@@ -93,7 +93,7 @@ def load_policy(
     file, header, arrays, is_in_run = read_policy(path, last)
     trusted = trust_code or is_in_run
     try:
-        blueprint = Blueprint(
+        spec = AgentSpec(
             agents.SETTINGS[header["agent"]["name"]].model_validate(header["agent"]),
             NetworkSettings.model_validate(header["network"]),
             Codec.from_json(header["codec"]),
@@ -106,9 +106,9 @@ def load_policy(
                 f"{file} has the setting `{unknown[0]}`, from a newer distrl. Upgrade distrl."
             ) from None
         raise InputError(f"{file} has damaged settings ({error!r:.100}). Copy it again.") from None
-    if blueprint.network.has_own_encoder and not trusted:
-        raise _untrusted([blueprint.network.encoder])
-    agent = agents.build(blueprint)
+    if spec.network.has_own_encoder and not trusted:
+        raise _untrusted([spec.network.encoder])
+    agent = agents.build(spec)
     try:
         model = agents.loaded_model(agent, arrays)
     except agents.Misfit as error:

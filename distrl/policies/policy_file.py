@@ -35,10 +35,10 @@ def save_policy(
 ) -> None:
     header = {
         "format_version": FORMAT_VERSION,
-        "agent": agent.blueprint.settings.model_dump(mode="json"),
-        "network": agent.blueprint.network.model_dump(mode="json"),
+        "agent": agent.spec.settings.model_dump(mode="json"),
+        "network": agent.spec.network.model_dump(mode="json"),
         "env": env.model_dump(mode="json"),
-        "codec": agent.blueprint.codec.to_json(),
+        "codec": agent.spec.codec.to_json(),
         "score": score,
     }
     with files.replacing(file) as partial:

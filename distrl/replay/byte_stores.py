@@ -9,7 +9,7 @@ from typing import IO, Protocol
 from distrl.errors import RunError
 
 
-class Log(Protocol):
+class ByteStore(Protocol):
     """Offsets count from the first byte ever appended."""
 
     @property
@@ -25,7 +25,7 @@ class Log(Protocol):
         """Nothing before `offset` will be read again."""
 
 
-class MemoryLog:
+class MemoryBytes:
     def __init__(self) -> None:
         self._starts: list[int] = []
         self._pieces: list[bytes] = []
@@ -51,7 +51,7 @@ class MemoryLog:
         del self._starts[:spent], self._pieces[:spent]
 
 
-class DiskLog:
+class DiskBytes:
     """Its files have no names, so the system frees them however the process ends."""
 
     SMALLEST_FILE = 2**22
@@ -67,7 +67,7 @@ class DiskLog:
         return self._end - self._starts[0] if self._starts else 0
 
     def append(self, data: bytes) -> int:
-        # Files grow with the log, so that few are open, and little space is held by spent bytes.
+        # Files grow with the store, so that few are open, and little space is held by spent bytes.
         limit = max(self.SMALLEST_FILE, self.nbytes // 16)
         try:
             if not self._files or self._end - self._starts[-1] >= limit:

@@ -17,7 +17,7 @@ class Rounds:
 
 
 @dataclass(frozen=True)
-class Diet:
+class DataSpec:
     rule: ReturnRule
     replay: bool = True
     queue: bool = False

@@ -5,16 +5,16 @@ class RateLimiter:
     """Holds the replay ratio by making whichever side is ahead wait.
 
     After `start`, the balance is ratio × steps − samples. The learner may take what the balance
-    holds. An actor may begin a turn if the balance would stay within the slack once all turns
-    under way are in. The slack has room for a sample call and two turns of every actor, so one
+    holds. An actor may begin a rollout if the balance would stay within the slack once all rollouts
+    under way are in. The slack has room for a sample call and two rollouts of every actor, so one
     side can always move, and actors work while the learner does. It has no state to save: the
     balance starts afresh with the roles.
     """
 
     def __init__(
-        self, ratio: float | None, samples_per_call: int, turn_steps: int, actors: int = 1
+        self, ratio: float | None, samples_per_call: int, rollout_steps: int, actors: int = 1
     ) -> None:
-        self._ratio, self._turn_steps = ratio, turn_steps
+        self._ratio, self._rollout_steps = ratio, rollout_steps
         self.samples_per_call, self.actors = samples_per_call, actors
         self.started = False
         self._steps = 0
@@ -22,7 +22,7 @@ class RateLimiter:
 
     @property
     def slack(self) -> float:
-        return self.samples_per_call + 2 * (self._ratio or 0) * self._turn_steps * self.actors
+        return self.samples_per_call + 2 * (self._ratio or 0) * self._rollout_steps * self.actors
 
     @property
     def balance(self) -> float:
@@ -33,7 +33,7 @@ class RateLimiter:
         self.started, self._steps, self._samples = True, 0, 0
 
     def may_step(self, steps_under_way: int) -> bool:
-        """Whether there is room for these steps: those of all open turns, and of a new one."""
+        """Whether there is room for these steps: those of all open rollouts, and of a new one."""
         if self._ratio is None or not self.started:
             return True
         return self.balance + self._ratio * steps_under_way <= self.slack

@@ -41,10 +41,10 @@ class Batches:
         ]
 
 
-class Mixer:
+class ShardedSampler:
     """Draws from all shards in proportion to their mass.
 
-    The masses are those last reported, so a little old. The importance weights use the chance
+    The masses are those last reported, so a little old. The importance weights use the probability
     with which each item was really drawn, which makes up for that.
     """
 
@@ -54,7 +54,7 @@ class Mixer:
         self._batch_size, self._rng, self._unpacker = batch_size, rng, unpacker or Unpacker()
 
     def split(self, batches: int, masses: Sequence[float]) -> tuple[Array, Array]:
-        """How many items to ask of each shard, and each shard's chance to be asked."""
+        """How many items to ask of each shard, and each shard's probability to be asked."""
         shares = np.array(masses) / sum(masses)
         return self._rng.multinomial(batches * self._batch_size, shares), shares
 
@@ -67,10 +67,12 @@ class Mixer:
             items = pieces[0] if order is None else np.concatenate(pieces)[order]
             return items.reshape(-1, self._batch_size, *items.shape[1:])
 
-        chance = join([sample.probability * shares[sample.keys.shard] for sample in samples])
+        probability = join([sample.probability * shares[sample.keys.shard] for sample in samples])
         fields = {name: join([one.fields[name] for one in samples]) for name in samples[0].fields}
         # (N·P)^−β over the batch's largest: N cancels.
-        fields["weight"] = ((chance.min(axis=1, keepdims=True) / chance) ** beta).astype(np.float32)
+        fields["weight"] = ((probability.min(axis=1, keepdims=True) / probability) ** beta).astype(
+            np.float32
+        )
         observation, next_observation = {}, {}
         for key in samples[0].frames:
             pairs = self._gathered([sample.frames[key] for sample in samples], order)

@@ -42,11 +42,11 @@ class Backlog:
 
     status: ShardStatus
     chunks: list[Chunk]
-    weights: Array
+    masses: Array
     """Of their transitions."""
     end: int
     """The number of the transition after their last."""
-    all_weights: Array | None
+    all_masses: Array | None
     """Of all that the shard holds, if they were asked for."""
 
 

@@ -81,7 +81,7 @@ class Shard:
         """Adds the chunk's owned steps, with a priority each. A chunk sent twice counts once."""
         if chunk.id.sequence > self._last_sequence.get(chunk.id[:2], -1):
             self._last_sequence[chunk.id[:2]] = chunk.id.sequence
-            self._add(chunk, self._weights(priorities))
+            self._add(chunk, self._masses(priorities))
             self._check_memory()
         return self.status()
 
@@ -93,12 +93,12 @@ class Shard:
             alive = serial >= oldest
             self._dropped_updates += len(alive) - int(np.count_nonzero(alive))
             serial, priorities = serial[alive], priorities[alive]
-        self._tree.set(serial % self.spec.capacity, self._weights(priorities))
+        self._tree.set(serial % self.spec.capacity, self._masses(priorities))
 
     def sample(
         self, count: int, updates: Iterable[PriorityUpdate] = (), cache: CacheState | None = None
     ) -> Sample:
-        """Applies `updates`, then draws `count` transitions, each with chance pᵅ / Σpᵅ.
+        """Applies `updates`, then draws `count` transitions, each with probability pᵅ / Σpᵅ.
 
         It draws none for a `cache` that this reply cannot bring up to date.
         """
@@ -132,13 +132,13 @@ class Shard:
         probability = self._tree.leaves[slots] / total
         return Sample(self.status(), keys, probability, frames, fields, new_rows)
 
-    def backlog(self, since: int, with_weights: bool, most_bytes: float = PACK_BYTES) -> Backlog:
+    def backlog(self, since: int, with_masses: bool, most_bytes: float = PACK_BYTES) -> Backlog:
         """For whoever has saved the transitions up to number `since`."""
         chunks, end = self._storage.chunks(since, most_bytes)
-        weights = self._weights_of(end - sum(chunk.transitions for chunk in chunks), end)
+        masses = self._masses_of(end - sum(chunk.transitions for chunk in chunks), end)
         oldest = self._inserted - self.size
-        all_weights = self._weights_of(oldest, self._inserted) if with_weights else None
-        return Backlog(self.status(), chunks, weights, end, all_weights)
+        all_masses = self._masses_of(oldest, self._inserted) if with_masses else None
+        return Backlog(self.status(), chunks, masses, end, all_masses)
 
     def begin_at(self, serial: int, dropped_updates: int) -> None:
         """Makes a new shard number its transitions as the one did whose chunks it will get."""
@@ -146,11 +146,11 @@ class Shard:
         self._dropped_updates = dropped_updates
 
     def restore(self, saved: list[tuple[Chunk, Array]]) -> None:
-        """Adds saved chunks, each with its transitions' weights."""
-        for chunk, weights in saved:
+        """Adds saved chunks, each with its transitions' masses."""
+        for chunk, masses in saved:
             sender = chunk.id[:2]
             self._last_sequence[sender] = max(chunk.id.sequence, self._last_sequence.get(sender, 0))
-            self._add(chunk, weights)
+            self._add(chunk, masses)
         self._check_memory()
 
     def _check_memory(self) -> None:
@@ -166,13 +166,13 @@ class Shard:
                 f"{self.spec.index}. Lower replay.capacity, or set replay.storage=disk."
             )
 
-    def _weights_of(self, first: int, end: int) -> Array:
+    def _masses_of(self, first: int, end: int) -> Array:
         return self._tree.leaves[np.arange(first, end) % self.spec.capacity]
 
-    def _weights(self, priorities: Array) -> Array:
+    def _masses(self, priorities: Array) -> Array:
         return np.asarray(priorities, np.float64) ** self.spec.alpha
 
-    def _add(self, chunk: Chunk, weights: Array) -> None:
+    def _add(self, chunk: Chunk, masses: Array) -> None:
         capacity, windows = self.spec.capacity, self.spec.rule.windows(chunk)
         entries = np.empty(len(windows.row), _SLOT)
         for name, values in windows._asdict().items():
@@ -180,7 +180,7 @@ class Shard:
         entries["row"] += self._storage.append(chunk, self._inserted + len(entries))
         slots = np.arange(self._inserted, self._inserted + len(entries))[-capacity:] % capacity
         self._slots[slots] = entries[-capacity:]
-        self._tree.set(slots, weights[-capacity:])
+        self._tree.set(slots, masses[-capacity:])
         self._inserted += len(entries)
         oldest = self._inserted - self.size
         self._storage.release(int(self._slots["row"][oldest % capacity]))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distrl.arrays import Array
-from distrl.replay.byte_stores import DiskLog, Log, MemoryLog
+from distrl.replay.byte_stores import ByteStore, DiskBytes, MemoryBytes
 from distrl.replay.chunk import STEP_COLUMNS, Chunk, ChunkId
 from distrl.replay.frames import Blocks, PackedSelection, frames_per_block
 from distrl.replay.samples import NewRows
@@ -64,7 +64,7 @@ class _Entry(NamedTuple):
 
 
 class _Packed(NamedTuple):
-    log: Log
+    store: ByteStore
     frame_shape: tuple[int, ...]
     dtype: str
 
@@ -80,7 +80,7 @@ class Storage:
 
     @property
     def nbytes(self) -> int:
-        return self._ring.nbytes + sum(packed.log.nbytes for packed in self._packed.values())
+        return self._ring.nbytes + sum(packed.store.nbytes for packed in self._packed.values())
 
     def names(self, group: str) -> list[str]:
         """The keys of the `frames`, or the agent's `columns`."""
@@ -108,7 +108,7 @@ class Storage:
             self._chunks.popleft()
         self._ring.start = self._chunks[0].first_row
         for key, packed in self._packed.items():
-            packed.log.release(int(self._ring.take(("offset", key), np.array(self._ring.start))))
+            packed.store.release(int(self._ring.take(("offset", key), np.array(self._ring.start))))
 
     def take(self, group: str, name: str, rows: Array) -> Array:
         return self._ring.take((group, name), rows)
@@ -162,9 +162,9 @@ class Storage:
 
     def _append_blocks(self, key: str, blocks: Blocks, rows: int) -> dict[Name, Array]:
         if key not in self._packed:
-            log: Log = DiskLog(self._folder) if self._folder else MemoryLog()
-            self._packed[key] = _Packed(log, blocks.frame_shape, blocks.dtype)
-        start = self._packed[key].log.append(blocks.data.tobytes())
+            store: ByteStore = DiskBytes(self._folder) if self._folder else MemoryBytes()
+            self._packed[key] = _Packed(store, blocks.frame_shape, blocks.dtype)
+        start = self._packed[key].store.append(blocks.data.tobytes())
         block, position = divmod(
             np.arange(rows), frames_per_block(blocks.frame_shape, blocks.dtype)
         )
@@ -176,10 +176,10 @@ class Storage:
 
     def _read_blocks(self, key: str, rows: Array) -> tuple[Blocks, Array]:
         """The blocks that hold `rows`, each once, and which of them holds each row."""
-        log, frame_shape, dtype = self._packed[key]
+        store, frame_shape, dtype = self._packed[key]
         offsets, first, block = np.unique(
             self.take("offset", key, rows), return_index=True, return_inverse=True
         )
         sizes = self.take("size", key, rows[first])
-        data = list(map(log.read, offsets.tolist(), sizes.tolist()))
+        data = list(map(store.read, offsets.tolist(), sizes.tolist()))
         return Blocks.join(data, frame_shape, dtype), block.astype(np.int32)

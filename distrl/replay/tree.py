@@ -23,25 +23,25 @@ class SumTree:
         misalignment = padded.ctypes.data % 64 // 8
         self._nodes = padded[-misalignment % WIDTH :]
         self.leaves = self._nodes[self._starts[-1] :][:capacity]
-        """The weight of each slot, for reading."""
+        """The mass of each slot, which is its priority to the power α. For reading."""
 
     @property
     def total(self) -> float:
         return float(self._nodes[0])
 
-    def set(self, slots: Array, weights: Array) -> None:
-        """Gives slots new weights. Of two for one slot, the later holds."""
-        _set(self._nodes, self._starts, np.array(slots, np.int64), np.array(weights, np.float64))
+    def set(self, slots: Array, masses: Array) -> None:
+        """Gives slots new masses. Of two for one slot, the later holds."""
+        _set(self._nodes, self._starts, np.array(slots, np.int64), np.array(masses, np.float64))
 
     def find(self, targets: Array) -> Array:
-        """The slot in which each cumulative weight falls; never one of weight zero."""
+        """The slot in which each cumulative mass falls; never one of mass zero."""
         return _find(self._nodes, self._starts, np.array(targets, np.float64))
 
 
 @compiled
-def _set(nodes: Array, starts: Array, slots: Array, weights: Array) -> None:
+def _set(nodes: Array, starts: Array, slots: Array, masses: Array) -> None:
     for item in range(len(slots)):
-        nodes[starts[-1] + slots[item]] = weights[item]
+        nodes[starts[-1] + slots[item]] = masses[item]
     for level in range(len(starts) - 1, 0, -1):
         children, parents = starts[level], starts[level - 1]
         for item in range(len(slots)):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrl import seeds
-from distrl.agents.contract import BEST, TAKEN, Agent
+from distrl.agents.contract import Q_BEST, Q_TAKEN, Agent
 from distrl.arrays import Array
 from distrl.envs.batch import EnvRecipe
 from distrl.envs.records import Episode, Outcome
@@ -17,7 +17,7 @@ from distrl.networks.devices import acting_device
 from distrl.replay.chunk import Chunk, ReturnRule
 from distrl.replay.samples import ShardStatus
 from distrl.replay.writer import ChunkLayout, ChunkWriter
-from distrl.roles.messages import Interrupted, Turn, TurnReport
+from distrl.roles.messages import Interrupted, RolloutJob, RolloutReport
 from distrl.roles.weights import Follower, Store
 
 Insert = Callable[[Chunk, Array], ShardStatus | None]
@@ -39,7 +39,7 @@ class ActorSpec:
 
 
 class Actor:
-    """Call `play` for each turn, `finish` after the last, and `close` whatever happens."""
+    """Call `play` for each rollout, `finish` after the last, and `close` whatever happens."""
 
     def __init__(
         self,
@@ -54,27 +54,27 @@ class Actor:
         env_rng, acting_rng = seeds.stream(spec.seed, seeds.Role.ACTOR, index, restart).spawn(2)
         model = spec.agent.model(acting_device(spec.device))
         model.use_precision(spec.precision, spec.envs)
-        self.explorer = spec.agent.explorer(model, spec.envs, acting_rng)
+        self.behaviour = spec.agent.behaviour(model, spec.envs, acting_rng)
         self._follower = Follower(model.receive, store)
         self._writer = ChunkWriter(spec.layout, spec.envs, index, restart)
         self.plays_whole_episodes = bool(
-            spec.recipe.source.settings.exclusive or spec.agent.diet.rounds
+            spec.recipe.source.settings.exclusive or spec.agent.data_spec.rounds
         )
-        """If so, a turn begins with a reset, and must not be cut short but to stop the run."""
+        """If so, a rollout begins with a reset, and must not be cut short but to stop the run."""
         is_past_evaluator = spec.evaluator_index is not None and index >= spec.evaluator_index
         self.envs = spec.recipe.open(
             spec.envs,
             env_rng,
             actor_index=index + is_past_evaluator,
-            must_end=self.plays_whole_episodes or spec.agent.diet.queue,
+            must_end=self.plays_whole_episodes or spec.agent.data_spec.queue,
             stopwatch=stopwatch,
         )
         self._in_episodes = False
 
-    def play(self, turn: Turn, interrupted: Interrupted) -> TurnReport:
+    def play(self, rollout: RolloutJob, interrupted: Interrupted) -> RolloutReport:
         started = time.perf_counter()
-        self._follower.follow(turn.weights, may_lag=self._spec.agent.diet.rounds is None)
-        self.explorer.follow(turn.position)
+        self._follower.follow(rollout.weights, may_lag=self._spec.agent.data_spec.rounds is None)
+        self.behaviour.follow(rollout.position)
         envs, steps, episodes = self.envs, 0, list[Episode]()
         if not self._in_episodes:
             envs.reset()
@@ -84,7 +84,7 @@ class Actor:
             outcome = self._step(playing)
             steps += int(np.count_nonzero(outcome.stepped))
             episodes += outcome.episodes
-            if steps >= turn.steps:
+            if steps >= rollout.steps:
                 playing = playing & ~envs.ended & self.plays_whole_episodes
                 if not playing.any():
                     break
@@ -94,7 +94,7 @@ class Actor:
             self._leave_episodes()
         return self._report(steps, episodes, started)
 
-    def finish(self) -> TurnReport:
+    def finish(self) -> RolloutReport:
         """Sends the steps that still wait for the rest of their window, with what they have."""
         started = time.perf_counter()
         self._leave_episodes()
@@ -105,7 +105,7 @@ class Actor:
 
     def _step(self, playing: Array) -> Outcome:
         frames = self.envs.frames
-        action, columns = self.explorer.act(self.envs.observation, self.envs.first)
+        action, columns = self.behaviour.act(self.envs.observation, self.envs.first)
         outcome = self.envs.step(action, playing)
         self._writer.append(frames, action, columns, outcome)
         return outcome
@@ -113,24 +113,24 @@ class Actor:
     def _leave_episodes(self) -> None:
         """Records what each env shows as its episode's last observation."""
         if self._in_episodes:
-            action, columns = self.explorer.act(self.envs.observation, self.envs.first)
+            action, columns = self.behaviour.act(self.envs.observation, self.envs.first)
             no, zero = np.zeros(self.envs.count, bool), np.zeros(self.envs.count)
             self._writer.append(
                 self.envs.frames, action, columns, Outcome(no, zero, no, no, no, [])
             )
             self._in_episodes = False
 
-    def _report(self, steps: int, episodes: list[Episode], started: float) -> TurnReport:
-        chunk, shard, diet = self._writer.flush(), None, self._spec.agent.diet
-        if chunk is not None and diet.replay:
-            priorities = np.abs(first_errors(chunk, diet.rule)) + self._spec.priority_epsilon
+    def _report(self, steps: int, episodes: list[Episode], started: float) -> RolloutReport:
+        chunk, shard, data_spec = self._writer.flush(), None, self._spec.agent.data_spec
+        if chunk is not None and data_spec.replay:
+            priorities = np.abs(first_errors(chunk, data_spec.rule)) + self._spec.priority_epsilon
             needed = {
-                name: one for name, one in chunk.columns.items() if name == diet.rule.bootstrap
+                name: one for name, one in chunk.columns.items() if name == data_spec.rule.bootstrap
             }
             shard = self._insert(dataclasses.replace(chunk, columns=needed), priorities)
-            chunk = dataclasses.replace(chunk, frames={}) if diet.queue else None
+            chunk = dataclasses.replace(chunk, frames={}) if data_spec.queue else None
         seconds = time.perf_counter() - started
-        return TurnReport(
+        return RolloutReport(
             self._index,
             steps,
             episodes,
@@ -146,6 +146,6 @@ def first_errors(chunk: Chunk, rule: ReturnRule) -> Array:
     """The TD error of each owned step, from the values that were computed while acting."""
     row, length, reward, discount = rule.windows(chunk)
     errors: Array = (
-        reward + discount * chunk.columns[BEST][row + length] - chunk.columns[TAKEN][row]
+        reward + discount * chunk.columns[Q_BEST][row + length] - chunk.columns[Q_TAKEN][row]
     )
     return errors

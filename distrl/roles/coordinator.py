@@ -15,36 +15,36 @@ from distrl.config.settings import EvalSettings, StopSettings
 from distrl.envs.records import Position
 from distrl.replay.data_spec import Rounds
 from distrl.replay.samples import ShardStatus
-from distrl.roles.counters import Tally
-from distrl.roles.flow_control import Pace, RoundPace, StreamPace, StreamPlan
+from distrl.roles.counters import Counters
+from distrl.roles.flow_control import FlowControl, RoundControl, StreamControl, StreamPlan
 from distrl.roles.messages import (
-    Bulletin,
     DeviceUse,
     Evaluation,
     EvaluationReport,
-    Lesson,
-    LessonReport,
     Notice,
+    RolloutJob,
+    RolloutReport,
+    RunStatus,
     Saved,
     Stop,
-    Turn,
-    TurnReport,
+    TrainJob,
+    TrainReport,
 )
-from distrl.roles.scheduler import Schedule
+from distrl.roles.scheduler import Scheduler
 from distrl.roles.scores import Scores
 from distrl.roles.weights import Weights
 
-SHORT_TURNS_PER_SECOND, LONGEST_TURN = 100, 4.0
-"""Each turn costs the coordinator and a shard a call, so many slow actors report more seldom."""
+SHORT_ROLLOUTS_PER_SECOND, LONGEST_ROLLOUT = 100, 4.0
+"""Each rollout costs the coordinator and a shard a call, so many slow actors report more seldom."""
 CURVE_POINTS = 200
-"""Means are logged this often in a run's budget of steps, and at every bulletin."""
+"""Means are logged this often in a run's budget of steps, and at every status."""
 
 
 @dataclass(frozen=True)
 class CoordinatorSpec:
     actors: int
     envs_each: int
-    pace: StreamPlan | Rounds
+    flow: StreamPlan | Rounds
     eval: EvalSettings
     stop: StopSettings
     actor_evaluates: bool = False
@@ -52,17 +52,17 @@ class CoordinatorSpec:
 
     @property
     def shards(self) -> int:
-        return self.pace.shards if isinstance(self.pace, StreamPlan) else 0
+        return self.flow.shards if isinstance(self.flow, StreamPlan) else 0
 
 
 class Coordinator:
     def __init__(self, spec: CoordinatorSpec, state: State | None = None) -> None:
         self._spec = spec
-        self.pace: Pace = (
-            RoundPace(spec.pace) if isinstance(spec.pace, Rounds) else StreamPace(spec.pace)
+        self.flow: FlowControl = (
+            RoundControl(spec.flow) if isinstance(spec.flow, Rounds) else StreamControl(spec.flow)
         )
-        self._tally, self._scores = Tally(), Scores(spec.eval)
-        self._schedule = Schedule(spec.eval.every_steps, spec.snapshot_every_steps)
+        self._counters, self._scores = Counters(), Scores(spec.eval)
+        self._scheduler = Scheduler(spec.eval.every_steps, spec.snapshot_every_steps)
         self._weights: Weights | None = None
         self._device: DeviceUse | None = None
         self._notices: list[Notice] = []
@@ -81,9 +81,9 @@ class Coordinator:
             self.load_state_dict(state)
 
     def scale(self, actors: int) -> None:
-        """Those numbered from `actors` up are told to stop when they next ask for a turn."""
+        """Those numbered from `actors` up are told to stop when they next ask for a rollout."""
         self._wanted = actors
-        self.pace.resize(actors, len(self._present))
+        self.flow.resize(actors, len(self._present))
 
     def join(self, actor: int) -> None:
         place = bisect.bisect_left(self._present, actor)
@@ -92,15 +92,15 @@ class Coordinator:
             self.scale(self._wanted)
 
     def leave(self, actor: int) -> None:
-        """Its open turn, if it died in one, goes to another."""
+        """Its open rollout, if it died in one, goes to another."""
         self._present = [other for other in self._present if other != actor]
-        self.pace.cancel_turn(actor)
+        self.flow.cancel_rollout(actor)
         self.scale(self._wanted)
         if self._spec.actor_evaluates:
             self.cancel_evaluation()
 
-    def next_turn(self, actor: int) -> Turn | Evaluation | Stop | None:
-        spec, tally = self._spec, self._tally
+    def next_rollout(self, actor: int) -> RolloutJob | Evaluation | Stop | None:
+        spec, counters = self._spec, self._counters
         if spec.actor_evaluates:
             evaluation = self.next_evaluation()
             if evaluation or self.stop_reason:
@@ -111,43 +111,45 @@ class Coordinator:
             self.leave(actor)
             return Stop.STOP
         self.join(actor)
-        steps_left = (spec.stop.steps or math.inf) - tally.env_steps
+        steps_left = (spec.stop.steps or math.inf) - counters.env_steps
         if self._weights is None or self.holds_actors:
             return None
-        if not (steps := self.pace.open_turn(actor, steps_left)):
+        if not (steps := self.flow.open_rollout(actor, steps_left)):
             return None
         first_env = bisect.bisect_left(self._present, actor) * spec.envs_each
         total_envs = len(self._present) * spec.envs_each
-        position = Position(tally.env_steps, tally.episodes, first_env, total_envs)
-        seconds = min(LONGEST_TURN, max(1.0, len(self._present) / SHORT_TURNS_PER_SECOND))
-        return Turn(steps, self._weights, position, seconds)
+        position = Position(counters.env_steps, counters.episodes, first_env, total_envs)
+        seconds = min(LONGEST_ROLLOUT, max(1.0, len(self._present) / SHORT_ROLLOUTS_PER_SECOND))
+        return RolloutJob(steps, self._weights, position, seconds)
 
-    def finish_turn(self, report: TurnReport) -> None:
-        tally = self._tally
-        self.pace.close_turn(report)
-        tally.env_steps += report.steps
-        tally.episodes += len(report.episodes)
-        tally.busy["actors"] += report.seconds / max(1, len(self._present))
-        tally.env_faults.update(report.env_faults)
+    def finish_rollout(self, report: RolloutReport) -> None:
+        counters = self._counters
+        self.flow.close_rollout(report)
+        counters.env_steps += report.steps
+        counters.episodes += len(report.episodes)
+        counters.busy["actors"] += report.seconds / max(1, len(self._present))
+        counters.env_faults.update(report.env_faults)
         self._note_warmth()
         if self._weights is not None:
-            self._schedule.stepped(tally.env_steps - report.steps, tally.env_steps, self._weights)
-            lag = max(tally.updates, self._weights.version) - report.version
-            tally.means.add({"actors/policy_lag": lag}, report.steps)
+            self._scheduler.stepped(
+                counters.env_steps - report.steps, counters.env_steps, self._weights
+            )
+            lag = max(counters.updates, self._weights.version) - report.version
+            counters.means.add({"actors/policy_lag": lag}, report.steps)
             if report.episodes:
-                tally.means.add(self._scores.trained(report.episodes), len(report.episodes))
+                counters.means.add(self._scores.trained(report.episodes), len(report.episodes))
         budget = self._spec.stop.steps
-        if budget and tally.env_steps - tally.logged_steps >= budget / CURVE_POINTS:
-            tally.log_means()
+        if budget and counters.env_steps - counters.logged_steps >= budget / CURVE_POINTS:
+            counters.log_means()
         self._check_budgets()
 
     def shard_restored(self, status: ShardStatus) -> None:
-        self.pace.replace_shard(status)
+        self.flow.replace_shard(status)
 
-    def start(self, report: LessonReport) -> None:
+    def start(self, report: TrainReport) -> None:
         """Takes the learner's first weights. The run's clock starts here."""
         self._hear(report)
-        self._tally.start()
+        self._counters.start()
         self._note_warmth()
 
     def published(self, weights: Weights) -> None:
@@ -156,93 +158,93 @@ class Coordinator:
             self._weights = weights
 
     def ask_to_save(self) -> None:
-        """A later bulletin will carry the learner's state, and the coordinator's of that moment."""
+        """A later status will carry the learner's state, and the coordinator's of that moment."""
         self._wants_state = True
 
-    def next_lesson(self) -> Lesson | Stop | None:
+    def next_train_job(self) -> TrainJob | Stop | None:
         if self.stop_reason:
             return Stop.STOP
-        lesson = self.pace.open_lesson(self._tally.env_steps)
+        job = self.flow.open_train_job(self._counters.env_steps)
         if self._wants_state:
             self._wants_state = False
-            return dataclasses.replace(lesson or Lesson(self._tally.env_steps), save=True)
-        return lesson
+            return dataclasses.replace(job or TrainJob(self._counters.env_steps), save=True)
+        return job
 
-    def finish_lesson(self, report: LessonReport) -> None:
-        tally = self._tally
-        tally.updates = report.updates
+    def finish_train_job(self, report: TrainReport) -> None:
+        counters = self._counters
+        counters.updates = report.updates
         self._hear(report)
         if report.has_learned:
-            tally.busy["learner"] += report.seconds
-            tally.busy["replay"] += report.fetch_seconds
-            self.pace.close_lesson(report)
-            tally.means.add({f"learner/{name}": value for name, value in report.metrics.items()})
+            counters.busy["learner"] += report.seconds
+            counters.busy["replay"] += report.fetch_seconds
+            self.flow.close_train_job(report)
+            counters.means.add({f"learner/{name}": value for name, value in report.metrics.items()})
         if report.state is not None:
-            tally.log_means()
+            counters.log_means()
             self._saved = Saved(self.state_dict(), report.state)
         self._check_budgets()
 
-    def finish_learning(self, report: LessonReport) -> None:
+    def finish_learning(self, report: TrainReport) -> None:
         """Takes the learner's last weights and state."""
         self._is_learning = False
-        self.finish_lesson(report)
+        self.finish_train_job(report)
 
     def next_evaluation(self) -> Evaluation | Stop | None:
-        is_last, env_steps = self.stop_reason is not None, self._tally.env_steps
-        if self._schedule.evaluation_steps is None or self.hurried:
+        is_last, env_steps = self.stop_reason is not None, self._counters.env_steps
+        if self._scheduler.evaluation_steps is None or self.hurried:
             return Stop.STOP if is_last else None
         is_ending = is_last or env_steps >= (self._spec.stop.steps or math.inf)
         if self._weights is None or (is_ending and self._is_learning):
             return None
-        job = self._schedule.evaluation(self._weights, env_steps, is_last)
+        job = self._scheduler.evaluation(self._weights, env_steps, is_last)
         return job or (Stop.STOP if is_last else None)
 
     def finish_evaluation(self, report: EvaluationReport) -> None:
-        self._tally.busy["evaluator"] += report.seconds
-        self._tally.env_faults.update(report.env_faults)
-        self._schedule.close_evaluation(is_complete=bool(report.episodes))
+        self._counters.busy["evaluator"] += report.seconds
+        self._counters.env_faults.update(report.env_faults)
+        self._scheduler.close_evaluation(is_complete=bool(report.episodes))
         if report.episodes:
             metrics = self._scores.evaluated(report.episodes, report.job.weights)
-            self._tally.log(metrics, report.job.env_steps)
+            self._counters.log(metrics, report.job.env_steps)
             self._check_budgets()
 
     def cancel_evaluation(self) -> None:
-        self._schedule.close_evaluation(is_complete=False)
+        self._scheduler.close_evaluation(is_complete=False)
 
     def stop(self, reason: str, hurried: bool = True) -> None:
         if self.stop_reason is None:
-            self._ended_at = self._tally.seconds
+            self._ended_at = self._counters.seconds
         if self.stop_reason is None or (hurried and not self.hurried):
             self.stop_reason, self.hurried = reason, hurried
 
-    def bulletin(self, final: bool = False) -> Bulletin:
+    def status(self, final: bool = False) -> RunStatus:
         """The learner's last state is kept for the `final` one, after the last evaluation."""
-        tally, saved = self._tally, None
+        counters, saved = self._counters, None
         self._check_budgets()
-        tally.log_means()
-        seconds = tally.seconds  # Before the last state's, or a resume would drop these metrics.
+        counters.log_means()
+        seconds = counters.seconds  # Before the last state's, or a resume would drop these metrics.
         if self._is_learning:
             saved, self._saved = self._saved, None
         elif final and self._saved is not None:
             saved = self._saved._replace(coordinator=self.state_dict())
-        metrics, env_faults = tally.take_news()
+        metrics, env_faults = counters.take_news()
         notices, self._notices = self._notices, []
-        return Bulletin(
-            env_steps=tally.env_steps,
-            updates=tally.updates,
-            episodes=tally.episodes,
+        return RunStatus(
+            env_steps=counters.env_steps,
+            updates=counters.updates,
+            episodes=counters.episodes,
             seconds=seconds,
-            warmed_up=tally.warmed_up,
+            warmed_up=counters.warmed_up,
             training_seconds=seconds if self._ended_at is None else self._ended_at,
             score=self._scores.score,
             best_score=self._scores.best_score,
-            policy_lag=tally.policy_lag,
-            shards=list(self.pace.shards),
-            busy=dict(tally.busy),
+            policy_lag=counters.policy_lag,
+            shards=list(self.flow.shards),
+            busy=dict(counters.busy),
             metrics=metrics,
             latest=self._weights,
             best=self._scores.take_new_best(),
-            numbered=self._schedule.take_numbered(),
+            numbered=self._scheduler.take_numbered(),
             saved=saved,
             env_faults=env_faults,
             stop_reason=self.stop_reason,
@@ -251,42 +253,46 @@ class Coordinator:
         )
 
     def state_dict(self) -> State:
-        return self._tally.state_dict() | {
+        return self._counters.state_dict() | {
             "scores": self._scores.state_dict(),
-            "schedule": self._schedule.state_dict(),
-            "pace": self.pace.state_dict(),
+            "schedule": self._scheduler.state_dict(),
+            "pace": self.flow.state_dict(),
         }
 
     def load_state_dict(self, state: State) -> None:
-        self._tally.load_state_dict(state)
+        self._counters.load_state_dict(state)
         self._scores.load_state_dict(state["scores"])
-        self._schedule.load_state_dict(state["schedule"])
-        self.pace.load_state_dict(state["pace"])
+        self._scheduler.load_state_dict(state["schedule"])
+        self.flow.load_state_dict(state["pace"])
 
     def reached(self) -> str | None:
         """The `stop` setting that the run has reached, if any."""
-        stop, tally = self._spec.stop, self._tally
+        stop, counters = self._spec.stop, self._counters
         if stop.score is not None and self._scores.reaches(stop.score):
             return "stop.score"
-        used = {"episodes": tally.episodes, "seconds": tally.seconds, "steps": tally.env_steps}
+        used = {
+            "episodes": counters.episodes,
+            "seconds": counters.seconds,
+            "steps": counters.env_steps,
+        }
         spent = (name for name, count in used.items() if count >= (getattr(stop, name) or math.inf))
         return next((f"stop.{name}" for name in spent), None)
 
-    def _hear(self, report: LessonReport) -> None:
+    def _hear(self, report: TrainReport) -> None:
         self.published(report.weights)
         self._device = report.device
         self._notices += report.notices
         if report.batches_per_call:
-            self.pace.limit_calls(report.batches_per_call)
+            self.flow.limit_calls(report.batches_per_call)
 
     def _check_budgets(self) -> None:
         reason = self.reached()
         # The learner makes all the updates that it owes, so their number never varies.
-        if reason == "stop.steps" and (self.pace.open_turns or self.pace.owes_lesson):
+        if reason == "stop.steps" and (self.flow.open_rollouts or self.flow.owes_train_job):
             return
         if reason is not None:
             self.stop(reason, hurried=reason == "stop.score")
 
     def _note_warmth(self) -> None:
-        if self._tally.warmed_up is None and self.pace.is_warm:
-            self._tally.warmed_up = (self._tally.env_steps, self._tally.seconds)
+        if self._counters.warmed_up is None and self.flow.is_warm:
+            self._counters.warmed_up = (self._counters.env_steps, self._counters.seconds)

@@ -8,7 +8,7 @@ from distrl.roles.messages import Metric
 from distrl.roles.scores import Means
 
 
-class Tally:
+class Counters:
     """The clock runs from `start`, and goes on from where a restored run left it."""
 
     def __init__(self) -> None:

@@ -11,41 +11,41 @@ from distrl.replay.chunk import Chunk
 from distrl.replay.data_spec import Rounds
 from distrl.replay.limiter import RateLimiter
 from distrl.replay.samples import ShardStatus
-from distrl.roles.messages import Lesson, LessonReport, TurnReport
+from distrl.roles.messages import RolloutReport, TrainJob, TrainReport
 
-VERSIONS_PER_TURN = 4
-"""The most weights that are published while each actor plays one turn. Every node fetches each
+VERSIONS_PER_ROLLOUT = 4
+"""The most weights that are published while each actor plays one rollout. Every node fetches each
 version, so without a limit the learner's traffic would grow with the actors."""
 
 
-class Pace(Protocol):
+class FlowControl(Protocol):
     shards: list[ShardStatus]
-    open_turns: dict[int, int]
+    open_rollouts: dict[int, int]
     """Keyed by actor."""
 
     @property
     def is_warm(self) -> bool: ...
 
     @property
-    def owes_lesson(self) -> bool:
+    def owes_train_job(self) -> bool:
         """Whether steps were taken that the learner must still learn from."""
 
     def resize(self, wanted: int, present: int) -> None:
         """How many actors the run asks for, and how many are at work."""
 
     def limit_calls(self, batches: int) -> None:
-        """The most batches in a lesson from now on."""
+        """The most batches in a train job from now on."""
 
-    def open_turn(self, actor: int, steps_left: float) -> int | None:
-        """The steps of a new turn, if the actor may take one."""
+    def open_rollout(self, actor: int, steps_left: float) -> int | None:
+        """The steps of a new rollout, if the actor may take one."""
 
-    def close_turn(self, report: TurnReport) -> None: ...
+    def close_rollout(self, report: RolloutReport) -> None: ...
 
-    def cancel_turn(self, actor: int) -> None: ...
+    def cancel_rollout(self, actor: int) -> None: ...
 
-    def open_lesson(self, env_steps: int) -> Lesson | None: ...
+    def open_train_job(self, env_steps: int) -> TrainJob | None: ...
 
-    def close_lesson(self, report: LessonReport) -> None: ...
+    def close_train_job(self, report: TrainReport) -> None: ...
 
     def replace_shard(self, status: ShardStatus) -> None: ...
 
@@ -59,35 +59,37 @@ class StreamPlan:
     settings: ReplaySettings
     shards: int
     """None at all for an agent that learns from the queue alone."""
-    turn_steps: int
+    rollout_steps: int
     batch_size: int
     batches_per_call: int
 
 
-class StreamPace:
-    """Actors play turns of a set length, held back by the replay ratio and by the queue's bound."""
+class StreamControl:
+    """Actors play rollouts of a set length, held back by the replay ratio and the queue."""
 
     def __init__(self, plan: StreamPlan) -> None:
         self._plan = plan
         ratio = plan.settings.samples_per_insert if plan.shards else None
-        self.limiter = RateLimiter(ratio, plan.batch_size * plan.batches_per_call, plan.turn_steps)
+        self.limiter = RateLimiter(
+            ratio, plan.batch_size * plan.batches_per_call, plan.rollout_steps
+        )
         self.shards = [ShardStatus(index, 0, 0, 0.0, 0, 0) for index in range(plan.shards)]
-        self.open_turns: dict[int, int] = {}
+        self.open_rollouts: dict[int, int] = {}
         """The steps that each was given."""
         self._queue: list[Chunk] = []
-        self._open_lessons: deque[list[Chunk]] = deque()
+        self._open_train_jobs: deque[list[Chunk]] = deque()
         """What each took from the queue."""
-        self._turns_since_publishing = 0
+        self._rollouts_since_publishing = 0
 
     @property
     def is_warm(self) -> bool:
         return self.limiter.started or not self.shards
 
     @property
-    def owes_lesson(self) -> bool:
+    def owes_train_job(self) -> bool:
         if self.shards and self._plan.settings.samples_per_insert is None:
             return bool(self._queue)
-        return bool(self._queue or self._open_lessons or self._batches())
+        return bool(self._queue or self._open_train_jobs or self._batches())
 
     def resize(self, wanted: int, present: int) -> None:
         self.limiter.actors = max(1, present)
@@ -95,38 +97,41 @@ class StreamPace:
     def limit_calls(self, batches: int) -> None:
         self.limiter.samples_per_call = batches * self._plan.batch_size
 
-    def open_turn(self, actor: int, steps_left: float) -> int | None:
-        under_way = sum(self.open_turns.values())
-        steps = int(min(self._plan.turn_steps, steps_left - under_way))
+    def open_rollout(self, actor: int, steps_left: float) -> int | None:
+        under_way = sum(self.open_rollouts.values())
+        steps = int(min(self._plan.rollout_steps, steps_left - under_way))
         is_full = len(self._queue) >= 2 * self.limiter.actors
         if steps <= 0 or is_full or not self.limiter.may_step(under_way + steps):
             return None
-        self.open_turns[actor] = steps
+        self.open_rollouts[actor] = steps
         return steps
 
-    def close_turn(self, report: TurnReport) -> None:
-        self.cancel_turn(report.actor)
+    def close_rollout(self, report: RolloutReport) -> None:
+        self.cancel_rollout(report.actor)
         self.limiter.stepped(report.steps)
-        self._turns_since_publishing += 1
+        self._rollouts_since_publishing += 1
         self._queue += [report.chunk] if report.chunk else []
         self._note([report.shard] if report.shard else [])
 
-    def cancel_turn(self, actor: int) -> None:
-        self.open_turns.pop(actor, None)
+    def cancel_rollout(self, actor: int) -> None:
+        self.open_rollouts.pop(actor, None)
 
-    def open_lesson(self, env_steps: int) -> Lesson | None:
+    def open_train_job(self, env_steps: int) -> TrainJob | None:
         batches, chunks, self._queue = self._batches(), self._queue, []
         if not batches and not chunks:
             return None
         self.limiter.sampled(batches * self._plan.batch_size)
-        self._open_lessons.append(chunks)
-        if publish := self._turns_since_publishing >= self.limiter.actors // VERSIONS_PER_TURN:
-            self._turns_since_publishing = 0
+        self._open_train_jobs.append(chunks)
+        if (
+            publish := self._rollouts_since_publishing
+            >= self.limiter.actors // VERSIONS_PER_ROLLOUT
+        ):
+            self._rollouts_since_publishing = 0
         masses = [shard.mass for shard in self.shards]
-        return Lesson(env_steps, batches, masses, chunks, publish)
+        return TrainJob(env_steps, batches, masses, chunks, publish)
 
-    def close_lesson(self, report: LessonReport) -> None:
-        self._open_lessons.popleft()
+    def close_train_job(self, report: TrainReport) -> None:
+        self._open_train_jobs.popleft()
         self._note(report.shards)
 
     def replace_shard(self, status: ShardStatus) -> None:
@@ -136,7 +141,7 @@ class StreamPace:
         self._note([])
 
     def state_dict(self) -> State:
-        waiting = [chunk for chunks in (*self._open_lessons, self._queue) for chunk in chunks]
+        waiting = [chunk for chunks in (*self._open_train_jobs, self._queue) for chunk in chunks]
         return {"queue": [chunk.to_arrays() for chunk in waiting]}
 
     def load_state_dict(self, state: State) -> None:
@@ -157,68 +162,68 @@ class StreamPace:
 
 @dataclass
 class _Round:
-    turns: int
+    rollouts: int
     opened: int = 0
     delivered: list[Chunk | None] = field(default_factory=list)
 
 
-class RoundPace:
-    """The queue of episodes. A round is as many turns as there are actors, taken by any of them.
+class RoundControl:
+    """The queue of episodes. A round is as many rollouts as there are actors, taken by any of them.
 
-    A round waits for all its turns, since dropping the late would favour short episodes. The queue
-    is bounded, as no turn opens for a round more than `max_lag` ahead of the learner. A round that
-    is not yet learned from is not saved: the next weights could not use it.
+    A round waits for all its rollouts, since dropping the late would favour short episodes. The
+    queue is bounded, as no rollout opens for a round more than `max_lag` ahead of the learner. A
+    round that is not yet learned from is not saved: the next weights could not use it.
     """
 
     is_warm = True
 
     def __init__(self, rounds: Rounds) -> None:
-        self._settings, self._turns_each = rounds, 1
+        self._settings, self._rollouts_each = rounds, 1
         self._rounds: dict[int, _Round] = {}
         self._begun = self._taught = self._learned = 0
         self.shards: list[ShardStatus] = []
-        self.open_turns: dict[int, int] = {}
+        self.open_rollouts: dict[int, int] = {}
         """The round that each belongs to."""
 
     @property
-    def owes_lesson(self) -> bool:
+    def owes_train_job(self) -> bool:
         return self._learned < self._begun
 
     def resize(self, wanted: int, present: int) -> None:
-        self._turns_each = wanted
+        self._rollouts_each = wanted
 
     def limit_calls(self, batches: int) -> None:
         pass
 
-    def open_turn(self, actor: int, steps_left: float) -> int | None:
+    def open_rollout(self, actor: int, steps_left: float) -> int | None:
         # A round that has begun is finished, also past the budget.
-        unfilled = (number for number, one in self._rounds.items() if one.opened < one.turns)
+        unfilled = (number for number, one in self._rounds.items() if one.opened < one.rollouts)
         number = next(unfilled, self._begun)
         if number == self._begun:
             if number > self._learned + self._settings.max_lag or steps_left <= 0:
                 return None
-            self._rounds[number], self._begun = _Round(self._turns_each), number + 1
+            self._rounds[number], self._begun = _Round(self._rollouts_each), number + 1
         self._rounds[number].opened += 1
-        self.open_turns[actor] = number
-        return math.ceil(self._settings.steps / self._rounds[number].turns)
+        self.open_rollouts[actor] = number
+        return math.ceil(self._settings.steps / self._rounds[number].rollouts)
 
-    def close_turn(self, report: TurnReport) -> None:
-        if report.actor in self.open_turns:
-            self._rounds[self.open_turns.pop(report.actor)].delivered.append(report.chunk)
+    def close_rollout(self, report: RolloutReport) -> None:
+        if report.actor in self.open_rollouts:
+            self._rounds[self.open_rollouts.pop(report.actor)].delivered.append(report.chunk)
 
-    def cancel_turn(self, actor: int) -> None:
-        if actor in self.open_turns:
-            self._rounds[self.open_turns.pop(actor)].opened -= 1
+    def cancel_rollout(self, actor: int) -> None:
+        if actor in self.open_rollouts:
+            self._rounds[self.open_rollouts.pop(actor)].opened -= 1
 
-    def open_lesson(self, env_steps: int) -> Lesson | None:
+    def open_train_job(self, env_steps: int) -> TrainJob | None:
         oldest = self._rounds.get(self._taught)
-        if oldest is None or len(oldest.delivered) < oldest.turns:
+        if oldest is None or len(oldest.delivered) < oldest.rollouts:
             return None
         del self._rounds[self._taught]
         self._taught += 1
-        return Lesson(env_steps, chunks=[chunk for chunk in oldest.delivered if chunk])
+        return TrainJob(env_steps, chunks=[chunk for chunk in oldest.delivered if chunk])
 
-    def close_lesson(self, report: LessonReport) -> None:
+    def close_train_job(self, report: TrainReport) -> None:
         self._learned += 1
 
     def replace_shard(self, status: ShardStatus) -> None:

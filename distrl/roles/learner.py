@@ -17,8 +17,8 @@ from distrl.arrays import State
 from distrl.errors import RunError
 from distrl.networks import devices
 from distrl.roles.capture import NotCaptured, captured
-from distrl.roles.loader import Draw, Drawn, Loader, Material
-from distrl.roles.messages import DeviceUse, Interrupted, Lesson, LessonReport
+from distrl.roles.loader import Draw, Drawn, Loader, Prefetched
+from distrl.roles.messages import DeviceUse, Interrupted, TrainJob, TrainReport
 from distrl.roles.placement import LearnerSpec, Placement
 from distrl.roles.publisher import Announce, Publisher
 from distrl.roles.weights import Store
@@ -28,7 +28,7 @@ FEWEST_GPU_UPDATES = 32
 
 
 class Learner:
-    """Call `start`; for each lesson `loader.fetch`, which may run ahead, and `learn`; `finish`."""
+    """Call `start`; for each job `loader.fetch`, which may run ahead, and `learn`; `finish`."""
 
     def __init__(
         self,
@@ -57,43 +57,43 @@ class Learner:
             self.trainer.load_state_dict(state["trainer"])
             self.updates = state["updates"]
         self.loader = Loader(self._placement, draw, rng)
-        # With a queue, actors need what each lesson has added, and on-policy ones wait for it.
-        self._streams_to_gpu = device.type == "cuda" and not spec.agent.diet.queue
+        # With a queue, actors need what each train job has added, and on-policy ones wait for it.
+        self._streams_to_gpu = device.type == "cuda" and not spec.agent.data_spec.queue
         in_background = has_threads and self._streams_to_gpu
         self._publisher = Publisher(self.model, device, store, announce, in_background)
         self._update: Callable[[Batch, int], Tensor] | None = None
         self._is_ahead = False
 
-    def start(self) -> LessonReport:
+    def start(self) -> TrainReport:
         self._publisher.publish_now(self.updates)
         return self._report()
 
-    def learn(self, material: Material, interrupted: Interrupted) -> LessonReport:
-        started, lesson, metrics = time.perf_counter(), material.lesson, {}
+    def learn(self, prefetched: Prefetched, interrupted: Interrupted) -> TrainReport:
+        started, job, metrics = time.perf_counter(), prefetched.job, {}
         with devices.repeatable(self._placement.device):
-            if material.episodes is not None:
-                cast(EpisodeTrainer, self.trainer).learn(material.episodes, lesson.env_steps)
-                self.updates += not self._spec.agent.diet.replay
+            if prefetched.episodes is not None:
+                cast(EpisodeTrainer, self.trainer).learn(prefetched.episodes, job.env_steps)
+                self.updates += not self._spec.agent.data_spec.replay
                 self._is_ahead = True
-            if material.drawn is not None:
-                self._replay(material.drawn, lesson.env_steps, interrupted)
-        if material.episodes or material.drawn:
+            if prefetched.drawn is not None:
+                self._replay(prefetched.drawn, job.env_steps, interrupted)
+        if prefetched.episodes or prefetched.drawn:
             metrics = self.trainer.metrics()
             for name, value in metrics.items():
                 self._require_finite(name.replace("_", " "), math.isfinite(value))
-            if self._is_ahead and self._is_due(lesson):
+            if self._is_ahead and self._is_due(job):
                 self._publish(is_reported=True)
         return dataclasses.replace(
             self._report(),
             metrics=metrics,
-            shards=material.shards,
+            shards=prefetched.shards,
             seconds=time.perf_counter() - started,
-            fetch_seconds=material.seconds,
-            has_learned=bool(lesson.batches or lesson.chunks),
-            state=self._store.put(self.state_dict()) if lesson.save else None,
+            fetch_seconds=prefetched.seconds,
+            has_learned=bool(job.batches or job.chunks),
+            state=self._store.put(self.state_dict()) if job.save else None,
         )
 
-    def finish(self) -> LessonReport:
+    def finish(self) -> TrainReport:
         """Hands over whatever it has held back, and its state."""
         self.loader.flush()
         self._publisher.wait()
@@ -134,8 +134,8 @@ class Learner:
                 self._placement.drop_graph(str(why))
         return cast(ReplayTrainer, self.trainer).update
 
-    def _is_due(self, ended: Lesson | None = None) -> bool:
-        """Whether to publish, after an update or at the end of a lesson."""
+    def _is_due(self, ended: TrainJob | None = None) -> bool:
+        """Whether to publish, after an update or at the end of a train job."""
         period = self._spec.settings.publish_every_updates
         waiting = self.updates - self._publisher.version
         if period != "auto":
@@ -147,10 +147,10 @@ class Learner:
         self._publisher.publish(self.updates, is_reported)
         self._is_ahead = False
 
-    def _report(self) -> LessonReport:
+    def _report(self) -> TrainReport:
         placement = self._placement
         has_graph = placement.graph and self._update is not None
-        return LessonReport(
+        return TrainReport(
             self.updates,
             self._publisher.latest,
             device=DeviceUse(str(placement.device), self._precision, placement.cache, has_graph),

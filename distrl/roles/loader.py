@@ -17,10 +17,10 @@ from distrl.networks.devices import Transfer
 from distrl.networks.encoders import Tensors
 from distrl.replay.episodes import Episodes
 from distrl.replay.frames import Unpacker
-from distrl.replay.sampler import Batches, Mixer
+from distrl.replay.sampler import Batches, ShardedSampler
 from distrl.replay.samples import PriorityUpdate, Sample, SampleRequest, ShardStatus
 from distrl.roles.cache import CacheSpec, DeviceCache, Gather
-from distrl.roles.messages import Lesson
+from distrl.roles.messages import TrainJob
 from distrl.roles.placement import Placement
 
 Draw = Callable[[dict[int, SampleRequest]], list[Sample]]
@@ -72,8 +72,8 @@ class Drawn:
 
 
 @dataclass
-class Material:
-    lesson: Lesson
+class Prefetched:
+    job: TrainJob
     episodes: Episodes | None = None
     drawn: Drawn | None = None
     shards: list[ShardStatus] = field(default_factory=list)
@@ -88,25 +88,25 @@ class Loader:
         self._transfer = Transfer(placement.device)
         threads = 1 if placement.device.type == "cpu" else min(UNPACKING_THREADS, machine.cores())
         unpacker = Unpacker(threads, self._transfer.allocate)
-        self._mixer = Mixer(self._spec.settings.batch_size, rng, unpacker)
+        self._sampler = ShardedSampler(self._spec.settings.batch_size, rng, unpacker)
         self._priorities: deque[PriorityUpdate] = deque()
         self._cache = self._make_cache(self._spec.cache) if placement.cache else None
 
-    def fetch(self, lesson: Lesson) -> Material:
-        started, material, agent = time.perf_counter(), Material(lesson), self._spec.agent
-        if lesson.chunks:
-            stack = agent.blueprint.codec.stack
-            material.episodes = Episodes(lesson.chunks, agent.diet.rule, stack)
-        if lesson.batches:
-            counts, shares = self._mixer.split(lesson.batches, lesson.masses)
+    def fetch(self, job: TrainJob) -> Prefetched:
+        started, prefetched, agent = time.perf_counter(), Prefetched(job), self._spec.agent
+        if job.chunks:
+            stack = agent.spec.codec.stack
+            prefetched.episodes = Episodes(job.chunks, agent.data_spec.rule, stack)
+        if job.batches:
+            counts, shares = self._sampler.split(job.batches, job.masses)
             samples = self._sample(self._requests(counts.tolist()))
-            material.shards = [sample.status for sample in samples]
-            # A shard that was replaced may be empty. The next lesson will know.
+            prefetched.shards = [sample.status for sample in samples]
+            # A shard that was replaced may be empty. The next train job will know.
             if sum(len(sample.probability) for sample in samples) == counts.sum():
-                beta = value_at(self._spec.replay.beta, lesson.env_steps)
-                material.drawn = self._send(self._mixer.mix(samples, shares, beta))
-        material.seconds = time.perf_counter() - started
-        return material
+                beta = value_at(self._spec.replay.beta, job.env_steps)
+                prefetched.drawn = self._send(self._sampler.mix(samples, shares, beta))
+        prefetched.seconds = time.perf_counter() - started
+        return prefetched
 
     def give_back(self, drawn: Drawn, errors: Array) -> None:
         """Takes the errors, whose priorities ride on the next sample call."""

@@ -1,7 +1,7 @@
 """What the roles say to each other.
 
-The coordinator hands out three kinds of job, and each is answered by a report: a `Turn` for an
-actor, a `Lesson` for the learner, an `Evaluation` for the evaluator.
+The coordinator hands out three kinds of job, and each is answered by a report: a `RolloutJob`
+for an actor, a `TrainJob` for the learner, an `Evaluation` for the evaluator.
 """
 
 import enum
@@ -27,7 +27,7 @@ class Stop(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Turn:
+class RolloutJob:
     steps: int
     weights: Weights
     position: Position
@@ -36,7 +36,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class TurnReport:
+class RolloutReport:
     actor: int
     steps: int
     episodes: list[Episode]
@@ -51,7 +51,7 @@ class TurnReport:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainJob:
     env_steps: int
     batches: int = 0
     """To draw from the replay."""
@@ -81,7 +81,7 @@ class Notice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LessonReport:
+class TrainReport:
     updates: int
     weights: Weights
     metrics: dict[str, float] = field(default_factory=dict)
@@ -93,7 +93,7 @@ class LessonReport:
     """The handle of the learner's state."""
     device: DeviceUse | None = None
     batches_per_call: int | None = None
-    """The most that it wants in a lesson, which depends on its device."""
+    """The most that it wants in a train job, which depends on its device."""
     notices: list[Notice] = field(default_factory=list)
 
 
@@ -126,7 +126,7 @@ class Saved(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Bulletin:
+class RunStatus:
     """The run as the driver sees it."""
 
     env_steps: int = 0
@@ -148,7 +148,7 @@ class Bulletin:
     stop_reason: str | None = None
     device: DeviceUse | None = None
 
-    # The rest is what is new since the last bulletin.
+    # The rest is what is new since the last status.
     metrics: list[Metric] = field(default_factory=list)
     best: Weights | None = None
     numbered: dict[int, Weights] = field(default_factory=dict)

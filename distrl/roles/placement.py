@@ -47,13 +47,15 @@ def batches_per_call(agent: Agent, settings: LearnerSettings, device: str, cache
     if settings.batches_per_call != "auto":
         return settings.batches_per_call
     size = settings.batch_size
-    wanted = min(MOST_BATCHES, max(USUAL_BATCHES, 0 if agent.diet.queue else CALL_SAMPLES // size))
+    wanted = min(
+        MOST_BATCHES, max(USUAL_BATCHES, 0 if agent.data_spec.queue else CALL_SAMPLES // size)
+    )
     fitting = CALL_BYTES[device.partition(":")[0]] // batch_bytes(agent, size)
     return wanted if cache else max(1, min(wanted, fitting))
 
 
 def batch_bytes(agent: Agent, batch_size: int) -> int:
-    codec = agent.blueprint.codec
+    codec = agent.spec.codec
     return 2 * batch_size * codec.stack * codec.frame_bytes
 
 
@@ -125,7 +127,7 @@ class Placement:
         if wanted is False:
             why = "learner.cuda_graph is false"
         elif not agent.is_capturable:
-            why = f"the update of {agent.blueprint.settings.name} cannot be captured"
+            why = f"the update of {agent.spec.settings.name} cannot be captured"
         elif self.device.type not in graphs.KINDS:
             why = "a CUDA graph needs a GPU"
         else:

@@ -5,7 +5,7 @@ from distrl.roles.messages import Evaluation
 from distrl.roles.weights import Weights
 
 
-class Schedule:
+class Scheduler:
     def __init__(self, evaluation_steps: int | None, snapshot_steps: int | None) -> None:
         self.evaluation_steps, self._snapshot_steps = evaluation_steps, snapshot_steps
         self._evaluated_steps = 0

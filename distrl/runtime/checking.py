@@ -22,12 +22,12 @@ Findings = dict[str, Any]
 
 def check(source: Source, overrides: Overrides) -> Findings:
     plan = make_plan(source, overrides)
-    config, pace, codec = plan.config, plan.coordinator, plan.env.recipe.codec
+    config, flow, codec = plan.config, plan.coordinator, plan.env.recipe.codec
     first_checkpoint(plan)
     device, (trial, native) = _device(plan), _try(plan)
     scores = [episode.score for episode in trial.episodes]
-    rounds = plan.agent.diet.rounds
-    ratio = config.replay.samples_per_insert if plan.agent.diet.replay else None
+    rounds = plan.agent.data_spec.rounds
+    ratio = config.replay.samples_per_insert if plan.agent.data_spec.replay else None
     return {
         "config": config.model_dump(mode="json"),
         "env": {
@@ -48,9 +48,9 @@ def check(source: Source, overrides: Overrides) -> Findings:
         },
         "network": plan.footprint.description,
         "processes": {
-            "actors": pace.actors,
-            "envs_each": pace.envs_each,
-            "shards": pace.shards,
+            "actors": flow.actors,
+            "envs_each": flow.envs_each,
+            "shards": flow.shards,
             "evaluators": int(plan.has_evaluator_process),
             "learner_device": device["name"],
             "learner_threads": plan.learner.threads,

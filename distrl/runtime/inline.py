@@ -18,7 +18,7 @@ from distrl.roles.actor import Actor
 from distrl.roles.coordinator import Coordinator
 from distrl.roles.evaluator import Evaluator
 from distrl.roles.learner import Learner
-from distrl.roles.messages import Evaluation, Lesson, Stop, Turn
+from distrl.roles.messages import Evaluation, RolloutJob, Stop, TrainJob
 from distrl.roles.weights import LocalStore
 from distrl.runtime import scaling
 from distrl.runtime.contract import Runner, TakeStart
@@ -79,7 +79,7 @@ class Inline:
                 self._round()
                 self._stopping()
             for actor in self.actors:
-                coordinator.finish_turn(actor.finish())
+                coordinator.finish_rollout(actor.finish())
             coordinator.finish_learning(self.learner.finish())
             self._evaluate(coordinator.next_evaluation())
         except Exception:
@@ -91,26 +91,26 @@ class Inline:
         self._save_last()
 
     def _save_last(self) -> None:
-        bulletin = self.coordinator.bulletin(final=True)
+        status = self.coordinator.status(final=True)
         try:
-            self._recorder.record(bulletin, self._store, final=True)
+            self._recorder.record(status, self._store, final=True)
         finally:
-            self._saver.finish(bulletin.saved, self._store)
+            self._saver.finish(status.saved, self._store)
 
     def _round(self) -> None:
         coordinator = self.coordinator
         for index, actor in enumerate(self.actors):
-            job = coordinator.next_turn(index)
-            if isinstance(job, Turn):
-                coordinator.finish_turn(actor.play(job, self._between_steps))
+            job = coordinator.next_rollout(index)
+            if isinstance(job, RolloutJob):
+                coordinator.finish_rollout(actor.play(job, self._between_steps))
             else:
                 self._evaluate(job)
-        lesson = coordinator.next_lesson()
-        if isinstance(lesson, Lesson):
+        job = coordinator.next_train_job()
+        if isinstance(job, TrainJob):
             self._is_learner_sound = False
-            report = self.learner.learn(self.learner.loader.fetch(lesson), self._stopping)
+            report = self.learner.learn(self.learner.loader.fetch(job), self._stopping)
             self._is_learner_sound = True
-            coordinator.finish_lesson(report)
+            coordinator.finish_train_job(report)
         if not coordinator.stop_reason:
             self._evaluate(coordinator.next_evaluation())
 
@@ -127,8 +127,8 @@ class Inline:
     def _stopping(self, may_record: bool = True) -> bool:
         """Does the driver's work, if it is due."""
         if may_record and self._recorder.due:
-            self._recorder.record(bulletin := self.coordinator.bulletin(), self._store)
-            self._saver.follow(bulletin, self._store)
+            self._recorder.record(status := self.coordinator.status(), self._store)
+            self._saver.follow(status, self._store)
             scaling.serve(self._recorder.path, self._refuse_scaling)
             if self._saver.takes_checkpoint():
                 self.coordinator.ask_to_save()

@@ -18,7 +18,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from distrl import agents
-from distrl.agents.contract import Agent, Batch, Blueprint
+from distrl.agents.contract import Agent, AgentSpec, Batch
 from distrl.config.reader import read_config
 from distrl.config.settings import Config
 from distrl.envs.codec import Bounds, Choices, Codec, Part
@@ -58,7 +58,7 @@ def check_against_cpu(agent: Agent, config: Config, device: torch.device) -> Non
         model = agent.model(where)
         model.load_state_dict(first)
         trainer = agent.trainer(model, config.learner)
-        batch = random_batch(agent.blueprint.codec, config.learner.batch_size, where)
+        batch = random_batch(agent.spec.codec, config.learner.batch_size, where)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             errors.append(torch.stack([trainer.update(batch, 0) for _ in range(5)]).cpu())
     torch.testing.assert_close(*errors, atol=5e-3, rtol=1e-2)
@@ -69,7 +69,7 @@ def updates_per_second(agent: Agent, config: Config, device: torch.device, secon
     model = agent.model(device)
     model.use_precision(config.learner.precision, config.learner.batch_size)
     trainer = agent.trainer(model, config.learner)
-    batch = random_batch(agent.blueprint.codec, config.learner.batch_size, device)
+    batch = random_batch(agent.spec.codec, config.learner.batch_size, device)
     update, at_once = trainer.update, 10 if device.type == "cpu" else 200
     if device.type == "cuda" and config.learner.cuda_graph and agent.is_capturable:
         update = functools.partial(update, step=captured(model, trainer, batch, 0))
@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--unchecked", action="store_true", help="skips the comparison with a CPU")
     arguments = parser.parse_args()
     config = read_config(arguments.config, arguments.overrides, agents.SETTINGS)
-    agent = agents.build(Blueprint(config.agent, config.network, SPACES.get(config.env.id, ATARI)))
+    agent = agents.build(AgentSpec(config.agent, config.network, SPACES.get(config.env.id, ATARI)))
     device = config.learner.device
     device = torch.device(device.replace("auto", "cpu" if devices.why_missing("cuda") else "cuda"))
     torch.set_num_threads(1 if config.learner.threads == "auto" else config.learner.threads)

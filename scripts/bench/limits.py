@@ -25,7 +25,7 @@ from distrl.envs.watchdog import Stopwatch
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.samples import ShardStatus
 from distrl.roles.actor import Actor
-from distrl.roles.messages import LessonReport, Turn, TurnReport
+from distrl.roles.messages import RolloutJob, RolloutReport, TrainReport
 from distrl.roles.weights import Follower, LocalStore, Weights
 from distrl.runtime.plan import Plan, make_plan
 from distrl.runtime.ray import startup
@@ -72,8 +72,8 @@ def played(plan: Plan) -> list[Chunk]:
     chunks: list[Chunk] = []
     actor = Actor(plan.actor, 0, LocalStore(), lambda chunk, _: chunks.append(chunk), Stopwatch())
     for _ in range(40):
-        turn = Turn(plan.coordinator.pace.turn_steps, Weights(), Position(0, 0, 0, 1))
-        actor.play(turn, lambda: False)
+        rollout = RolloutJob(plan.coordinator.flow.rollout_steps, Weights(), Position(0, 0, 0, 1))
+        actor.play(rollout, lambda: False)
     return chunks
 
 
@@ -129,16 +129,16 @@ def coordinate(plan: Plan, actors: int) -> None:
     spec = dataclasses.replace(plan.coordinator, actors=actors)
     coordinator, pid = start(CoordinatorProcess, spec, None)
     weights = Weights().updated(0, plan.agent.model().publish(), ObjectStore())
-    ray.get(coordinator.start.remote(LessonReport(0, weights)))
+    ray.get(coordinator.start.remote(TrainReport(0, weights)))
     status = ShardStatus(0, 1, 1, 1.0, 1, 0)
 
-    def turns() -> int:
-        reports = (TurnReport(one, 128, [], 0, 1.0, status) for one in range(actors))
+    def rollouts() -> int:
+        reports = (RolloutReport(one, 128, [], 0, 1.0, status) for one in range(actors))
         ray.get([coordinator.next_job.remote(("actor", one.actor, 0), one) for one in reports])
-        ray.get(coordinator.bulletin.remote(Orders(actors)))
+        ray.get(coordinator.status.remote(Orders(actors)))
         return actors
 
-    report(f"the coordinator: turns, among {actors:,} actors", turns, pid)
+    report(f"the coordinator: rollouts, among {actors:,} actors", rollouts, pid)
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from limits import SETTINGS, ShardProcess, played, ray, start
 
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.roles.loader import Loader
-from distrl.roles.messages import Lesson
+from distrl.roles.messages import TrainJob
 from distrl.roles.placement import Placement
 from distrl.runtime.plan import make_plan
 from distrl.runtime.ray import startup
@@ -60,7 +60,7 @@ def measure(chunks: list[Chunk], count: int, cache: bool) -> None:
     errors = np.random.default_rng(0).random((batches, plan.config.learner.batch_size), np.float32)
 
     def fetch() -> None:
-        loader.give_back(loader.fetch(Lesson(0, batches, [1.0] * count)).drawn, errors)
+        loader.give_back(loader.fetch(TrainJob(0, batches, [1.0] * count)).drawn, errors)
 
     for _ in range(3):  # Until every ring has been written all round.
         owed = insert(plan.config.replay.capacity / 2)

@@ -3,7 +3,7 @@
     .venv/bin/python scripts/bench/memory.py Pong Breakout MsPacman Qbert
     .venv/bin/python scripts/bench/memory.py Pong --storage disk
 
-Actions are random, and the learner is kept idle. The figure is the slope of the shard's resident
+Actions are random, and the learner is kept idle. The figure is the gradient of the shard's resident
 memory, less what it shares with other processes, over the transitions that it holds.
 """
 

@@ -19,7 +19,7 @@ import torch
 import distrl
 from distrl.agents.episodic.dictionary import Dictionary
 from distrl.agents.episodic.mfec import MfecSettings, highest_return
-from distrl.agents.episodic.writer import Keeper, Visits
+from distrl.agents.episodic.writer import DictionaryWriter, Visits
 from distrl.roles.weights import Follower, LocalStore, Weights
 
 BATCH, WRITE, ROUND = 8, 512, 6144
@@ -61,14 +61,14 @@ def mfec(sizes: list[int]) -> None:
     keys, store, weights = frames.keys(max(sizes) + 3 * ROUND + 2 * WRITE), LocalStore(), Weights()
     settings = MfecSettings(name="mfec")
     written, copy = (Dictionary(64, settings.probes) for _ in range(2))
-    keeper, follower = (
-        Keeper(written, len(keys), settings.exact_entries),
+    writer, follower = (
+        DictionaryWriter(written, len(keys), settings.exact_entries),
         Follower(copy.receive, store),
     )
 
     def write() -> None:
         numbers = np.arange(len(written), len(written) + WRITE)
-        keeper.write(Visits(keys[numbers], numbers, numbers * 1.0), highest_return, False)
+        writer.write(Visits(keys[numbers], numbers, numbers * 1.0), highest_return, False)
 
     for size in sizes:
         while len(written) < size:

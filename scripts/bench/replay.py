@@ -16,10 +16,10 @@ rng = np.random.default_rng(0)
 
 def ours() -> Callable[[np.ndarray], None]:
     from distrl.replay.chunk import Chunk, ChunkId, ReturnRule
-    from distrl.replay.sampler import Mixer
+    from distrl.replay.sampler import ShardedSampler
     from distrl.replay.shard import Shard, ShardSpec
 
-    shard, mixer = Shard(ShardSpec(0, SIZE, 0.6, ReturnRule(0.99))), Mixer(BATCH, rng)
+    shard, sampler = Shard(ShardSpec(0, SIZE, 0.6, ReturnRule(0.99))), ShardedSampler(BATCH, rng)
     stepped, no = np.arange(1025) < 1024, np.zeros(1025, bool)
     for sequence in range(SIZE // 1024):
         frames = {"observation": rng.random((1025, WIDTH), np.float32)}
@@ -27,7 +27,7 @@ def ours() -> Callable[[np.ndarray], None]:
         shard.insert(Chunk(ChunkId(0, 0, sequence), frames, *columns), rng.random(1024) + 0.01)
 
     def once(priorities: np.ndarray) -> None:
-        batches = mixer.mix([shard.sample(BATCH)], np.ones(1), beta=0.4)
+        batches = sampler.mix([shard.sample(BATCH)], np.ones(1), beta=0.4)
         shard.update(*batches.updates(priorities))
 
     return once

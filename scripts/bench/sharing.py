@@ -15,7 +15,7 @@ import psutil
 
 from distrl.agents.episodic.dictionary import Dictionary
 from distrl.agents.episodic.mfec import MfecSettings, highest_return, match_or_mean
-from distrl.agents.episodic.writer import Keeper, Visits
+from distrl.agents.episodic.writer import DictionaryWriter, Visits
 from distrl.roles.weights import Follower, Weights
 from distrl.runtime.ray import startup
 
@@ -50,10 +50,10 @@ def measure(keys: np.ndarray, size: int, count: int) -> str:
     readers = [ray.remote(Reader).options(num_cpus=0).remote() for _ in range(count)]
     before, weights, sent = memory(readers), Weights(), []
     written = Dictionary(64, SETTINGS.probes)
-    keeper = Keeper(written, len(keys), SETTINGS.exact_entries)
+    writer = DictionaryWriter(written, len(keys), SETTINGS.exact_entries)
     while len(sent) <= WRITES:
         numbers = np.arange(len(written), len(written) + WRITE)
-        keeper.write(Visits(keys[numbers], numbers, numbers * 1.0), highest_return, False)
+        writer.write(Visits(keys[numbers], numbers, numbers * 1.0), highest_return, False)
         if len(written) >= size - WRITE:
             changes = written.publish()
             sent.append(sum(array.nbytes for array in changes.values() if array is not None))

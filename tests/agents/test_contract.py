@@ -74,7 +74,7 @@ def test_its_gradient_stays_on_the_device(name, kind):
     action = plan.env.recipe.codec.actions.random(np.random.default_rng(0), 2)
     observation = {key: frames[:2, None] for key, frames in plan.env.frames.items()}
     observation, fields = Transfer(meta).send(observation, {"action": action, "advantage": numbers})
-    if plan.agent.diet.rounds:
+    if plan.agent.data_spec.rounds:
         result = trainer._sums(observation, fields)
         trainer.optimizer.backward(result[0], add=True)
     else:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import distrl
-from distrl.agents.contract import Batch, Blueprint
+from distrl.agents.contract import AgentSpec, Batch
 from distrl.agents.dqn import Dqn, DqnSettings, double_q_error
 from distrl.agents.epsilon import epsilons
 from distrl.agents.temporal import TemporalTrainer, item_loss
@@ -20,7 +20,7 @@ CODEC = Codec((Part((), "vector", (5,), "float32"),), Choices((), "int64", (0,),
 def make_trainer(network=None, learner=None, fuse=True, **settings):
     torch.manual_seed(0)
     network = NetworkSettings(**{"hidden": [24, 20]} | (network or {}))
-    agent = Dqn(Blueprint(DqnSettings(name="dqn", **settings), network, CODEC))
+    agent = Dqn(AgentSpec(DqnSettings(name="dqn", **settings), network, CODEC))
     learner = LearnerSettings(batch_size=8, **(learner or {}))
     return TemporalTrainer(agent.model(), agent, agent.settings, learner, fuse)
 
@@ -109,7 +109,7 @@ def test_dueling_q_has_the_value_as_its_mean(head_hidden):
 def test_in_bf16_the_rounded_weights_follow_every_change(target):
     def trainer(seed):
         torch.manual_seed(seed)
-        agent = Dqn(Blueprint(DqnSettings(name="dqn", **target), NetworkSettings(), CODEC))
+        agent = Dqn(AgentSpec(DqnSettings(name="dqn", **target), NetworkSettings(), CODEC))
         model = agent.model()
         model.use_precision("bf16", 8)
         return agent.trainer(model, LearnerSettings(batch_size=8, lr=0.05))
@@ -177,15 +177,15 @@ def test_epsilon_of_a_lone_env_after_10_steps_and_2_episodes(setting, expected):
 
 def test_each_env_explores_as_often_as_its_epsilon_says():
     agent = Dqn(
-        Blueprint(
+        AgentSpec(
             DqnSettings(name="dqn", epsilon={"base": 0.6, "spread": 1}), NetworkSettings(), CODEC
         )
     )
     model = agent.model()
-    explorer = agent.explorer(model, 2, np.random.default_rng(0))
-    explorer.follow(Position(0, 0, 0, 2))
+    behaviour = agent.behaviour(model, 2, np.random.default_rng(0))
+    behaviour.follow(Position(0, 0, 0, 2))
     observation = {"observation": np.zeros((2, 1, 5), np.float32)}
-    actions = np.array([explorer.act(observation, np.zeros(2, bool)).action for _ in range(3000)])
+    actions = np.array([behaviour.act(observation, np.zeros(2, bool)).action for _ in range(3000)])
     assert (actions != model.greedy(observation)).mean(0) == pytest.approx([0.4, 0.24], abs=0.025)
 
 

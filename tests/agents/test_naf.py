@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import distrl
-from distrl.agents.contract import TAKEN, Batch, Blueprint
+from distrl.agents.contract import Q_TAKEN, AgentSpec, Batch
 from distrl.agents.naf import Naf, NafSettings, naf_q
 from distrl.agents.temporal import TemporalTrainer
 from distrl.config.settings import LearnerSettings, NetworkSettings
@@ -26,7 +26,7 @@ def make_agent(actions=2, **settings):
     bounds = Bounds((actions,), "float32", (-1.0,) * actions, (1.0,) * actions)
     codec = Codec((Part((), "vector", (5,), "float32"),), bounds)
     return Naf(
-        Blueprint(NafSettings(name="naf", **settings), NetworkSettings(hidden=[16, 20]), codec)
+        AgentSpec(NafSettings(name="naf", **settings), NetworkSettings(hidden=[16, 20]), codec)
     )
 
 
@@ -93,13 +93,13 @@ def noises(kind, steps=4000):
     )
     model = agent.model()
     model.network.head.bias.data[-1] = 1.5
-    explorer = agent.explorer(model, 2, np.random.default_rng(0))
-    explorer.follow(Position(10, 0, 0, 2))
+    behaviour = agent.behaviour(model, 2, np.random.default_rng(0))
+    behaviour.follow(Position(10, 0, 0, 2))
     observation = {"observation": np.zeros((2, 1, 5), np.float32)}
-    decisions = [explorer.act(observation, np.array([False, True])) for _ in range(steps)]
+    decisions = [behaviour.act(observation, np.array([False, True])) for _ in range(steps)]
     value, mean, lower = model.network.split(torch.tensor(model.outputs(observation)))
     action, columns = decisions[0]
-    assert columns[TAKEN] == pytest.approx(
+    assert columns[Q_TAKEN] == pytest.approx(
         naf_q(value, mean, lower, torch.tensor(action)).numpy(), abs=1e-6
     )
     return (np.array([one.action for one in decisions]) - mean.numpy()) / 0.01, lower[0].numpy()

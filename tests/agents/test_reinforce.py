@@ -4,8 +4,8 @@ import torch
 from gymnasium import spaces
 
 import distrl
-from distrl.agents.contract import Blueprint
-from distrl.agents.reinforce import LOG_CHANCE, Reinforce, ReinforceSettings
+from distrl.agents.contract import AgentSpec
+from distrl.agents.reinforce import LOG_PROBABILITY, Reinforce, ReinforceSettings
 from distrl.config.settings import LearnerSettings, NetworkSettings
 from distrl.envs.codec import Bounds, Choices, Codec, Part
 from distrl.envs.records import Outcome
@@ -28,18 +28,18 @@ def bandit_gradient(logits, acted_logits, actions=None, pay=PAYS.__getitem__, **
     )
     network = NetworkSettings(hidden=[], normalize=False)
     agent = Reinforce(
-        Blueprint(ReinforceSettings(name="", **{"standardize": False} | settings), network, codec)
+        AgentSpec(ReinforceSettings(name="", **{"standardize": False} | settings), network, codec)
     )
     model, frames = agent.model(), {"observation": np.zeros((PULLS, 1), np.float32)}
     model.network.head.bias.data[:] = torch.tensor(acted_logits)
-    explorer = agent.explorer(model, PULLS, np.random.default_rng(0))
-    action, columns = explorer.act({"observation": frames["observation"][:, None]}, None)
+    behaviour = agent.behaviour(model, PULLS, np.random.default_rng(0))
+    action, columns = behaviour.act({"observation": frames["observation"][:, None]}, None)
     writer, on = ChunkWriter(ChunkLayout(None), PULLS, actor=0), np.ones(PULLS, bool)
     writer.append(frames, action, columns, Outcome(on, pay(action), on, ~on, ~on, []))
     writer.append(frames, action, columns, Outcome(~on, np.zeros(PULLS), ~on, ~on, ~on, []))
     model.network.head.bias.data[:] = torch.tensor(logits)
     trainer = agent.trainer(model, LearnerSettings(batch_size=70_000, max_grad_norm=None, lr=0))
-    trainer.learn(Episodes([writer.flush()], agent.diet.rule, 1), 0)
+    trainer.learn(Episodes([writer.flush()], agent.data_spec.rule, 1), 0)
     gradients = trainer.optimizer.gradients
     return [
         -gradients[one].numpy()
@@ -146,7 +146,7 @@ def test_a_round_is_whole_episodes_played_by_the_very_policy_that_learns(tmp_pat
             logs, _ = model.network.judge(
                 model.network(observation), observation, torch.tensor(episodes.action[rows])
             )
-            assert logs.tolist() == pytest.approx(episodes.columns[LOG_CHANCE][rows], abs=1e-5)
+            assert logs.tolist() == pytest.approx(episodes.columns[LOG_PROBABILITY][rows], abs=1e-5)
             assert np.array_equal(episodes._terminals[:-1], ~episodes.stepped[1:])
             rounds.append(len(rows))
             learn(episodes, env_steps)
@@ -156,7 +156,7 @@ def test_a_round_is_whole_episodes_played_by_the_very_policy_that_learns(tmp_pat
     settings = ROUNDS | env | {"actors.count": 2, "stop.steps": 900, "learner.lr": 1e-3}
     system = run_inline(tmp_path, settings, preset="reinforce", before=watch)
     assert min(rounds) >= 100
-    assert sum(rounds) == system.coordinator.bulletin().env_steps >= 900
+    assert sum(rounds) == system.coordinator.status().env_steps >= 900
 
 
 def test_endless_episodes_are_truncated_at_the_cutoff(train):

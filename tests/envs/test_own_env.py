@@ -190,12 +190,12 @@ def test_an_exclusive_env_exists_once_and_never_waits_within_an_episode(train, t
             fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
         def step(self, action):
-            # An actor can wait only between turns, so an episode must lie within one call.
+            # An actor can wait only between rollouts, so an episode must lie within one call.
             frame = sys._getframe()
             while frame and frame.f_code.co_name != "play":
                 frame = frame.f_back
-            self.turn = frame if self.state[2] == 0 else self.turn
-            assert frame is self.turn
+            self.rollout = frame if self.state[2] == 0 else self.rollout
+            assert frame is self.rollout
             return super().step(action)
 
         def close(self):

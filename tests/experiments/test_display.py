@@ -9,17 +9,17 @@ from distrl.config.settings import AgentSettings, Config
 from distrl.experiments import formatting
 from distrl.experiments.display import Lines, sparkline
 from distrl.replay.samples import ShardStatus
-from distrl.roles.messages import Bulletin
+from distrl.roles.messages import RunStatus
 from distrl.runtime.driver.summarizer import Summarizer
 from tests.support import COMMAND, QUICK, words
 
 
 def summary_after(busy, episodes=3, **config):
     settings = Config(agent=AgentSettings(name=""), stop={"steps": 4000}, **config)
-    summarizer = Summarizer(settings, Bulletin())
+    summarizer = Summarizer(settings, RunStatus())
     busy = dict(zip(("actors", "replay", "learner"), busy, strict=True))
     shards = [ShardStatus(0, 1000, 0, 1.0, 1000, 0)]
-    summarizer.add(Bulletin(1000, 40, episodes, 10, (200, 2), 10, None, None, 0, shards, busy))
+    summarizer.add(RunStatus(1000, 40, episodes, 10, (200, 2), 10, None, None, 0, shards, busy))
     return summarizer.summary("running") | {"restarts": 0, "actors": 1, "actors_wanted": 1}
 
 

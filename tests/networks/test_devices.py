@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from distrl import agents
-from distrl.agents.contract import Batch, Blueprint
+from distrl.agents.contract import AgentSpec, Batch
 from distrl.config.settings import LearnerSettings, NetworkSettings
 from distrl.envs.codec import Choices, Codec, Part
 from distrl.networks import devices
@@ -22,7 +22,7 @@ CODEC = Codec(PARTS, Choices((), "int64", (0,), (3,)), stack=2, mask_source="inf
 
 def update_on(device, precision="fp32", optimizer="adam"):
     torch.manual_seed(0)
-    agent = agents.build(Blueprint(agents.SETTINGS["dqn"](name="dqn"), NetworkSettings(), CODEC))
+    agent = agents.build(AgentSpec(agents.SETTINGS["dqn"](name="dqn"), NetworkSettings(), CODEC))
     model, rng = agent.model(torch.device(device)), np.random.default_rng(0)
     model.use_precision(precision, 4)
     trainer = agent.trainer(model, LearnerSettings(batch_size=4, optimizer=optimizer))

@@ -56,10 +56,10 @@ def distance(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("bf16", "outputs_off", "slopes_off"), [(False, 1e-5, 1e-4), (True, 0.02, 0.2)]
+    ("bf16", "outputs_off", "gradients_off"), [(False, 1e-5, 1e-4), (True, 0.02, 0.2)]
 )
 @pytest.mark.parametrize("case", PLAIN)
-def test_the_passes_agree_with_autograd_in_float32(case, bf16, outputs_off, slopes_off):
+def test_the_passes_agree_with_autograd_in_float32(case, bf16, outputs_off, gradients_off):
     parts, settings = PLAIN[case]
     network = make(parts, settings)
     flat = Flat(network)
@@ -71,16 +71,16 @@ def test_the_passes_agree_with_autograd_in_float32(case, bf16, outputs_off, slop
     for _ in range(2):  # All that was bound must follow the weights and the normalisation.
         flat.trained += 0.03 * torch.randn_like(flat.trained)
         network.encoder.observe(draw(parts))
-        observation, slope = draw(parts), torch.randn(BATCH, 3)
+        observation, gradient = draw(parts), torch.randn(BATCH, 3)
         outputs = network(observation)
-        expected = torch.autograd.grad(outputs, flat.parameters, slope)
+        expected = torch.autograd.grad(outputs, flat.parameters, gradient)
 
         fused.refresh()
         fused.forward(draw(parts))
         assert distance(fused.forward(observation), outputs.detach()) < outputs_off
-        fused.backward(slope.numpy())
+        fused.backward(gradient.numpy())
         distances = map(distance, optimizer.gradients.values(), expected)
-        assert all(one < slopes_off for one in distances)
+        assert all(one < gradients_off for one in distances)
 
 
 @pytest.mark.parametrize(
@@ -99,11 +99,11 @@ def test_they_agree_on_odd_shapes_too(stack, batch, convolutions):
     network.encoder.convolutions()[-1].bias.data += 1  # Or a lone channel may never fire.
     gradients = Optimizer(flat, LearnerSettings()).gradients
     fused = FusedNetwork(network, batch, gradients)
-    observation, slope = draw([PICTURE], stack, batch), torch.randn(batch, 3)
+    observation, gradient = draw([PICTURE], stack, batch), torch.randn(batch, 3)
     outputs = network(observation)
     assert distance(fused.forward(observation), outputs.detach()) < 1e-5
-    fused.backward(slope.numpy())
-    expected = torch.autograd.grad(outputs, flat.parameters, slope)
+    fused.backward(gradient.numpy())
+    expected = torch.autograd.grad(outputs, flat.parameters, gradient)
     assert all(distance(*pair) < 1e-4 for pair in zip(gradients.values(), expected, strict=True))
 
 

@@ -10,9 +10,9 @@ import distrl
 from distrl import machine
 from distrl.errors import InputError, RunError
 from distrl.replay import shard
-from distrl.replay.byte_stores import DiskLog
+from distrl.replay.byte_stores import DiskBytes
 from distrl.replay.chunk import ReturnRule
-from distrl.replay.sampler import Mixer
+from distrl.replay.sampler import ShardedSampler
 from distrl.replay.shard import Shard, ShardSpec
 from distrl.runtime.plan import make_plan
 from tests import tiny
@@ -53,7 +53,7 @@ class Witness(gym.Wrapper):
 def test_stacks_survive_episode_starts_chunk_edges_and_eviction(
     tmp_path, monkeypatch, storage, shape, dtype, stack
 ):
-    monkeypatch.setattr(DiskLog, "SMALLEST_FILE", 10_000)
+    monkeypatch.setattr(DiskBytes, "SMALLEST_FILE", 10_000)
     seen = []
     settings = ACT_ONLY | {
         "env.frame_stack": stack,
@@ -76,7 +76,7 @@ def test_stacks_survive_episode_starts_chunk_edges_and_eviction(
     rebuilt = []
     run_inline(tmp_path, settings, env, before=lambda resumed: rebuilt.extend(resumed.shards))
     for shards in (system.shards, rebuilt):
-        batches = Mixer(400, np.random.default_rng(0)).mix(
+        batches = ShardedSampler(400, np.random.default_rng(0)).mix(
             [one.sample(200) for one in shards], np.ones(2), 0
         )
         steps = batches.fields["reward"][0].astype(int)
@@ -100,7 +100,7 @@ def test_atari_frames_take_under_1000_bytes_a_transition(tmp_path):
 
 
 def test_files_hold_the_frames_and_give_their_space_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(DiskLog, "SMALLEST_FILE", 50_000)
+    monkeypatch.setattr(DiskBytes, "SMALLEST_FILE", 50_000)
     settings = ACT_ONLY | {"replay.storage": "disk", "replay.capacity": 500, "stop.steps": 5000}
     system = run_inline(tmp_path, settings, lambda: tiny.Noise((40, 40), "uint8"))
     open_here = [int(fd) for fd in os.listdir("/dev/fd")]  # noqa: PTH208
@@ -143,7 +143,7 @@ def test_packed_frames_of_several_shards_are_mixed_as_plain_ones_are():
             shard = Shard(ShardSpec(index, 100, 0.0, ReturnRule(1.0), stack=2))
             shard.insert(chunk_of(range(20 * index, 20 * index + 20)).repacked(packed), np.ones(20))
             samples.append(shard.sample(count))
-        return Mixer(8, np.random.default_rng(0)).mix(samples, np.ones(3), 1.0)
+        return ShardedSampler(8, np.random.default_rng(0)).mix(samples, np.ones(3), 1.0)
 
     packed, plain = mixed(frozenset("x")), mixed(frozenset())
     np.testing.assert_array_equal(packed.observation["x"][:, :, -1, 0], packed.fields["reward"])

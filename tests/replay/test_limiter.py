@@ -8,30 +8,32 @@ from distrl.replay.limiter import RateLimiter
     ratio=st.sampled_from([0.25, 1, 7.5, 256]),
     batch=st.integers(1, 64),
     batches=st.integers(1, 8),
-    turn=st.integers(1, 100),
+    rollout=st.integers(1, 100),
     actors=st.integers(1, 9),
     choices=st.lists(st.integers(0, 1000), max_size=200),
 )
 def test_in_any_order_the_ratio_holds_and_someone_can_move(
-    ratio, batch, batches, turn, actors, choices
+    ratio, batch, batches, rollout, actors, choices
 ):
-    limiter = RateLimiter(ratio, batch * batches, turn, actors)
+    limiter = RateLimiter(ratio, batch * batches, rollout, actors)
     limiter.start()
-    open_turns = steps = samples = 0
+    open_rollouts = steps = samples = 0
     for choice in choices:
         allowed = limiter.samples_allowed(batch * batches) // batch * batch
         assert allowed == min(batches, int(ratio * steps - samples) // batch) * batch
-        moves = ["learn"] * (allowed > 0) + ["finish", "die"] * (open_turns > 0)
-        moves += ["begin"] * (open_turns < actors and limiter.may_step((open_turns + 1) * turn))
+        moves = ["learn"] * (allowed > 0) + ["finish", "die"] * (open_rollouts > 0)
+        moves += ["begin"] * (
+            open_rollouts < actors and limiter.may_step((open_rollouts + 1) * rollout)
+        )
         assert moves, "deadlock"
         move = moves[choice % len(moves)]
-        open_turns += (move == "begin") - (move in ("finish", "die"))
+        open_rollouts += (move == "begin") - (move in ("finish", "die"))
         if move == "learn":
             limiter.sampled(allowed)
             samples += allowed
         if move == "finish":
-            limiter.stepped(turn)
-            steps += turn
+            limiter.stepped(rollout)
+            steps += rollout
         assert 0 <= ratio * steps - samples <= limiter.slack
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from distrl.replay.chunk import ReturnRule
-from distrl.replay.sampler import Mixer
+from distrl.replay.sampler import ShardedSampler
 from distrl.replay.samples import PriorityUpdate
 from distrl.replay.shard import Shard, ShardSpec
 from tests.support import chunk_of
@@ -20,9 +20,9 @@ def fill(shard, values, priorities=None, sequence=0):
 
 
 def draw(shards, batches, size, beta=1.0, masses=None):
-    mixer = Mixer(size, np.random.default_rng(0))
-    counts, shares = mixer.split(batches, masses or [shard.status().mass for shard in shards])
-    return mixer.mix(list(map(Shard.sample, shards, counts)), shares, beta)
+    sampler = ShardedSampler(size, np.random.default_rng(0))
+    counts, shares = sampler.split(batches, masses or [shard.status().mass for shard in shards])
+    return sampler.mix(list(map(Shard.sample, shards, counts)), shares, beta)
 
 
 def frequencies_and_weights(batches):
@@ -54,7 +54,7 @@ def test_shards_whose_totals_differ_100_fold_act_as_one_replay():
     assert weights == pytest.approx([1, 1 / 3, 1 / 100, 1 / 300])
 
 
-def test_weights_use_the_real_chance_when_the_masses_are_stale():
+def test_weights_use_the_real_probability_when_the_masses_are_stale():
     shards = [make_shard(index=0), make_shard(index=1)]
     fill(shards[0], [1], [1])
     fill(shards[1], [2], [9])
@@ -75,7 +75,7 @@ def test_new_priorities_find_their_own_transitions_in_every_shard(used):
     for shard in shards:
         own = np.arange(2, 32) + 100 * shard.spec.index
         assert np.array_equal(
-            shard.backlog(0, True).all_weights, np.where(np.isin(own, values), own, 1)
+            shard.backlog(0, True).all_masses, np.where(np.isin(own, values), own, 1)
         )
 
 
@@ -84,7 +84,7 @@ def test_an_update_for_an_overwritten_slot_is_dropped_and_counted():
     sample = shard.sample(100)
     fill(shard, [5, 6], sequence=1)
     shard.update(PriorityUpdate(sample.keys, np.full(100, 7.0)))
-    assert shard.backlog(0, True).all_weights.tolist() == [7, 7, 1, 1]
+    assert shard.backlog(0, True).all_masses.tolist() == [7, 7, 1, 1]
     assert shard.status().dropped_updates == np.sum(sample.fields["reward"] <= 2)
 
 
@@ -129,8 +129,8 @@ def test_a_restored_shard_draws_what_the_first_would():
         fill(shard, np.arange(4) + 4 * sequence, np.arange(1, 5), sequence)
     restored = make_shard(capacity=10)
     saved = shard.backlog(0, False)
-    restored.begin_at(saved.end - len(saved.weights), 0)
-    restored.restore(list(zip(saved.chunks, saved.weights.reshape(-1, 4), strict=True)))
+    restored.begin_at(saved.end - len(saved.masses), 0)
+    restored.restore(list(zip(saved.chunks, saved.masses.reshape(-1, 4), strict=True)))
     first, second = shard.sample(50), restored.sample(50)
     assert np.array_equal(first.keys.serial, second.keys.serial)
     assert np.array_equal(first.frames["x"], second.frames["x"])

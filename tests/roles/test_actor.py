@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from distrl.envs.records import Position
 from distrl.envs.watchdog import Stopwatch
 from distrl.roles.actor import Actor
-from distrl.roles.messages import Turn
+from distrl.roles.messages import RolloutJob
 from distrl.roles.weights import LocalStore, Weights
 from distrl.runtime.plan import make_plan
 from tests import tiny
@@ -23,7 +23,7 @@ def play(plan, steps, index=0, restart=0, weights=None):
     actor = Actor(
         plan.actor, index, LocalStore(), lambda *pair: sent.append(pair), Stopwatch(), restart
     )
-    actor.play(Turn(steps, weights or Weights(), Position(0, 0, 0, 1)), lambda: False)
+    actor.play(RolloutJob(steps, weights or Weights(), Position(0, 0, 0, 1)), lambda: False)
     actor.finish()
     return actor, sent
 
@@ -44,7 +44,7 @@ def test_no_transition_spans_two_episodes(tmp_path, monkeypatch, mode, ending):
     settings = {"env.id": spec.id, "actors.envs_total": 2, "agent.n_step": 1, "agent.gamma": 0.5}
     system = run_inline(tmp_path, ACT_ONLY | settings)
     assert system.actors[0].envs.is_native == (mode == AutoresetMode.NEXT_STEP)
-    assert system.shards[0].size == system.coordinator.bulletin().env_steps
+    assert system.shards[0].size == system.coordinator.status().env_steps
     sample = system.shards[0].sample(3000)
     now, then = sample.frames["observation"][:, :, 0]
     assert np.array_equal(then - now, np.tile([0, 0, 1], (3000, 1)))
@@ -101,7 +101,7 @@ def test_no_two_envs_share_a_random_stream(env):
 def test_each_env_of_the_run_has_its_own_rung_of_the_ladder(tmp_path, count):
     settings = {"actors.count": count, "actors.envs_total": 8, "agent.epsilon": "ladder"}
     system = run_inline(tmp_path, ACT_ONLY | settings, tiny.Counter)
-    found = np.concatenate([actor.explorer.epsilon for actor in system.actors])
+    found = np.concatenate([actor.behaviour.epsilon for actor in system.actors])
     assert found == pytest.approx(0.4 ** np.arange(1, 9))
 
 
@@ -112,7 +112,7 @@ def test_first_priorities_are_the_td_errors_of_the_weights_acted_on():
     _, sent = play(plan, 60, weights=Weights().updated(0, model.publish(), LocalStore()))
     for chunk, priorities in sent:
         q = model.q_values({"observation": chunk.frames["observation"][:, None]})
-        row, length, reward, discount = plan.agent.diet.rule.windows(chunk)
+        row, length, reward, discount = plan.agent.data_spec.rule.windows(chunk)
         errors = reward + discount * q[row + length].max(1) - q[row, chunk.action[row]]
         assert discount.all()
         assert priorities == pytest.approx(abs(errors) + 0.125, abs=1e-5)
@@ -125,5 +125,5 @@ def test_actors_follow_the_learners_weights_and_buffers(tmp_path, favourite):
 
     system = run_inline(tmp_path, {"agent.epsilon": 0, "stop.steps": 400}, tiny.Noise, before=force)
     assert set(system.shards[0].sample(1000).fields["action"]) == {favourite}
-    normaliser = system.actors[0].explorer._model.network.encoder.inputs[0].norm
+    normaliser = system.actors[0].behaviour._model.network.encoder.inputs[0].norm
     assert normaliser.mean.tolist() == pytest.approx([127.5] * 3, abs=20)

@@ -24,7 +24,7 @@ from distrl.replay.shard import Shard
 from distrl.roles import cache, loader
 from distrl.roles.actor import Actor
 from distrl.roles.loader import Loader
-from distrl.roles.messages import Lesson, Turn
+from distrl.roles.messages import RolloutJob, TrainJob
 from distrl.roles.placement import Placement
 from distrl.roles.weights import LocalStore, Weights
 from distrl.runtime.plan import make_plan, sizes
@@ -75,7 +75,7 @@ class Replay:
             plan.actor, 0, LocalStore(), lambda one, _: self._chunks.append(one), Stopwatch()
         )
         for steps in range(4, 40, 2):
-            actor.play(Turn(steps, Weights(), Position(0, 0, 0, 2)), lambda: False)
+            actor.play(RolloutJob(steps, Weights(), Position(0, 0, 0, 2)), lambda: False)
         self.shards = [Shard(plan.shard(index, Path())) for index in range(shards)]
 
     def loaders(self, rows=None):
@@ -108,8 +108,8 @@ class Replay:
         if restores and saved.chunks:
             shard.restore([(chunk, np.ones(chunk.transitions)) for chunk in saved.chunks])
 
-    def lesson(self):
-        return Lesson(0, 3, [shard.status().mass for shard in self.shards])
+    def job(self):
+        return TrainJob(0, 3, [shard.status().mass for shard in self.shards])
 
     def _draw(self, requests):
         replies = []
@@ -163,8 +163,8 @@ def test_cached_batches_equal_streamed_ones_through_inserts_evictions_and_restar
                 replay.replace(shard % shards, restores=count > 3)
             elif kind == "learner":
                 loaders = replay.loaders(rows)
-            elif any((lesson := replay.lesson()).masses):
-                cached, streamed = (one.fetch(lesson).drawn for one in loaders)
+            elif any((job := replay.job()).masses):
+                cached, streamed = (one.fetch(job).drawn for one in loaders)
                 assert cached.cache is not None
                 assert_same(cached, streamed)
                 loaders[0].give_back(cached, np.full((3, 8), count))
@@ -177,11 +177,11 @@ def test_batches_that_wait_keep_their_frames_whatever_is_fetched_next(device, ev
     replay = Replay(*CASES["stacked frames"], device, 1)
     replay.insert(0, 2)
     loaders = replay.loaders(rows=60 if event == "growth" else None)
-    cached, streamed = (one.fetch(replay.lesson()).drawn for one in loaders)
+    cached, streamed = (one.fetch(replay.job()).drawn for one in loaders)
     if event == "replacement":
         replay.replace(0, restores=False)
     replay.insert(0, 2 if event == "replacement" else 30)
-    ahead = threading.Thread(target=loaders[0].fetch, args=[replay.lesson()], daemon=True)
+    ahead = threading.Thread(target=loaders[0].fetch, args=[replay.job()], daemon=True)
     ahead.start()
     ahead.join(0.3)
     assert ahead.is_alive()
@@ -204,7 +204,7 @@ def test_each_frame_is_sent_once_and_a_refill_comes_in_pieces(monkeypatch):
     replay.shards[0].sample = watched
     for chunks in (6, 0, 1, 1):
         replay.insert(0, chunks)
-        cached.give_back(cached.fetch(replay.lesson()).drawn, np.ones((3, 8)))
+        cached.give_back(cached.fetch(replay.job()).drawn, np.ones((3, 8)))
     assert [row for rows in sent for row in rows] == list(range(sent[-1].stop))
     assert len(sent) > 5
 
@@ -221,7 +221,7 @@ def test_a_refill_catches_up_with_actors_that_are_faster_than_its_pieces(monkeyp
 
     replay.insert(0, 5)
     replay.shards[0].sample = busy
-    assert replay.loaders()[0].fetch(replay.lesson()).drawn is not None
+    assert replay.loaders()[0].fetch(replay.job()).drawn is not None
 
 
 @pytest.mark.parametrize(("preset", "shards"), [("dqn", 1), ("dqn", 2), ("nec", 1)])
@@ -278,7 +278,7 @@ def test_a_cache_that_cannot_grow_gives_way_to_streaming(device, monkeypatch, fa
         monkeypatch.setattr(loader, "DeviceCache", fail)
     for shard in range(2):
         replay.insert(shard, 5)
-    drawn = cached.fetch(replay.lesson()).drawn
-    assert_same(drawn, streamed.fetch(replay.lesson()).drawn)
+    drawn = cached.fetch(replay.job()).drawn
+    assert_same(drawn, streamed.fetch(replay.job()).drawn)
     assert (drawn.cache, placement.cache, placement.notices[-1].is_warning) == (None, False, True)
     assert "batches are streamed" in placement.notices[-1].text

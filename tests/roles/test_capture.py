@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import distrl
 from distrl import agents
-from distrl.agents.contract import Batch, Blueprint
+from distrl.agents.contract import AgentSpec, Batch
 from distrl.agents.temporal import TemporalTrainer
 from distrl.config.settings import LearnerSettings, NetworkSettings
 from distrl.config.values import value_at
@@ -47,7 +47,7 @@ def make(device, name="dqn", kind=TemporalTrainer, precision="fp32", **learner):
     torch.manual_seed(0)
     settings = agents.SETTINGS[name](name=name, tau=None, target_every_updates=7)
     agent = agents.build(
-        Blueprint(settings, NetworkSettings(hidden=[16]), Codec(PARTS, ACTIONS[name]))
+        AgentSpec(settings, NetworkSettings(hidden=[16]), Codec(PARTS, ACTIONS[name]))
     )
     model = agent.model(torch.device(device))
     model.use_precision(precision, 4)

@@ -13,30 +13,30 @@ from distrl.roles.flow_control import StreamPlan
 from distrl.roles.messages import (
     Evaluation,
     EvaluationReport,
-    Lesson,
-    LessonReport,
+    RolloutJob,
+    RolloutReport,
     Stop,
-    Turn,
-    TurnReport,
+    TrainJob,
+    TrainReport,
 )
 from distrl.roles.weights import Weights
 
 
 def learned(updates):
-    return LessonReport(updates, Weights(updates, updates))
+    return TrainReport(updates, Weights(updates, updates))
 
 
 def started(actors=1, shards=1, ratio=8, warmup=100, every=None, rounds=None, **stop):
     replay = ReplaySettings(samples_per_insert=ratio, warmup=warmup)
-    pace = rounds or StreamPlan(replay, shards, turn_steps=50, batch_size=32, batches_per_call=4)
-    spec = CoordinatorSpec(actors, 1, pace, EvalSettings(every_steps=every), StopSettings(**stop))
+    flow = rounds or StreamPlan(replay, shards, rollout_steps=50, batch_size=32, batches_per_call=4)
+    spec = CoordinatorSpec(actors, 1, flow, EvalSettings(every_steps=every), StopSettings(**stop))
     coordinator = Coordinator(spec)
     coordinator.start(learned(0))
     return coordinator
 
 
 def report(steps, inserted, actor=0, shard=0, version=0):
-    return TurnReport(
+    return RolloutReport(
         actor, steps, [], version, 0.0, ShardStatus(shard, inserted, 0, 1.0, inserted, 0)
     )
 
@@ -48,7 +48,7 @@ def test_the_ratio_holds_whichever_side_is_slow(actors, shards, step_seconds, up
     inserted, updates = [0] * shards, 0
     while not coordinator.stop_reason:
         for role in set(range(-1, actors)) - {role for _, role, _ in busy}:
-            job = coordinator.next_lesson() if role < 0 else coordinator.next_turn(role)
+            job = coordinator.next_train_job() if role < 0 else coordinator.next_rollout(role)
             if job:
                 seconds = job.batches * update_seconds if role < 0 else job.steps * step_seconds
                 heapq.heappush(busy, (now + seconds, role, job))
@@ -56,56 +56,58 @@ def test_the_ratio_holds_whichever_side_is_slow(actors, shards, step_seconds, up
         now, role, job = heapq.heappop(busy)
         if role < 0:
             updates += job.batches
-            coordinator.finish_lesson(learned(updates))
+            coordinator.finish_train_job(learned(updates))
         else:
             inserted[role % shards] += job.steps
-            coordinator.finish_turn(report(job.steps, inserted[role % shards], role, role % shards))
-        if coordinator.pace.limiter.started:
-            assert 0 <= coordinator.pace.limiter.balance <= coordinator.pace.limiter.slack
+            coordinator.finish_rollout(
+                report(job.steps, inserted[role % shards], role, role % shards)
+            )
+        if coordinator.flow.limiter.started:
+            assert 0 <= coordinator.flow.limiter.balance <= coordinator.flow.limiter.slack
     assert sum(inserted) == 20_000
     assert updates == 8 * (20_000 - 100) // 32
 
 
 def test_one_item_short_of_the_warm_up_only_actors_move():
     coordinator = started(warmup=100)
-    coordinator.finish_turn(report(5000, inserted=99))
-    assert coordinator.next_lesson() is None
-    assert isinstance(coordinator.next_turn(0), Turn)
-    coordinator.finish_turn(report(1, inserted=100))
-    coordinator.finish_turn(report(4, inserted=104))
-    assert coordinator.next_lesson() == Lesson(5005, 1, [1.0])
+    coordinator.finish_rollout(report(5000, inserted=99))
+    assert coordinator.next_train_job() is None
+    assert isinstance(coordinator.next_rollout(0), RolloutJob)
+    coordinator.finish_rollout(report(1, inserted=100))
+    coordinator.finish_rollout(report(4, inserted=104))
+    assert coordinator.next_train_job() == TrainJob(5005, 1, [1.0])
 
 
 def test_policy_lag_is_the_updates_made_since_the_weights_acted_on():
     coordinator = started(ratio=None, warmup=1)
-    coordinator.finish_turn(report(1, inserted=1))
-    coordinator.next_lesson()
-    coordinator.finish_lesson(learned(9))
-    coordinator.bulletin()
-    coordinator.finish_turn(report(10, inserted=11, version=4))
-    assert coordinator.bulletin().policy_lag == 5
+    coordinator.finish_rollout(report(1, inserted=1))
+    coordinator.next_train_job()
+    coordinator.finish_train_job(learned(9))
+    coordinator.status()
+    coordinator.finish_rollout(report(10, inserted=11, version=4))
+    assert coordinator.status().policy_lag == 5
 
 
 def test_the_best_weights_are_those_that_were_evaluated_and_the_last_are_evaluated_too():
     coordinator = started(ratio=None, warmup=1, every=10)
 
     def learn(version):
-        coordinator.next_lesson()
-        coordinator.finish_lesson(learned(version))
+        coordinator.next_train_job()
+        coordinator.finish_train_job(learned(version))
 
-    coordinator.finish_turn(report(9, inserted=9))
+    coordinator.finish_rollout(report(9, inserted=9))
     assert coordinator.next_evaluation() is None
-    coordinator.finish_turn(report(25, inserted=34))
+    coordinator.finish_rollout(report(25, inserted=34))
     learn(1)
     job = coordinator.next_evaluation()
     learn(2)
     coordinator.finish_evaluation(EvaluationReport(job, [Episode(0, 5.0, 1, {})], 0.0))
     assert coordinator.next_evaluation() is None
-    assert coordinator.bulletin().best.version == 1
-    coordinator.finish_turn(report(1, inserted=35))
+    assert coordinator.status().best.version == 1
+    coordinator.finish_rollout(report(1, inserted=35))
     coordinator.stop("stop.steps", hurried=False)
     assert coordinator.next_evaluation() is None
-    coordinator.finish_learning(LessonReport(2, Weights(2, 2), has_learned=False))
+    coordinator.finish_learning(TrainReport(2, Weights(2, 2), has_learned=False))
     assert coordinator.next_evaluation() == Evaluation(Weights(2, 2), 35)
     assert coordinator.next_evaluation() is Stop.STOP
 
@@ -115,54 +117,54 @@ def test_rounds_wait_for_a_late_actor_and_bound_the_lag(lag):
     coordinator = started(actors=2, rounds=Rounds(steps=10, max_lag=lag))
 
     def deliver(actor, name):
-        coordinator.finish_turn(TurnReport(actor, 5, [], 0, 0.0, chunk=name))
+        coordinator.finish_rollout(RolloutReport(actor, 5, [], 0, 0.0, chunk=name))
 
-    assert coordinator.next_turn(0).steps == 5
+    assert coordinator.next_rollout(0).steps == 5
     quick = 0
-    while coordinator.next_turn(1):
+    while coordinator.next_rollout(1):
         deliver(1, f"quick {quick}")
         quick += 1
     assert quick == 2 * (lag + 1) - 1
-    assert coordinator.next_lesson() is None
+    assert coordinator.next_train_job() is None
     deliver(0, "late")
-    assert coordinator.next_lesson().chunks == ["quick 0", "late"]
-    assert coordinator.next_turn(0) is None
-    coordinator.finish_lesson(learned(1))
-    assert coordinator.next_turn(0).weights.version == 1
+    assert coordinator.next_train_job().chunks == ["quick 0", "late"]
+    assert coordinator.next_rollout(0) is None
+    coordinator.finish_train_job(learned(1))
+    assert coordinator.next_rollout(0).weights.version == 1
 
 
 def test_a_restored_coordinator_goes_on_counting():
     first, second = started(), started()
-    first.finish_turn(TurnReport(0, 30, [Episode(0, 2.0, 3, {"won": 1})] * 10, 0, 0.0))
+    first.finish_rollout(RolloutReport(0, 30, [Episode(0, 2.0, 3, {"won": 1})] * 10, 0, 0.0))
     second.load_state_dict(saved := first.state_dict())
     assert second.state_dict()["seconds"] >= saved["seconds"]
     assert second.state_dict() | {"seconds": 0} == saved | {"seconds": 0}
-    assert second.next_turn(0).position[:2] == (30, 10)
-    assert second.bulletin().best_score == 2
+    assert second.next_rollout(0).position[:2] == (30, 10)
+    assert second.status().best_score == 2
 
 
 def test_the_queue_is_bounded_and_gives_each_chunk_once():
     coordinator, sent = started(shards=0), []
-    while coordinator.next_turn(0):
+    while coordinator.next_rollout(0):
         sent.append(f"chunk {len(sent)}")
-        coordinator.finish_turn(TurnReport(0, 50, [], 0, 0.0, chunk=sent[-1]))
-    assert coordinator.next_lesson().chunks == sent == ["chunk 0", "chunk 1"]
-    assert coordinator.next_lesson() is None
-    assert coordinator.next_turn(0)
+        coordinator.finish_rollout(RolloutReport(0, 50, [], 0, 0.0, chunk=sent[-1]))
+    assert coordinator.next_train_job().chunks == sent == ["chunk 0", "chunk 1"]
+    assert coordinator.next_train_job() is None
+    assert coordinator.next_rollout(0)
 
 
 def test_the_ladder_runs_over_the_actors_that_are_at_work():
     coordinator = started(actors=4, ratio=None)
 
     def place(actor):
-        position = coordinator.next_turn(actor).position
+        position = coordinator.next_rollout(actor).position
         return position.first_env, position.total_envs
 
     assert [place(0), place(3), place(1), place(3)] == [(0, 1), (1, 2), (1, 3), (2, 3)]
     coordinator.leave(0)
     assert place(3) == (1, 2)
     coordinator.scale(2)
-    assert (coordinator.next_turn(3), place(1)) == (Stop.STOP, (0, 1))
+    assert (coordinator.next_rollout(3), place(1)) == (Stop.STOP, (0, 1))
 
 
 @pytest.mark.parametrize("actors", [8, 400])
@@ -171,7 +173,7 @@ def test_the_learner_publishes_no_more_often_for_more_actors(actors):
     for actor in range(actors):
         coordinator.join(actor)
     for actor in range(actors):
-        coordinator.finish_turn(report(coordinator.next_turn(actor).steps, 50, actor))
-        published += coordinator.next_lesson().publish
+        coordinator.finish_rollout(report(coordinator.next_rollout(actor).steps, 50, actor))
+        published += coordinator.next_train_job().publish
     assert published == 4
-    assert coordinator.next_turn(0).seconds == (1 if actors == 8 else 4)
+    assert coordinator.next_rollout(0).seconds == (1 if actors == 8 else 4)

@@ -48,10 +48,10 @@ def test_beta_follows_its_schedule(tmp_path):
     def watch(system):
         fetch = system.learner.loader.fetch
 
-        def watched(lesson):
-            material = fetch(lesson)
-            smallest.append((lesson.env_steps, float(next(iter(material.drawn)).weight.min())))
-            return material
+        def watched(job):
+            prefetched = fetch(job)
+            smallest.append((job.env_steps, float(next(iter(prefetched.drawn)).weight.min())))
+            return prefetched
 
         system.learner.loader.fetch = watched
 

@@ -28,7 +28,7 @@ def test_the_same_seed_gives_the_same_weights_and_another_does_not(train, monkey
     }
     first = train(settings)
     # The driver's own work must not matter, however often it comes round.
-    monkeypatch.setattr("distrl.runtime.driver.recorder.SECONDS_BETWEEN_BULLETINS", 0.01)
+    monkeypatch.setattr("distrl.runtime.driver.recorder.SECONDS_BETWEEN_STATUSES", 0.01)
     second = train(settings)
     assert np.array_equal(weights(first), weights(second))
     assert curve(first, "eval/score") == curve(second, "eval/score")
@@ -105,7 +105,7 @@ def test_the_first_few_training_episodes_do_not_stop_a_run(train):
 
 
 def test_the_driver_does_not_work_within_an_exclusive_envs_episode(train, monkeypatch):
-    monkeypatch.setattr("distrl.runtime.driver.recorder.SECONDS_BETWEEN_BULLETINS", 0)
+    monkeypatch.setattr("distrl.runtime.driver.recorder.SECONDS_BETWEEN_STATUSES", 0)
     envs, places = [], set()
 
     def env():

@@ -13,8 +13,8 @@ from tests.support import QUICK, run_inline
 @pytest.mark.parametrize(("cores", "actors"), [(1, 1), (2, 1), (4, 2), (8, 4), (64, 16)])
 def test_the_actors_fit_the_cores_and_the_envs_stay_the_same(monkeypatch, cores, actors):
     monkeypatch.setattr(machine, "cores", lambda: cores)
-    pace = make_plan("cartpole", {"actors.envs_total": 16}).coordinator
-    assert (pace.actors, pace.actors * pace.envs_each) == (actors, 16)
+    flow = make_plan("cartpole", {"actors.envs_total": 16}).coordinator
+    assert (flow.actors, flow.actors * flow.envs_each) == (actors, 16)
 
 
 def test_the_capacity_is_shared_out_exactly(tmp_path):
@@ -106,4 +106,4 @@ def test_the_estimate_of_memory_is_close_to_what_a_full_replay_takes(tmp_path):
 )
 def test_a_call_brings_more_batches_if_they_are_small(preset, batch_size, batches):
     plan = make_plan(preset, {"env.id": "CartPole-v1", "learner.batch_size": batch_size})
-    assert plan.coordinator.pace.batches_per_call == batches
+    assert plan.coordinator.flow.batches_per_call == batches

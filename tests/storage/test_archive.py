@@ -10,7 +10,7 @@ from distrl.replay.chunk import ReturnRule
 from distrl.replay.samples import ShardStatus
 from distrl.replay.shard import Shard, ShardSpec
 from distrl.roles.coordinator import Coordinator
-from distrl.roles.messages import LessonReport
+from distrl.roles.messages import TrainReport
 from distrl.roles.weights import Weights
 from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.driver.saver import MOST_UNSAVED_BYTES, Saver
@@ -48,7 +48,7 @@ def three_packs():
     replay = Replay(1)
     for _ in range(3):
         replay.insert()
-        replay.archive.pull(0, with_weights=True)
+        replay.archive.pull(0, with_masses=True)
     return replay
 
 
@@ -59,7 +59,7 @@ def test_chunks_that_are_dealt_anew_are_saved_before_any_shard_is_asked_for_them
     dealt = Replay(2)
     dealt.archive.restore_all(three_packs().archive.holdings, 2)
     dealt.on_backlog = refuse
-    dealt.archive.pull(0, with_weights=True)
+    dealt.archive.pull(0, with_masses=True)
     again = Replay(2)
     again.archive.restore_all(dealt.archive.holdings, 2)
     assert (again.held(), [shard.size for shard in again.shards]) == ({0, 1, 2}, [20, 10])
@@ -70,7 +70,7 @@ def test_a_pull_ends_though_chunks_come_faster_than_they_are_saved():
     answer = replay.shards[0].backlog
     replay.shards[0].backlog = lambda *arguments: answer(*arguments, most_bytes=0)
     replay.on_backlog = lambda: (replay.insert(), replay.insert())
-    replay.archive.pull(0, with_weights=True)
+    replay.archive.pull(0, with_masses=True)
     assert 50 <= replay.archive.holdings[0].end < replay.shards[0].size
     replay.shards[0] = replay.new_shard(0)
     replay.archive.restore(0)
@@ -100,8 +100,8 @@ def test_actors_wait_while_the_disk_is_far_behind():
     saver = Saver(plan, recorder, start, replay.call, in_background=False)
     saver.restore()
     coordinator = Coordinator(plan.coordinator)
-    coordinator.start(LessonReport(0, Weights()))
+    coordinator.start(TrainReport(0, Weights()))
     for nbytes, waits in ((2 * MOST_UNSAVED_BYTES, True), (MOST_UNSAVED_BYTES // 2, False)):
         coordinator.holds_actors = saver.is_behind([ShardStatus(0, 100, nbytes, 1.0, 100, 0)])
-        assert (coordinator.next_turn(0) is None) == waits
+        assert (coordinator.next_rollout(0) is None) == waits
     recorder.close()

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from distrl.agents.contract import BEST, CPU, Blueprint
+from distrl.agents.contract import CPU, Q_BEST, AgentSpec
 from distrl.agents.episodic.dictionary import Dictionary
 from distrl.agents.episodic.model import (
-    EpisodicExplorer,
+    EpisodicBehaviour,
     EpisodicModel,
     EpisodicSettings,
     visits_by_action,
@@ -19,7 +19,7 @@ from distrl.arrays import Array, State
 from distrl.config.settings import AgentSettings, LearnerSettings, NetworkSettings
 from distrl.config.values import Count
 from distrl.networks.network import Network
-from distrl.replay.data_spec import Diet, rule_of
+from distrl.replay.data_spec import DataSpec, rule_of
 from distrl.replay.episodes import Episodes
 
 _NO_LAYERS = NetworkSettings(encoder="flat", hidden=[], normalize=False)
@@ -67,24 +67,24 @@ class Projection(Network):
 
 class MfecTrainer:
     def __init__(self, model: EpisodicModel) -> None:
-        self._model, self._keepers = model, model.keepers()
+        self._model, self._writers = model, model.writers()
         self._metrics: dict[str, float] = {}
 
     def learn(self, episodes: Episodes, env_steps: int) -> None:
-        returns = episodes.returns(episodes.columns[BEST])[episodes.stepped]
+        returns = episodes.returns(episodes.columns[Q_BEST])[episodes.stepped]
         for action, visits in visits_by_action(episodes, returns):
-            self._keepers[action].write(visits, highest_return, refresh_keys=False)
+            self._writers[action].write(visits, highest_return, refresh_keys=False)
         self._metrics = {"value": float(returns.mean()), "entries": self._model.entries}
 
     def metrics(self) -> dict[str, float]:
         return self._metrics
 
     def state_dict(self) -> State:
-        return {"keepers": [keeper.state_dict() for keeper in self._keepers]}
+        return {"keepers": [writer.state_dict() for writer in self._writers]}
 
     def load_state_dict(self, state: State) -> None:
-        for keeper, own in zip(self._keepers, state["keepers"], strict=True):
-            keeper.load_state_dict(own)
+        for writer, own in zip(self._writers, state["keepers"], strict=True):
+            writer.load_state_dict(own)
 
 
 class Mfec:
@@ -92,13 +92,13 @@ class Mfec:
     actions: ClassVar[tuple[str, ...]] = ("discrete",)
     is_capturable: ClassVar[bool] = False
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        assert isinstance(blueprint.settings, MfecSettings)
-        self.blueprint, self.settings = blueprint, blueprint.settings
-        self.diet = Diet(rule_of(self.settings), replay=False, queue=True)
+    def __init__(self, spec: AgentSpec) -> None:
+        assert isinstance(spec.settings, MfecSettings)
+        self.spec, self.settings = spec, spec.settings
+        self.data_spec = DataSpec(rule_of(self.settings), replay=False, queue=True)
 
     def model(self, device: torch.device = CPU) -> EpisodicModel:
-        codec, settings = self.blueprint.codec, self.settings
+        codec, settings = self.spec.codec, self.settings
         return EpisodicModel(
             lambda: Projection(codec, _NO_LAYERS, settings.key_size),
             CPU,
@@ -107,10 +107,10 @@ class Mfec:
             match_or_mean,
         )
 
-    def explorer(
+    def behaviour(
         self, model: EpisodicModel, envs: int, rng: np.random.Generator
-    ) -> EpisodicExplorer:
-        return EpisodicExplorer(model, self.settings, self.blueprint.codec, envs, rng)
+    ) -> EpisodicBehaviour:
+        return EpisodicBehaviour(model, self.settings, self.spec.codec, envs, rng)
 
     def trainer(self, model: EpisodicModel, settings: LearnerSettings) -> MfecTrainer:
         return MfecTrainer(model)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from distrl.agents.contract import BEST, TAKEN, Decision, Footprint
+from distrl.agents.contract import Q_BEST, Q_TAKEN, Decision, Footprint
 from distrl.agents.episodic.dictionary import Dictionary
-from distrl.agents.episodic.writer import Keeper, Visits
+from distrl.agents.episodic.writer import DictionaryWriter, Visits
 from distrl.agents.epsilon import Epsilon, EpsilonGreedy
 from distrl.agents.neural import WEIGHTS, NeuralModel
 from distrl.arrays import MASK, Array, Changes, Observation, prefixed, under
@@ -69,9 +69,9 @@ class EpisodicModel(NeuralModel[Network]):
     def entries(self) -> int:
         return sum(map(len, self.dictionaries))
 
-    def keepers(self) -> list[Keeper]:
+    def writers(self) -> list[DictionaryWriter]:
         capacity, exact = self._settings.capacity, self._settings.exact_entries
-        return [Keeper(dictionary, capacity, exact) for dictionary in self.dictionaries]
+        return [DictionaryWriter(dictionary, capacity, exact) for dictionary in self.dictionaries]
 
     def look_up(self, observation: Observation) -> tuple[Array, Array, Array]:
         """Keys, hashes and Q. An action with no entry has +inf, so that it is tried first."""
@@ -146,7 +146,7 @@ class EpisodicModel(NeuralModel[Network]):
                 )
 
 
-class EpisodicExplorer:
+class EpisodicBehaviour:
     def __init__(
         self,
         model: EpisodicModel,
@@ -166,7 +166,7 @@ class EpisodicExplorer:
         greedy = best_action(q, self._rng.integers(2**62, size=len(q)))
         action = self._epsilon.explore(greedy, observation.get(MASK))
         taken = np.nan_to_num(q[np.arange(len(q)), action], posinf=0.0)
-        return Decision(action, {KEY: keys, HASH: hashes, TAKEN: taken, BEST: best_known(q)})
+        return Decision(action, {KEY: keys, HASH: hashes, Q_TAKEN: taken, Q_BEST: best_known(q)})
 
 
 def hashes_of(parts: list[Array]) -> Array:

@@ -9,11 +9,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from distrl.agents.contract import BEST, CPU, Batch, Blueprint
+from distrl.agents.contract import CPU, Q_BEST, AgentSpec, Batch
 from distrl.agents.episodic.columns import Column
 from distrl.agents.episodic.dictionary import Dictionary
 from distrl.agents.episodic.model import (
-    EpisodicExplorer,
+    EpisodicBehaviour,
     EpisodicModel,
     EpisodicSettings,
     visits_by_action,
@@ -24,7 +24,7 @@ from distrl.config.settings import AgentSettings, LearnerSettings
 from distrl.config.values import Count, Fraction, Linear, Positive, value_at
 from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer
-from distrl.replay.data_spec import Diet, rule_of
+from distrl.replay.data_spec import DataSpec, rule_of
 from distrl.replay.episodes import Episodes
 
 
@@ -108,14 +108,14 @@ class NecTrainer:
         self, model: EpisodicModel, settings: NecSettings, learner: LearnerSettings
     ) -> None:
         self._model, self._settings, self._lr = model, settings, learner.lr
-        self.optimizer, self._keepers = Optimizer(model.flat, learner), model.keepers()
+        self.optimizer, self._writers = Optimizer(model.flat, learner), model.writers()
         self._descents = [Descent(one, self.optimizer) for one in model.dictionaries]
         self._metrics: dict[str, float] = {}
 
     def learn(self, episodes: Episodes, env_steps: int) -> None:
         rule = functools.partial(running_return, rate=self._settings.write_rate)
         for action, visits in visits_by_action(episodes, episodes.window_returns()):
-            new = self._keepers[action].write(visits, rule, refresh_keys=True)
+            new = self._writers[action].write(visits, rule, refresh_keys=True)
             self._descents[action].mean_squares.put(new, 0.0)
 
     def update(self, batch: Batch, env_steps: int) -> Tensor:
@@ -139,7 +139,7 @@ class NecTrainer:
             )
             touched, by_keys, by_values = _summed(slots, *by_entries)
             self._descents[action].step(touched, by_keys, by_values, lr)
-            self._keepers[action].touch(touched)
+            self._writers[action].touch(touched)
             self._model.moved += len(touched)
         self.optimizer.backward((keys * torch.from_numpy(by_queries).to(keys.device)).sum())
         self.optimizer.step(lr)
@@ -154,14 +154,14 @@ class NecTrainer:
     def state_dict(self) -> State:
         return {
             "optimizer": self.optimizer.state_dict(),
-            "keepers": [keeper.state_dict() for keeper in self._keepers],
+            "keepers": [writer.state_dict() for writer in self._writers],
             "mean_squares": [descent.mean_squares.rows() for descent in self._descents],
         }
 
     def load_state_dict(self, state: State) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
-        for action, keeper in enumerate(self._keepers):
-            keeper.load_state_dict(state["keepers"][action])
+        for action, writer in enumerate(self._writers):
+            writer.load_state_dict(state["keepers"][action])
             self._descents[action].mean_squares.load(state["mean_squares"][action])
 
 
@@ -179,26 +179,26 @@ class Nec:
     actions: ClassVar[tuple[str, ...]] = ("discrete",)
     is_capturable: ClassVar[bool] = False
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        assert isinstance(blueprint.settings, NecSettings)
-        self.blueprint, self.settings = blueprint, blueprint.settings
-        rule = dataclasses.replace(rule_of(self.settings, self.settings.n_step), bootstrap=BEST)
-        self.diet = Diet(rule, replay=True, queue=True)
+    def __init__(self, spec: AgentSpec) -> None:
+        assert isinstance(spec.settings, NecSettings)
+        self.spec, self.settings = spec, spec.settings
+        rule = dataclasses.replace(rule_of(self.settings, self.settings.n_step), bootstrap=Q_BEST)
+        self.data_spec = DataSpec(rule, replay=True, queue=True)
 
     def model(self, device: torch.device = CPU) -> EpisodicModel:
-        blueprint, settings = self.blueprint, self.settings
+        spec, settings = self.spec, self.settings
         return EpisodicModel(
-            lambda: Network(blueprint.codec, blueprint.network, settings.key_size),
+            lambda: Network(spec.codec, spec.network, settings.key_size),
             device,
-            blueprint.codec,
+            spec.codec,
             settings,
             lambda dictionary, keys, _, slots: kernel_at(dictionary, keys, slots, settings.delta).q,
         )
 
-    def explorer(
+    def behaviour(
         self, model: EpisodicModel, envs: int, rng: np.random.Generator
-    ) -> EpisodicExplorer:
-        return EpisodicExplorer(model, self.settings, self.blueprint.codec, envs, rng)
+    ) -> EpisodicBehaviour:
+        return EpisodicBehaviour(model, self.settings, self.spec.codec, envs, rng)
 
     def trainer(self, model: EpisodicModel, settings: LearnerSettings) -> NecTrainer:
         return NecTrainer(model, self.settings, settings)

@@ -23,7 +23,7 @@ class Visits(NamedTuple):
     returns: Array
 
 
-class Keeper:
+class DictionaryWriter:
     def __init__(self, dictionary: Dictionary, capacity: int, exact_entries: int) -> None:
         self._dictionary, self._capacity = dictionary, capacity
         self._indexer, self._slots = Indexer(dictionary, exact_entries), _Slots(dictionary.hashes)

@@ -43,15 +43,15 @@ def bias_relu(sums: Array, bias: Array) -> None:
 
 
 @vectorized
-def bias_relu_back(slope: Array, active: Array, bias_slope: Array) -> None:
-    """Turns the slope of the layer's output into that of its sums, in place."""
-    bias_slope[:] = 0
-    for i in range(len(slope)):
-        row, on = slope[i], active[i]
+def bias_relu_back(gradient: Array, active: Array, bias_gradient: Array) -> None:
+    """Turns the gradient of the layer's output into that of its sums, in place."""
+    bias_gradient[:] = 0
+    for i in range(len(gradient)):
+        row, on = gradient[i], active[i]
         for j in range(len(row)):
             passed = row[j] * np.float32(on[j] > 0)
             row[j] = passed
-            bias_slope[j] += passed
+            bias_gradient[j] += passed
 
 
 @vectorized
@@ -81,26 +81,26 @@ def norm_relu(
 
 @vectorized
 def norm_relu_back(
-    slope: Array,
+    gradient: Array,
     active: Array,
     normalised: Array,
     scales: Array,
     gain: Array,
-    bias_slope: Array,
-    gain_slope: Array,
-    shift_slope: Array,
+    bias_gradient: Array,
+    gain_gradient: Array,
+    shift_gradient: Array,
 ) -> None:
     """As `bias_relu_back`."""
-    width = slope.shape[1]
+    width = gradient.shape[1]
     share = np.float32(1 / width)
-    bias_slope[:], gain_slope[:], shift_slope[:] = 0, 0, 0
-    for i in range(len(slope)):
-        row, on, normal = slope[i], active[i], normalised[i]
+    bias_gradient[:], gain_gradient[:], shift_gradient[:] = 0, 0, 0
+    for i in range(len(gradient)):
+        row, on, normal = gradient[i], active[i], normalised[i]
         for j in range(width):
             row[j] *= np.float32(on[j] > 0)
         for j in range(width):
-            shift_slope[j] += row[j]
-            gain_slope[j] += row[j] * normal[j]
+            shift_gradient[j] += row[j]
+            gain_gradient[j] += row[j] * normal[j]
         total = along = np.float32(0)
         for j in range(width):
             total += row[j] * gain[j]
@@ -109,4 +109,4 @@ def norm_relu_back(
         for j in range(width):
             row[j] = (row[j] * gain[j] - mean - normal[j] * along) * scale
         for j in range(width):
-            bias_slope[j] += row[j]
+            bias_gradient[j] += row[j]

@@ -40,20 +40,22 @@ class FusedNetwork:
         dtype = torch.bfloat16 if network.bf16 else torch.float32
         convolutions = network.encoder.convolutions()
         self._read, features = reader_for(network.encoder, batch_size, dtype)
-        slope = None
+        gradient = None
         if convolutions:
-            features, slope = self._add_tower(convolutions, features, network.encoder.width)
+            features, gradient = self._add_tower(convolutions, features, network.encoder.width)
         *hidden, head = network.plain_layers()
         for layer in hidden:
-            sums, slope = self._add_product(layer.weight, features, slope, dtype)
-            features = self._add_activation(layer, sums, slope)
-        sums, slope = self._add_product(head.weight, features, slope, torch.float32)
+            sums, gradient = self._add_product(layer.weight, features, gradient, dtype)
+            features = self._add_activation(layer, sums, gradient)
+        sums, gradient = self._add_product(head.weight, features, gradient, torch.float32)
         self._outputs: Array = sums.numpy()
-        self._slope: Array = slope.numpy()
+        self._gradient: Array = gradient.numpy()
         self._forward.append(partial(np.add, self._outputs, _array(head.bias), self._outputs))
         if gradients is not None:
             ones = np.ones(batch_size, np.float32)
-            self._backward.append(partial(np.dot, ones, self._slope, _array(gradients[head.bias])))
+            self._backward.append(
+                partial(np.dot, ones, self._gradient, _array(gradients[head.bias]))
+            )
 
     def refresh(self) -> None:
         for call in self._refresh:
@@ -66,16 +68,16 @@ class FusedNetwork:
             call()
         return self._outputs
 
-    def backward(self, slope: Array) -> None:
-        """`slope` is the derivative of the loss by the outputs of the last `forward`."""
-        self._slope[:] = slope
+    def backward(self, gradient: Array) -> None:
+        """`gradient` is the derivative of the loss by the outputs of the last `forward`."""
+        self._gradient[:] = gradient
         for call in self._backward:
             call()
 
     def _add_tower(
         self, convolutions: list[nn.Conv2d], image: Tensor, width: int
     ) -> tuple[Tensor, Tensor]:
-        """Returns the buffers of its features, and of the loss's slope by them."""
+        """Returns the buffers of its features, and of the loss's gradient by them."""
         rounded: dict[Tensor, Tensor] = {
             one: _operand(one, image.dtype, self._refresh)
             for convolution in convolutions
@@ -85,37 +87,37 @@ class FusedNetwork:
         self._forward.append(tower.forward)
         if self._gradients is not None:
             self._backward.insert(0, partial(tower.backward, self._gradients))
-        return tower.features, tower.slope
+        return tower.features, tower.gradient
 
     def _add_product(
         self, parameter: Tensor, features: Tensor, below: Tensor | None, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        """Returns the buffers of the sums and of their slope. `below` is the features' slope."""
-        sums, slope = torch.zeros(2, len(features), len(parameter))
+        """Returns the buffers of the sums and their gradient. `below` is that of the features."""
+        sums, gradient = torch.zeros(2, len(features), len(parameter))
         weight = _operand(parameter, dtype, self._refresh)
         features = _operand(features, dtype, self._forward)
         self._forward += _product(features, weight.T, sums)
         if self._gradients is not None:
             calls: Calls = []
-            rounded = _operand(slope, dtype, calls)
+            rounded = _operand(gradient, dtype, calls)
             calls += _product(rounded.T, features, self._gradients[parameter])
             if below is not None:
                 calls += _product(rounded, weight, below)
             self._backward[:0] = calls
-        return sums, slope
+        return sums, gradient
 
-    def _add_activation(self, layer: Layer, sums: Tensor, slope: Tensor) -> Tensor:
+    def _add_activation(self, layer: Layer, sums: Tensor, gradient: Tensor) -> Tensor:
         """The bias, the LayerNorm if there is one, and the ReLU. Returns their result's buffer."""
         parameters = [one for one in layer[1:] if one is not None]
         forward: Callable[..., None]
         backward: Callable[..., None]
         if layer.gain is None:
             active, forward, backward = sums, kernels.bias_relu, kernels.bias_relu_back
-            buffers, saved = [sums], [slope, active]
+            buffers, saved = [sums], [gradient, active]
         else:
             active, forward, backward = sums.clone(), kernels.norm_relu, kernels.norm_relu_back
             scales = torch.zeros(len(sums))
-            buffers, saved = [sums, active, scales], [slope, active, sums, scales, layer.gain]
+            buffers, saved = [sums, active, scales], [gradient, active, sums, scales, layer.gain]
         self._forward.append(partial(forward, *map(_array, buffers + parameters)))
         if self._gradients is not None:
             saved += [self._gradients[one] for one in parameters]
@@ -135,7 +137,7 @@ class _Tower:
     ) -> None:
         self._layers = [(one.stride, one.weight, cast(Tensor, one.bias)) for one in convolutions]
         self._operands, self._maps = operands, [image]
-        self.features, self.slope = torch.zeros(2, len(image), width)
+        self.features, self.gradient = torch.zeros(2, len(image), width)
 
     def forward(self) -> None:
         maps, operands = self._maps, self._operands
@@ -146,11 +148,13 @@ class _Tower:
 
     def backward(self, gradients: Gradients) -> None:
         maps, aten = self._maps, torch.ops.aten
-        slope = self._as_map(self.slope).to(maps[-1].dtype)
+        gradient = self._as_map(self.gradient).to(maps[-1].dtype)
         for index, (stride, weight, bias) in reversed(list(enumerate(self._layers))):
-            slope = aten.threshold_backward.grad_input(slope, maps[index + 1], 0, grad_input=slope)
-            slope, by_weight, by_bias = aten.convolution_backward(
-                slope,
+            gradient = aten.threshold_backward.grad_input(
+                gradient, maps[index + 1], 0, grad_input=gradient
+            )
+            gradient, by_weight, by_bias = aten.convolution_backward(
+                gradient,
                 maps[index],
                 self._operands[weight],
                 bias.shape,

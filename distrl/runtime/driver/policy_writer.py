@@ -5,7 +5,7 @@ from pathlib import Path
 
 from distrl.agents import blank_model
 from distrl.policies.policy_file import best_score, save_policy
-from distrl.roles.messages import Bulletin
+from distrl.roles.messages import RunStatus
 from distrl.roles.weights import Follower, Store, Weights
 from distrl.runtime.plan import Plan
 from distrl.storage.filenames import BEST, LAST, SNAPSHOTS
@@ -21,17 +21,17 @@ class PolicyWriter:
         self._follower: Follower | None = None
         self._owed: dict[str, tuple[Weights, float | None]] = {}
         self._earlier_best = best_score(run_dir)
-        """From before a resume or a setback. Only a better policy replaces that one."""
+        """From before a resume or a rollback. Only a better policy replaces that one."""
         self._last_is_due = time.monotonic() + SECONDS_BETWEEN_LAST_POLICIES
 
-    def write(self, bulletin: Bulletin, store: Store, final: bool) -> None:
+    def write(self, status: RunStatus, store: Store, final: bool) -> None:
         started = time.monotonic()
         earlier = self._earlier_best
-        if bulletin.best and (earlier is None or earlier <= (bulletin.best_score or 0)):
-            self._owed[BEST] = bulletin.best, bulletin.best_score
-        for steps, weights in bulletin.numbered.items():
+        if status.best and (earlier is None or earlier <= (status.best_score or 0)):
+            self._owed[BEST] = status.best, status.best_score
+        for steps, weights in status.numbered.items():
             self._owed[f"{SNAPSHOTS}/{steps:012}.safetensors"] = weights, None
-        last = bulletin.latest if final or started >= self._last_is_due else None
+        last = status.latest if final or started >= self._last_is_due else None
         if last is not None:
             self._owed[LAST] = last, None
             # Training scores mix many weights with exploration, so they cannot pick a policy.

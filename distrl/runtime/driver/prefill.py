@@ -22,36 +22,37 @@ ROWS_AT_ONCE = 256
 
 def prefilled(plan: Plan, start: Checkpoint) -> Checkpoint:
     """Gives them to the replay and, if the agent takes whole episodes, to its model."""
-    settings, diet = plan.config.replay, plan.agent.diet
+    settings, data_spec = plan.config.replay, plan.agent.data_spec
     is_new = start.coordinator is None
-    if settings.prefill is None or start.replay or not (is_new or diet.replay):
+    if settings.prefill is None or start.replay or not (is_new or data_spec.replay):
         return start
-    if diet.rounds:
+    if data_spec.rounds:
         raise InputError(
             f"{plan.config.agent.name} learns only from its own episodes, so it cannot use "
             "replay.prefill. Remove that, or use another agent."
         )
     try:
         file = TransitionFile(Path(settings.prefill), plan.env.recipe.codec)
-        if diet.replay and file.rows > settings.capacity:
+        if data_spec.replay and file.rows > settings.capacity:
             raise InputError(f"it has {file.rows:,} rows. Raise replay.capacity to hold them.")
         chunks = [chunk.repacked(plan.actor.layout.packed) for chunk in file.chunks()]
     except InputError as error:
         raise InputError(f"replay.prefill is {settings.prefill}: {error}") from None
-    if diet.queue:
+    if data_spec.queue:
         start, chunks = _taught(plan, start, chunks)
-    if not diet.replay:
+    if not data_spec.replay:
         return start
     # No value is known yet. Each is drawn soon, and then gets its own priority.
-    weights = [
-        np.abs(diet.rule.windows(chunk).reward).clip(min=1) ** settings.alpha for chunk in chunks
+    masses = [
+        np.abs(data_spec.rule.windows(chunk).reward).clip(min=1) ** settings.alpha
+        for chunk in chunks
     ]
-    return dataclasses.replace(start, demonstrations=list(zip(chunks, weights, strict=True)))
+    return dataclasses.replace(start, demonstrations=list(zip(chunks, masses, strict=True)))
 
 
 def _taught(plan: Plan, start: Checkpoint, chunks: list[Chunk]) -> tuple[Checkpoint, list[Chunk]]:
     agent, stack, is_new = plan.agent, plan.env.recipe.codec.stack, start.coordinator is None
-    rule, rng = agent.diet.rule, seeds.stream(plan.config.seed, seeds.Role.LEARNER, index=1)
+    rule, rng = agent.data_spec.rule, seeds.stream(plan.config.seed, seeds.Role.LEARNER, index=1)
     with torch_state(threads=1, seed=seeds.draw_seed(rng)):
         model = agent.model()
         if start.learner is not None:
@@ -76,10 +77,10 @@ def _taught(plan: Plan, start: Checkpoint, chunks: list[Chunk]) -> tuple[Checkpo
 
 def _with_columns(plan: Plan, model: Model, chunk: Chunk, rng: np.random.Generator) -> Chunk:
     """Those that an actor would have recorded, had it seen these observations."""
-    episodes = Episodes([chunk], plan.agent.diet.rule, plan.env.recipe.codec.stack)
+    episodes = Episodes([chunk], plan.agent.data_spec.rule, plan.env.recipe.codec.stack)
     recorded = []
     for rows in np.array_split(np.arange(len(chunk.owned)), 1 + len(chunk.owned) // ROWS_AT_ONCE):
-        explorer = plan.agent.explorer(model, len(rows), rng)
-        recorded.append(explorer.act(episodes.observation(rows), np.ones(len(rows), bool)).columns)
+        behaviour = plan.agent.behaviour(model, len(rows), rng)
+        recorded.append(behaviour.act(episodes.observation(rows), np.ones(len(rows), bool)).columns)
     columns = {name: np.concatenate([one[name] for one in recorded]) for name in recorded[0]}
     return dataclasses.replace(chunk, columns=columns)

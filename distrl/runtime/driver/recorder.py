@@ -11,7 +11,7 @@ from distrl.arrays import State
 from distrl.config import yamltext
 from distrl.errors import InputError, RunError
 from distrl.roles.coordinator import Coordinator
-from distrl.roles.messages import Bulletin
+from distrl.roles.messages import RunStatus
 from distrl.roles.weights import Store
 from distrl.runtime.driver.policy_writer import PolicyWriter
 from distrl.runtime.driver.summarizer import Summarizer
@@ -22,7 +22,7 @@ from distrl.storage.directory import Curve, Summary
 from distrl.storage.log import Log
 from distrl.storage.metrics import MetricsWriter, read_curve
 
-SECONDS_BETWEEN_BULLETINS = 1.0
+SECONDS_BETWEEN_STATUSES = 1.0
 
 Callback = Callable[[Summary], Any]
 
@@ -62,7 +62,7 @@ class Recorder:
 
     @property
     def due(self) -> bool:
-        return time.monotonic() - self._recorded >= SECONDS_BETWEEN_BULLETINS
+        return time.monotonic() - self._recorded >= SECONDS_BETWEEN_STATUSES
 
     def request_stop(self, reason: str) -> None:
         self.stop_request = self.stop_request or reason
@@ -84,17 +84,17 @@ class Recorder:
         self._metrics.close()
         self._go_to(start)
 
-    def record(self, bulletin: Bulletin, store: Store, final: bool = False) -> None:
+    def record(self, status: RunStatus, store: Store, final: bool = False) -> None:
         self._recorded = time.monotonic()
-        self._log_news(bulletin)
-        metrics = bulletin.metrics + self._summarizer.add(bulletin)
-        summary = self._summarizer.summary("running" if bulletin.latest else "starting")
+        self._log_news(status)
+        metrics = status.metrics + self._summarizer.add(status)
+        summary = self._summarizer.summary("running" if status.latest else "starting")
         name = summary["score_metric"]
         self._curve += [(one.env_steps, one.value) for one in metrics if one.name == name]
         with self._tolerating(not final):
             self._metrics.add(metrics)
         with self._tolerating(not final):
-            self._policies.write(bulletin, store, final)
+            self._policies.write(status, store, final)
         if not final:
             with self._tolerating():
                 self._publish(summary)
@@ -134,7 +134,7 @@ class Recorder:
         return {"restarts": self.restarts, "lives": self._lives, "codec": codec}
 
     def _go_to(self, start: Checkpoint) -> None:
-        then = Coordinator(self._plan.coordinator, start.coordinator).bulletin()
+        then = Coordinator(self._plan.coordinator, start.coordinator).status()
         if start.coordinator is not None:
             self.log.info("going on from the checkpoint at %d steps", then.env_steps)
         self.checkpoint_steps: int | None = None if start.coordinator is None else then.env_steps
@@ -145,18 +145,18 @@ class Recorder:
         self._curve = read_curve(self.path, summary["score_metric"])
         self._publish(summary)
 
-    def _log_news(self, bulletin: Bulletin) -> None:
-        for notice in bulletin.notices:
+    def _log_news(self, status: RunStatus) -> None:
+        for notice in status.notices:
             (self.log.alert if notice.is_warning else self.log.info)(notice.text)
-        if bulletin.updates and not self._summarizer.latest.updates:
+        if status.updates and not self._summarizer.latest.updates:
             self.log.info("learning has begun")
-        if bulletin.best:
-            score, version = bulletin.best_score, bulletin.best.version
+        if status.best:
+            score, version = status.best_score, status.best.version
             self.log.info("best score %.6g, at update %d", score, version)
-        if bulletin.env_faults:
-            self.restarts += bulletin.env_faults.total()
-            self.log.info("envs made anew: %d", bulletin.env_faults.total())
-            for fault in bulletin.env_faults:
+        if status.env_faults:
+            self.restarts += status.env_faults.total()
+            self.log.info("envs made anew: %d", status.env_faults.total())
+            for fault in status.env_faults:
                 # Its text may differ each time, so the same place counts as a repeat.
                 place = next((one for one in fault.splitlines()[::-1] if ' File "' in one), "")
                 where = place.strip().removeprefix("File ") or "its own code"

@@ -11,12 +11,12 @@ from typing import Any
 from distrl.arrays import State
 from distrl.errors import DistrlError, RunError
 from distrl.replay.samples import ShardStatus
-from distrl.roles.messages import Bulletin, Saved
+from distrl.roles.messages import RunStatus, Saved
 from distrl.roles.weights import Store
 from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.plan import Plan
 from distrl.storage.checkpoints.archive import Archive, Call
-from distrl.storage.checkpoints.manager import Checkpoint, Shelf
+from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
 
 SECONDS_BETWEEN_PULLS = 30.0
 PULLS_PER_REPLAY = 32
@@ -27,7 +27,7 @@ MOST_UNSAVED_BYTES = 2**28
 
 
 class Saver:
-    """Serves one set of roles, from `restore` to `finish`. The runtime shows it each bulletin."""
+    """Serves one set of roles, from `restore` to `finish`. The runtime shows it each status."""
 
     def __init__(
         self, plan: Plan, recorder: Recorder, start: Checkpoint, call: Call, in_background: bool
@@ -36,9 +36,9 @@ class Saver:
         self._shards, self._saved_replay = plan.coordinator.shards, start.replay
         self._demonstrations = start.demonstrations
         self._pull_size = plan.config.replay.capacity / max(1, self._shards) / PULLS_PER_REPLAY
-        self._shelf = Shelf(recorder.path, recorder.log.alert)
+        self._checkpoints = CheckpointManager(recorder.path, recorder.log.alert)
         self._archive = Archive(
-            self._shelf.folder, plan.actor.layout.packed, call, self._settings.replay
+            self._checkpoints.folder, plan.actor.layout.packed, call, self._settings.replay
         )
         self._thread = ThreadPoolExecutor(1) if in_background else None
         self._job: Future[Any] | None = None
@@ -76,12 +76,12 @@ class Saver:
         unsaved = (self._unsaved(one) * one.nbytes / max(1, one.size) for one in shards)
         return not self._is_failing and max(unsaved, default=0) > MOST_UNSAVED_BYTES
 
-    def follow(self, bulletin: Bulletin, store: Store) -> None:
-        """Call it once the bulletin is recorded, so that no checkpoint is ahead of the metrics."""
-        if (saved := bulletin.saved) is not None:
+    def follow(self, status: RunStatus, store: Store) -> None:
+        """Call it once the status is recorded, so that no checkpoint is ahead of the metrics."""
+        if (saved := status.saved) is not None:
             self._is_awaited = False
             self._submit(self._guarded, self._save, *self._fetch(saved, store))
-        elif not self._is_busy() and (due := self._due_pulls(bulletin.shards)):
+        elif not self._is_busy() and (due := self._due_pulls(status.shards)):
             self._submit(self._guarded, self._pull, due)
 
     def finish(self, saved: Saved | None, store: Store) -> None:
@@ -101,17 +101,17 @@ class Saver:
         return saved.coordinator, store.get([saved.learner])[0], self._recorder.state_dict()
 
     def _save(self, coordinator: State, learner: State, run: State) -> None:
-        # A run that is stopped as it starts must not push older checkpoints off the shelf.
+        # A run that is stopped as it starts must not push older checkpoints out.
         if not self._is_restored or coordinator["env_steps"] == self._first_steps:
             self._saved_at = time.monotonic()
             return
         started, replay = time.monotonic(), []
         if self._settings.replay:
             for shard in range(self._shards):
-                self._archive.pull(shard, with_weights=True)
+                self._archive.pull(shard, with_masses=True)
             replay = list(map(copy.copy, self._archive.holdings))
-        folder = self._shelf.add(Checkpoint(coordinator, learner, replay, run))
-        self._shelf.prune(self._settings.keep, replay)
+        folder = self._checkpoints.add(Checkpoint(coordinator, learner, replay, run))
+        self._checkpoints.prune(self._settings.keep, replay)
         self._saved_at = self._pulled_at = time.monotonic()
         steps, seconds = coordinator["env_steps"], self._saved_at - started
         self._recorder.checkpoint_steps = steps
@@ -123,7 +123,7 @@ class Saver:
         self._pulled_at = time.monotonic()
         for shard in shards:
             self._archive.pull(shard)
-        self._shelf.prune(self._settings.keep, self._archive.holdings)
+        self._checkpoints.prune(self._settings.keep, self._archive.holdings)
 
     def _due_pulls(self, shards: list[ShardStatus]) -> list[int]:
         is_late = time.monotonic() - self._pulled_at >= SECONDS_BETWEEN_PULLS

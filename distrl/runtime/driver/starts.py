@@ -12,7 +12,7 @@ from distrl.errors import InputError
 from distrl.policies.policy_file import best_score, read_policy
 from distrl.runtime.driver.prefill import prefilled
 from distrl.runtime.plan import Plan
-from distrl.storage.checkpoints.manager import Checkpoint, Shelf
+from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
 
 
 def first_checkpoint(plan: Plan) -> Checkpoint:
@@ -50,7 +50,7 @@ def _first_weights(plan: Plan) -> Checkpoint:
 
 def latest_checkpoint(plan: Plan, run_dir: Path, warn: Callable[[str], None]) -> Checkpoint:
     """Raises `InputError` if the plan cannot go on from it."""
-    checkpoint = Shelf(run_dir, warn).newest()
+    checkpoint = CheckpointManager(run_dir, warn).newest()
     if checkpoint is None:
         return first_checkpoint(plan)
     assert checkpoint.learner is not None

@@ -1,39 +1,39 @@
-"""Working out `summary.json` and the speed metrics from the coordinator's bulletins."""
+"""Working out `summary.json` and the speed metrics from the coordinator's statuses."""
 
 import dataclasses
 from collections import deque
 
 from distrl.config.settings import Config
-from distrl.roles.messages import Bulletin, Metric
+from distrl.roles.messages import Metric, RunStatus
 from distrl.storage.directory import FORMAT_VERSION, Summary
 
 WINDOW = 10
-"""Bulletins over which the recent speed and the bottleneck are judged."""
+"""Statuses over which the recent speed and the bottleneck are judged."""
 
 
 class Summarizer:
-    def __init__(self, config: Config, first: Bulletin) -> None:
+    def __init__(self, config: Config, first: RunStatus) -> None:
         self._config, self.latest = config, first
         self._recent = deque([first], maxlen=WINDOW)
 
-    def add(self, bulletin: Bulletin) -> list[Metric]:
-        """Takes the next bulletin, and returns the metrics of the time since the one before."""
+    def add(self, status: RunStatus) -> list[Metric]:
+        """Takes the next status, and returns the metrics of the time since the one before."""
         # The weights that it names must not be kept alive.
-        bulletin = dataclasses.replace(bulletin, latest=None, best=None, numbered={}, saved=None)
-        before, self.latest = self._recent[-1], bulletin
-        seconds = bulletin.training_seconds - before.training_seconds
-        if seconds <= 0 or bulletin.env_steps == before.env_steps:
+        status = dataclasses.replace(status, latest=None, best=None, numbered={}, saved=None)
+        before, self.latest = self._recent[-1], status
+        seconds = status.training_seconds - before.training_seconds
+        if seconds <= 0 or status.env_steps == before.env_steps:
             return []
-        self._recent.append(bulletin)
+        self._recent.append(status)
         values = {
-            "speed/steps_per_second": (bulletin.env_steps - before.env_steps) / seconds,
-            "speed/updates_per_second": (bulletin.updates - before.updates) / seconds,
-            "replay/size": sum(shard.size for shard in bulletin.shards),
-            "replay/dropped_updates": sum(shard.dropped_updates for shard in bulletin.shards),
+            "speed/steps_per_second": (status.env_steps - before.env_steps) / seconds,
+            "speed/updates_per_second": (status.updates - before.updates) / seconds,
+            "replay/size": sum(shard.size for shard in status.shards),
+            "replay/dropped_updates": sum(shard.dropped_updates for shard in status.shards),
         }
-        for role, busy in bulletin.busy.items():
+        for role, busy in status.busy.items():
             values[f"busy/{role}"] = (busy - before.busy.get(role, 0.0)) / seconds
-        return [Metric(bulletin.env_steps, bulletin.seconds, *pair) for pair in values.items()]
+        return [Metric(status.env_steps, status.seconds, *pair) for pair in values.items()]
 
     def summary(self, status: str) -> Summary:
         config, now = self._config, self.latest

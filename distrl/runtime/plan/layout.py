@@ -6,7 +6,7 @@ import math
 import torch
 
 from distrl import agents, machine
-from distrl.agents.contract import Agent, Blueprint, Footprint
+from distrl.agents.contract import Agent, AgentSpec, Footprint
 from distrl.config.entries import Overrides, Source
 from distrl.config.reader import read_config
 from distrl.config.settings import Config
@@ -62,8 +62,8 @@ def plan_for(
         found = probe(EnvSource(config.env, env), config.seed, stopwatch)
     recipe = dataclasses.replace(found.recipe, max_restarts=config.max_restarts)
     codec = recipe.codec
-    blueprint = Blueprint(config.agent, config.network, codec)
-    agent = agents.build(blueprint, recipe.source.name, found.action_space)
+    spec = AgentSpec(config.agent, config.network, codec)
+    agent = agents.build(spec, recipe.source.name, found.action_space)
     footprint = agents.blank_model(agent).footprint()
     found = dataclasses.replace(found, recipe=recipe)
     return _lay_out(config, hardware, found, agent, footprint)
@@ -101,27 +101,27 @@ def _lay_out(
     # Actors share the learner's GPU, if it has one.
     acting_device: str = config.actors.device if footprint.multiplications else "cpu"
     acting_device = device if "cpu" not in (device, acting_device) else acting_device
-    pace = agent.diet.rounds or _stream_plan(config, agent, actors, envs_each, device)
+    flow = agent.data_spec.rounds or _stream_plan(config, agent, actors, envs_each, device)
     coordinator = CoordinatorSpec(
         actors,
         envs_each,
-        pace,
+        flow,
         config.eval,
         config.stop,
         config.env.exclusive,
         config.checkpoint.snapshot_every_steps,
     )
-    diet = agent.diet
+    data_spec = agent.data_spec
     layout = ChunkLayout(
-        None if diet.queue else diet.rule.n_step,
+        None if data_spec.queue else data_spec.rule.n_step,
         codec.stack,
         _packed_keys(config, codec),
-        has_frames=diet.replay or diet.rounds is not None,
+        has_frames=data_spec.replay or data_spec.rounds is not None,
     )
     memory, disk, cache = 0, 0, None
-    if isinstance(pace, StreamPlan) and pace.shards:
-        memory, disk = replay_bytes(found, layout, pace, envs_each)
-        cache = cache_spec(codec, layout, pace, envs_each)
+    if isinstance(flow, StreamPlan) and flow.shards:
+        memory, disk = replay_bytes(found, layout, flow, envs_each)
+        cache = cache_spec(codec, layout, flow, envs_each)
     shares_gpu = acting_device != "cpu" and config.runtime == "ray" and not hardware.is_cluster
     evaluator = EvaluatorSpec(
         agent,
@@ -183,7 +183,7 @@ def _require_fitting_settings(config: Config, agent: Agent, device: str, why_dev
         raise InputError(
             f"learner.cuda_graph is true, which needs a GPU, and {why_device}. Set it to auto."
         )
-    if agent.diet.rounds and settings.publish_every_updates not in ("auto", 1):
+    if agent.data_spec.rounds and settings.publish_every_updates not in ("auto", 1):
         raise InputError(
             f"{name} must act on its newest weights, so it publishes after each update. "
             "Remove learner.publish_every_updates."
@@ -193,17 +193,17 @@ def _require_fitting_settings(config: Config, agent: Agent, device: str, why_dev
 def _stream_plan(
     config: Config, agent: Agent, actors: int, envs_each: int, device: str
 ) -> StreamPlan:
-    turn_steps, codec = config.actors.sync_every_steps, agent.blueprint.codec
-    shards = config.replay.shards if agent.diet.replay else 0
-    if turn_steps == "auto":
+    rollout_steps, codec = config.actors.sync_every_steps, agent.spec.codec
+    shards = config.replay.shards if agent.data_spec.replay else 0
+    if rollout_steps == "auto":
         # A stack's overlap is stored with every chunk, so longer runs of steps pay.
-        turn_steps = max(128, envs_each * (32 if codec.stack == 1 else 64))
-        turn_steps = 1 if config.env.exclusive else turn_steps
+        rollout_steps = max(128, envs_each * (32 if codec.stack == 1 else 64))
+        rollout_steps = 1 if config.env.exclusive else rollout_steps
     # The learner asks for more once it has a device cache.
     batches = batches_per_call(agent, config.learner, device, cache=False)
     if shards == "auto":
         shards = math.ceil(actors / ACTORS_PER_SHARD)
-    return StreamPlan(config.replay, shards, turn_steps, config.learner.batch_size, batches)
+    return StreamPlan(config.replay, shards, rollout_steps, config.learner.batch_size, batches)
 
 
 def _actors(config: Config, hardware: Hardware) -> tuple[int, int]:

@@ -51,10 +51,10 @@ class Plan:
     @property
     def call_bytes(self) -> int:
         """The observations of one streamed sample call, unpacked."""
-        pace = self.coordinator.pace
-        if not isinstance(pace, StreamPlan) or not pace.shards:
+        flow = self.coordinator.flow
+        if not isinstance(flow, StreamPlan) or not flow.shards:
             return 0
-        return pace.batches_per_call * batch_bytes(self.agent, pace.batch_size)
+        return flow.batches_per_call * batch_bytes(self.agent, flow.batch_size)
 
     @property
     def cache_memory(self) -> int:
@@ -99,16 +99,16 @@ class Plan:
         )
 
     def shard(self, index: int, run_dir: Path, restart: int = 0) -> ShardSpec:
-        assert isinstance(self.coordinator.pace, StreamPlan)
+        assert isinstance(self.coordinator.flow, StreamPlan)
         replay, count = self.config.replay, self.coordinator.shards
         return ShardSpec(
             index,
             capacity=replay.capacity // count + (index < replay.capacity % count),
             alpha=replay.alpha,
-            rule=self.agent.diet.rule,
+            rule=self.agent.data_spec.rule,
             stack=self.env.recipe.codec.stack,
             seed=self.config.seed,
             restart=restart,
-            rows_each=rows_each(self.actor.layout, self.coordinator.pace, self.actor.envs),
+            rows_each=rows_each(self.actor.layout, self.coordinator.flow, self.actor.envs),
             folder=run_dir.absolute() / "replay" if replay.storage == "disk" else None,
         )

@@ -22,7 +22,7 @@ SECONDS_BETWEEN_PULSES = 0.5
 SECONDS_BETWEEN_BEATS = 5.0
 
 Handle = Any
-Key = tuple[str, int, int]
+WorkerId = tuple[str, int, int]
 """A process's role, index and restart."""
 
 
@@ -52,7 +52,7 @@ class Pulse:
 
 
 @contextmanager
-def beating(coordinator: Handle, key: Key) -> Iterator[None]:
+def beating(coordinator: Handle, key: WorkerId) -> Iterator[None]:
     """Lets the driver know, from a thread, that this process still runs."""
     done = threading.Event()
 

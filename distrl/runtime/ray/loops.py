@@ -16,14 +16,23 @@ from distrl.envs.watchdog import watching
 from distrl.roles.actor import Actor, ActorSpec
 from distrl.roles.evaluator import Evaluator, EvaluatorSpec
 from distrl.roles.learner import Learner
-from distrl.roles.loader import Material
-from distrl.roles.messages import Evaluation, EvaluationReport, Interrupted, Stop, Turn, TurnReport
+from distrl.roles.loader import Prefetched
+from distrl.roles.messages import (
+    Evaluation,
+    EvaluationReport,
+    Interrupted,
+    RolloutJob,
+    RolloutReport,
+    Stop,
+)
 from distrl.roles.placement import LearnerSpec
-from distrl.runtime.ray.links import Handle, Key, ObjectStore, Pulse, Shards, beating
+from distrl.runtime.ray.links import Handle, ObjectStore, Pulse, Shards, WorkerId, beating
 from distrl.runtime.signals import SIGNALS
 
 
-def act(key: Key, coordinator: Handle, spec: ActorSpec, evaluation: EvaluatorSpec | None) -> None:
+def act(
+    key: WorkerId, coordinator: Handle, spec: ActorSpec, evaluation: EvaluatorSpec | None
+) -> None:
     """With `evaluation`, it also evaluates, on the same env."""
     _host_envs()
     (_, index, restart), store, shards = key, ObjectStore(), Shards(coordinator)
@@ -35,9 +44,9 @@ def act(key: Key, coordinator: Handle, spec: ActorSpec, evaluation: EvaluatorSpe
     ):
         evaluator = evaluation and Evaluator(evaluation, store, stopwatch, actor.envs, restart)
         stopping, hurried = Pulse(coordinator), Pulse(coordinator, hurried=True)
-        report: TurnReport | EvaluationReport | None = None
+        report: RolloutReport | EvaluationReport | None = None
         while (job := ray.get(coordinator.next_job.remote(key, report))) is not Stop.STOP:
-            if isinstance(job, Turn):
+            if isinstance(job, RolloutJob):
                 whole = actor.plays_whole_episodes
                 report = actor.play(job, stopping if whole else _after(job.seconds))
             else:
@@ -45,7 +54,7 @@ def act(key: Key, coordinator: Handle, spec: ActorSpec, evaluation: EvaluatorSpe
         ray.get(coordinator.report.remote(key, actor.finish()))
 
 
-def evaluate(key: Key, coordinator: Handle, spec: EvaluatorSpec) -> None:
+def evaluate(key: WorkerId, coordinator: Handle, spec: EvaluatorSpec) -> None:
     _host_envs()
     timeout = spec.recipe.source.settings.step_timeout_seconds
     with (
@@ -58,7 +67,7 @@ def evaluate(key: Key, coordinator: Handle, spec: EvaluatorSpec) -> None:
             report = evaluator.evaluate(job, hurried) if isinstance(job, Evaluation) else None
 
 
-def learn(key: Key, coordinator: Handle, spec: LearnerSpec, start: list[State | None]) -> None:
+def learn(key: WorkerId, coordinator: Handle, spec: LearnerSpec, start: list[State | None]) -> None:
     """`start` holds the first state, which is let go once it is loaded."""
     torch.set_num_threads(spec.threads)
     draw, announce = Shards(coordinator).draw, coordinator.published.remote
@@ -66,8 +75,8 @@ def learn(key: Key, coordinator: Handle, spec: LearnerSpec, start: list[State | 
     with beating(coordinator, key):
         reported = coordinator.start.remote(learner.start())
         prefetcher, stopping = Prefetcher(learner, coordinator, key), Pulse(coordinator)
-        while (material := prefetcher.take()) is not None:
-            report = learner.learn(material, stopping)
+        while (prefetched := prefetcher.take()) is not None:
+            report = learner.learn(prefetched, stopping)
             ray.get(reported)
             reported = coordinator.report.remote(key, report)
         ray.get(reported)
@@ -75,25 +84,25 @@ def learn(key: Key, coordinator: Handle, spec: LearnerSpec, start: list[State | 
 
 
 class Prefetcher:
-    """Fetches the next lesson while the learner works on this one."""
+    """Fetches the next train job while the learner works on this one."""
 
-    def __init__(self, learner: Learner, coordinator: Handle, key: Key) -> None:
-        self._ready: queue.Queue[Material | Exception | None] = queue.Queue(maxsize=1)
+    def __init__(self, learner: Learner, coordinator: Handle, key: WorkerId) -> None:
+        self._ready: queue.Queue[Prefetched | Exception | None] = queue.Queue(maxsize=1)
         threading.Thread(target=self._fetch, args=(learner, coordinator, key), daemon=True).start()
 
-    def take(self) -> Material | None:
+    def take(self) -> Prefetched | None:
         """None when there are no more."""
-        material = self._ready.get()
+        prefetched = self._ready.get()
         self._ready.task_done()
-        if isinstance(material, Exception):
-            raise material
-        return material
+        if isinstance(prefetched, Exception):
+            raise prefetched
+        return prefetched
 
-    def _fetch(self, learner: Learner, coordinator: Handle, key: Key) -> None:
+    def _fetch(self, learner: Learner, coordinator: Handle, key: WorkerId) -> None:
         try:
-            while (lesson := ray.get(coordinator.next_job.remote(key, None))) is not Stop.STOP:
-                if lesson is not None:
-                    self._ready.put(learner.loader.fetch(lesson))
+            while (job := ray.get(coordinator.next_job.remote(key, None))) is not Stop.STOP:
+                if job is not None:
+                    self._ready.put(learner.loader.fetch(job))
                     # Fetching further ahead would only make the priorities staler.
                     self._ready.join()
         except Exception as error:

@@ -10,20 +10,20 @@ from ray.exceptions import RayError
 from distrl.replay.samples import ShardStatus
 from distrl.runtime.driver.saver import Saver
 from distrl.runtime.ray.links import SECONDS_TO_ANSWER
-from distrl.runtime.ray.worker import Member
-from distrl.runtime.ray.worker_group import Crew
+from distrl.runtime.ray.worker import Worker
+from distrl.runtime.ray.worker_group import WorkerGroup
 from distrl.storage.checkpoints.archive import ShardGone
 
 
 class Restores:
-    def __init__(self, crew: Crew, saver: Saver) -> None:
-        self._crew, self._saver = crew, saver
-        self.under_way: dict[Future[list[ShardStatus]], list[Member]] = {}
+    def __init__(self, group: WorkerGroup, saver: Saver) -> None:
+        self._group, self._saver = group, saver
+        self.under_way: dict[Future[list[ShardStatus]], list[Worker]] = {}
         self.first_is_done = False
 
     def tend(self) -> None:
         """At the start all shards are filled together, since their number may have changed."""
-        shards = self._crew.of_role("replay")
+        shards = self._group.of_role("replay")
         if self.first_is_done:
             busy = {shard for some in self.under_way.values() for shard in some}
             for shard in shards:
@@ -36,13 +36,13 @@ class Restores:
             with contextlib.suppress(ShardGone):  # Its ping will fail too.
                 for shard, status in zip(filled, restore.result(), strict=True):
                     shard.is_ready = True
-                    self._crew.coordinator.handle.offer_shard.remote(shard.handle, status)
+                    self._group.coordinator.handle.offer_shard.remote(shard.handle, status)
                 self.first_is_done = True
 
 
-def call_shard(crew: Crew, index: int, method: str, *arguments: Any) -> Any:
+def call_shard(group: WorkerGroup, index: int, method: str, *arguments: Any) -> Any:
     """For the saver's thread. A shard that is ready only gives, and any other only takes."""
-    shard = crew.get("replay", index)
+    shard = group.get("replay", index)
     if shard is None or shard.entering or (method == "backlog") != shard.is_ready:
         raise ShardGone
     try:

@@ -34,7 +34,7 @@ def prepared(plan: Plan) -> Iterator[tuple[Plan, Runner]]:
 
 
 def _run_here(plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
-    # Weights are held by each role and in flight, and samples while two lessons overlap.
+    # Weights are held by each role and in flight, and samples while two train jobs overlap.
     store_bytes = 2**28 + 20 * plan.footprint.nbytes + 4 * (plan.call_bytes + plan.dictionary_bytes)
     gpu = None if plan.gpu is None else int(plan.gpu.partition(":")[2] or 0)
     with startup.private_ray(plan.processes, gpu, store_bytes) as logs:
@@ -59,10 +59,10 @@ def _run_on_cluster(
 def _run(site: Site, plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
     plan, budget = _on_first_gpu(plan), Budget(plan.config)
     supervisor = Supervisor(plan, recorder, budget, site, take_start())
-    while (setback := supervisor.run()) is not None and not recorder.stop_request:
-        budget.spend(setback.name, setback.cause)
+    while (rollback := supervisor.run()) is not None and not recorder.stop_request:
+        budget.spend(rollback.name, rollback.cause)
         recorder.restarts += 1
-        recorder.log.alert(f"{setback.cause} The run goes back to its last checkpoint.")
+        recorder.log.alert(f"{rollback.cause} The run goes back to its last checkpoint.")
         plan = supervisor.plan
         supervisor = Supervisor(plan, recorder, budget, site, _rewound(plan, recorder))
 

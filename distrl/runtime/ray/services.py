@@ -14,24 +14,24 @@ from distrl.replay.samples import ShardStatus
 from distrl.replay.shard import Shard, ShardSpec
 from distrl.roles.coordinator import Coordinator, CoordinatorSpec
 from distrl.roles.messages import (
-    Bulletin,
     Evaluation,
     EvaluationReport,
-    Lesson,
-    LessonReport,
+    RolloutJob,
+    RolloutReport,
+    RunStatus,
     Stop,
-    Turn,
-    TurnReport,
+    TrainJob,
+    TrainReport,
 )
 from distrl.roles.weights import Weights
 from distrl.runtime.ray.arrival import Arrival
-from distrl.runtime.ray.links import Handle, Key
+from distrl.runtime.ray.links import Handle, WorkerId
 
 LONGEST_WAIT = 2.0
 """Seconds. A caller that got no job by then gets None, and asks again."""
 
-Job = Turn | Lesson | Evaluation
-Report = TurnReport | LessonReport | EvaluationReport
+Job = RolloutJob | TrainJob | Evaluation
+Report = RolloutReport | TrainReport | EvaluationReport
 Found = TypeVar("Found")
 
 
@@ -56,14 +56,14 @@ class Parcel:
 
 
 class WorkerProcess(RoleProcess):
-    def run(self, parcel: Parcel, key: Key, coordinator: Handle, *arguments: Any) -> None:
+    def run(self, parcel: Parcel, key: WorkerId, coordinator: Handle, *arguments: Any) -> None:
         loop, spec = pickle.loads(parcel.contents)
         loop(key, coordinator, spec, *arguments)
 
 
 @dataclass(frozen=True)
 class Orders:
-    """What the driver sends along when it asks for a bulletin."""
+    """What the driver sends along when it asks for a status."""
 
     actors: int
     save: bool = False
@@ -78,45 +78,45 @@ class CoordinatorProcess(RoleProcess):
         self._coordinator = Coordinator(spec, state)
         self._changed = asyncio.Event()
         self._shards: list[Handle] = [None] * spec.shards
-        self._heard: dict[Key, str | None] = {}
-        self._dismissed: set[Key] = set()
+        self._heard: dict[WorkerId, str | None] = {}
+        self._dismissed: set[WorkerId] = set()
         """A killed process may have calls under way, which must not count."""
 
-    async def next_job(self, key: Key, report: Report | None) -> Job | Stop | None:
+    async def next_job(self, key: WorkerId, report: Report | None) -> Job | Stop | None:
         await self.report(key, report)
         job = await self._wait_for(lambda: self._job_for(key))
         if key[0] == "learner":
             self._announce()
         return job
 
-    async def start(self, report: LessonReport) -> None:
+    async def start(self, report: TrainReport) -> None:
         self._coordinator.start(report)
         self._announce()
 
     async def published(self, weights: Weights) -> None:
         self._coordinator.published(weights)
 
-    async def finish_learning(self, report: LessonReport) -> None:
+    async def finish_learning(self, report: TrainReport) -> None:
         self._coordinator.finish_learning(report)
         self._announce()
 
-    async def report(self, key: Key, report: Report | None) -> None:
+    async def report(self, key: WorkerId, report: Report | None) -> None:
         if report is None or key in self._dismissed:
             return
         match report:
-            case TurnReport():
-                self._coordinator.finish_turn(report)
-            case LessonReport():
-                self._coordinator.finish_lesson(report)
+            case RolloutReport():
+                self._coordinator.finish_rollout(report)
+            case TrainReport():
+                self._coordinator.finish_train_job(report)
             case EvaluationReport():
                 self._coordinator.finish_evaluation(report)
         self._announce()
 
-    async def beat(self, key: Key, trouble: str | None = None) -> None:
+    async def beat(self, key: WorkerId, trouble: str | None = None) -> None:
         """`trouble` is for a process that cannot raise, because its main thread is stuck."""
         self._heard[key] = self._heard.get(key) or trouble
 
-    async def dismiss(self, key: Key) -> None:
+    async def dismiss(self, key: WorkerId) -> None:
         self._dismissed.add(key)
         match key:
             case "actor", index, _:
@@ -149,24 +149,24 @@ class CoordinatorProcess(RoleProcess):
         """With `hurried`: so that even an evaluation should be dropped."""
         return self._coordinator.hurried if hurried else bool(self._coordinator.stop_reason)
 
-    async def bulletin(self, orders: Orders) -> tuple[Bulletin, dict[Key, str | None]]:
+    async def status(self, orders: Orders) -> tuple[RunStatus, dict[WorkerId, str | None]]:
         """Also gives the workers that were heard from since the last one."""
         self._coordinator.scale(orders.actors)
         if orders.save:
             self._coordinator.ask_to_save()
         self._coordinator.holds_actors = orders.hold_actors
-        bulletin, heard, self._heard = self._coordinator.bulletin(orders.final), self._heard, {}
+        status, heard, self._heard = self._coordinator.status(orders.final), self._heard, {}
         self._announce()
-        return bulletin, heard
+        return status, heard
 
-    def _job_for(self, key: Key) -> Job | Stop | None:
+    def _job_for(self, key: WorkerId) -> Job | Stop | None:
         role, index, _ = key
         if key in self._dismissed:
             return Stop.STOP
         if role == "actor":
-            return self._coordinator.next_turn(index)
+            return self._coordinator.next_rollout(index)
         coordinator = self._coordinator
-        return coordinator.next_lesson() if role == "learner" else coordinator.next_evaluation()
+        return coordinator.next_train_job() if role == "learner" else coordinator.next_evaluation()
 
     async def _wait_for(self, find: Callable[[], Found | None]) -> Found | None:
         with contextlib.suppress(TimeoutError):

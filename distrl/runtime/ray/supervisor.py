@@ -1,7 +1,7 @@
-"""Supervising one crew of roles: replacing those that fail, and ending them.
+"""Supervising one group of roles: replacing those that fail, and ending them.
 
 The learner and the coordinator cannot be replaced alone, since versions and counters would go
-backwards. When one fails the crew ends, and the next starts from the last checkpoint.
+backwards. When one fails the group ends, and the next starts from the last checkpoint.
 """
 
 import contextlib
@@ -15,18 +15,18 @@ from ray.exceptions import RayError
 
 from distrl.envs.watchdog import SECONDS_TO_MAKE
 from distrl.errors import DistrlError, UserCodeError
-from distrl.roles.messages import Bulletin
+from distrl.roles.messages import RunStatus
 from distrl.runtime import scaling
 from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.driver.saver import Saver
 from distrl.runtime.plan import Plan, scaled
 from distrl.runtime.ray.budget import Budget
-from distrl.runtime.ray.links import SECONDS_TO_ANSWER, Key, ObjectStore
+from distrl.runtime.ray.links import SECONDS_TO_ANSWER, ObjectStore, WorkerId
 from distrl.runtime.ray.restores import Restores, call_shard
 from distrl.runtime.ray.services import Orders
 from distrl.runtime.ray.sites import Site
-from distrl.runtime.ray.worker import Member, first_cause
-from distrl.runtime.ray.worker_group import Crew
+from distrl.runtime.ray.worker import Worker, first_cause
+from distrl.runtime.ray.worker_group import WorkerGroup
 from distrl.storage.checkpoints.manager import Checkpoint
 
 SECONDS_TO_CLOSE = 5.0
@@ -36,7 +36,7 @@ SILENCE_BEYOND_STEP = 20.0
 PLAYERS = ("actor", "evaluator")
 
 
-class Setback(Exception):
+class Rollback(Exception):
     """The learner or the coordinator is lost."""
 
     def __init__(self, name: str, cause: str) -> None:
@@ -48,31 +48,31 @@ class Supervisor:
         self, plan: Plan, recorder: Recorder, budget: Budget, site: Site, start: Checkpoint
     ) -> None:
         self.plan, self._recorder, self._budget, self._site = plan, recorder, budget, site
-        self._crew = crew = Crew(plan, recorder, site, start.learner, start.coordinator)
-        self._saver = Saver(plan, recorder, start, functools.partial(call_shard, crew), True)
-        self._restores, self._store = Restores(crew, self._saver), ObjectStore()
-        self._latest, self._polled, self._is_ending = Bulletin(), time.monotonic(), False
+        self._group = group = WorkerGroup(plan, recorder, site, start.learner, start.coordinator)
+        self._saver = Saver(plan, recorder, start, functools.partial(call_shard, group), True)
+        self._restores, self._store = Restores(group, self._saver), ObjectStore()
+        self._latest, self._polled, self._is_ending = RunStatus(), time.monotonic(), False
         self._fill_places()
-        crew.list_processes()
+        group.list_processes()
 
-    def run(self) -> Setback | None:
-        """Returns when the run is over and saved, or has had a setback. Raises if it fails."""
+    def run(self) -> Rollback | None:
+        """Returns when the run is over and saved, or has had a rollback. Raises if it fails."""
         try:
             self._supervise()
             self._save_last()
-        except Setback as setback:
+        except Rollback as rollback:
             self._let_players_close()
-            return setback
+            return rollback
         except KeyboardInterrupt:
             raise
         except BaseException:
-            with contextlib.suppress(Setback, DistrlError):
+            with contextlib.suppress(Rollback, DistrlError):
                 self._wind_down("failure")
                 self._save_last()
             raise
         finally:
-            for member in self._crew:
-                ray.kill(member.handle)
+            for worker in self._group:
+                ray.kill(worker.handle)
             self._saver.close()
         return None
 
@@ -89,9 +89,9 @@ class Supervisor:
     def _wind_down(self, reason: str) -> None:
         """Tells the roles to stop, and waits a little for players and longer for the learner."""
         self._is_ending, started = True, time.monotonic()
-        self._crew.coordinator.handle.stop.remote(reason)
-        while working := [member for member in self._working() if not member.entering]:
-            learns = self._crew.learner in working and self._latest.latest is not None
+        self._group.coordinator.handle.stop.remote(reason)
+        while working := [worker for worker in self._working() if not worker.entering]:
+            learns = self._group.learner in working and self._latest.latest is not None
             if time.monotonic() - started > (SECONDS_TO_ANSWER if learns else SECONDS_TO_CLOSE):
                 break
             # A signal may have hit an env's child too. That is no reason not to save.
@@ -99,65 +99,65 @@ class Supervisor:
                 self._watch()
 
     def _let_players_close(self) -> None:
-        self._crew.coordinator.handle.stop.remote("setback")
+        self._group.coordinator.handle.stop.remote("rollback")
         if calls := [one.call for one in self._working() if one.role in PLAYERS and one.is_ready]:
             ray.wait(calls, num_returns=len(calls), timeout=SECONDS_TO_CLOSE)
 
     def _save_last(self) -> None:
-        if self._crew.coordinator.entering is None:
+        if self._group.coordinator.entering is None:
             orders = Orders(self.plan.coordinator.actors, final=True)
-            bulletin, _ = self._ask_coordinator("bulletin", orders)
+            status, _ = self._ask_coordinator("status", orders)
             with self._using_weights():
                 try:
-                    self._recorder.record(bulletin, self._store, final=True)
+                    self._recorder.record(status, self._store, final=True)
                 finally:
-                    self._saver.finish(bulletin.saved, self._store)
+                    self._saver.finish(status.saved, self._store)
 
-    def _working(self) -> list[Member]:
+    def _working(self) -> list[Worker]:
         """The workers whose loops have not ended."""
-        return [one for one in self._crew if one.call is not None and one.role != "replay"]
+        return [one for one in self._group if one.call is not None and one.role != "replay"]
 
     def _watch(self) -> None:
         """Waits a moment for a process to start, end, answer or fail."""
-        calls = {call: one for one in self._crew if (call := one.entering or one.call) is not None}
+        calls = {call: one for one in self._group if (call := one.entering or one.call) is not None}
         for call in ray.wait(list(calls), timeout=0.05 if self._restores.under_way else 0.2)[0]:
             if self._recorder.stop_request and not self._is_ending:
                 return
-            member = calls[call]
+            worker = calls[call]
             try:
                 result = ray.get(call)
             except RayError as error:
-                self._failed(member, error)
+                self._failed(worker, error)
                 continue
-            if member.entering is None:
-                member.call, member.silence = None, 0.0
+            if worker.entering is None:
+                worker.call, worker.silence = None, 0.0
             else:
-                self._crew.arrived(member, *result)
+                self._group.arrived(worker, *result)
         if not self._is_ending:
             self._restores.tend()
 
     def _poll(self) -> None:
         """The driver's work of each second."""
-        crew, saver = self._crew, self._saver
+        group, saver = self._group, self._saver
         scaling.serve(self._recorder.path, self._scale)
-        crew.check_starts(self._latest.env_steps > 0)
-        if crew.coordinator.entering is not None:
+        group.check_starts(self._latest.env_steps > 0)
+        if group.coordinator.entering is not None:
             return
-        retired = [one for one in crew.of_role("actor") if not one.call]
+        retired = [one for one in group.of_role("actor") if not one.call]
         orders = Orders(
             self.plan.coordinator.actors,
             saver.takes_checkpoint(),
             saver.is_behind(self._latest.shards),
         )
-        self._latest, heard = self._ask_coordinator("bulletin", orders)
+        self._latest, heard = self._ask_coordinator("status", orders)
         with self._using_weights():
             self._recorder.record(self._latest, self._store)
             saver.follow(self._latest, self._store)
         self._check_pulses(heard)
-        for member in () if self._latest.stop_reason else retired:
-            crew.remove(member)
+        for worker in () if self._latest.stop_reason else retired:
+            group.remove(worker)
         self._fill_places()
-        crew.list_processes()
+        group.list_processes()
 
     def _scale(self, actors: int) -> None:
         self.plan = scaled(self.plan, actors)
@@ -165,18 +165,18 @@ class Supervisor:
 
     def _fill_places(self) -> None:
         """The evaluator starts last, so that learning begins sooner."""
-        crew, latest = self._crew, self._latest
-        crew.fit_actors(0 if latest.stop_reason else self.plan.coordinator.actors)
+        group, latest = self._group, self._latest
+        group.fit_actors(0 if latest.stop_reason else self.plan.coordinator.actors)
         is_needed = self.plan.has_evaluator_process and (latest.env_steps or latest.stop_reason)
-        if is_needed and not crew.get("evaluator", 0):
-            crew.start("evaluator", 0)
+        if is_needed and not group.get("evaluator", 0):
+            group.start("evaluator", 0)
 
     def _ask_coordinator(self, method: str, *arguments: Any) -> Any:
         try:
-            call = getattr(self._crew.coordinator.handle, method).remote(*arguments)
+            call = getattr(self._group.coordinator.handle, method).remote(*arguments)
             return ray.get(call, timeout=SECONDS_TO_ANSWER)
         except RayError as error:
-            raise self._lost(self._crew.coordinator, error) from None
+            raise self._lost(self._group.coordinator, error) from None
 
     @contextlib.contextmanager
     def _using_weights(self) -> Iterator[None]:
@@ -184,68 +184,68 @@ class Supervisor:
         try:
             yield
         except RayError as error:
-            raise self._lost(self._crew.learner, error) from None
+            raise self._lost(self._group.learner, error) from None
 
-    def _lost(self, member: Member, error: RayError) -> Exception:
-        self._log_failure(member, error)
-        return member.failure(error) or Setback(member.name, member.death(first_cause(error)))
+    def _lost(self, worker: Worker, error: RayError) -> Exception:
+        self._log_failure(worker, error)
+        return worker.failure(error) or Rollback(worker.name, worker.death(first_cause(error)))
 
-    def _failed(self, member: Member, error: RayError) -> None:
-        crew, cause, member.call, member.entering = self._crew, first_cause(error), None, None
+    def _failed(self, worker: Worker, error: RayError) -> None:
+        group, cause, worker.call, worker.entering = self._group, first_cause(error), None, None
         if isinstance(cause, RayError) and cause is not error:
             # It has only met another's death. The coordinator's or the learner's goes first.
             self._ask_coordinator("count_shards")
-            if crew.learner.call and ray.wait([crew.learner.call], timeout=2)[0]:
+            if group.learner.call and ray.wait([group.learner.call], timeout=2)[0]:
                 with self._using_weights():
-                    ray.get(crew.learner.call)
-        if member in (crew.learner, crew.coordinator):
-            raise self._lost(member, error)
-        self._log_failure(member, error)
-        failure = member.failure(error)
+                    ray.get(group.learner.call)
+        if worker in (group.learner, group.coordinator):
+            raise self._lost(worker, error)
+        self._log_failure(worker, error)
+        failure = worker.failure(error)
         # Making an env may fail while the one that was killed still holds its port or device.
-        if failure and not (isinstance(failure, UserCodeError) and member.restart != crew.life):
+        if failure and not (isinstance(failure, UserCodeError) and worker.restart != group.life):
             raise failure
-        self._replace(member, str(failure) if failure else member.death(cause))
+        self._replace(worker, str(failure) if failure else worker.death(cause))
 
-    def _check_pulses(self, heard: dict[Key, str | None]) -> None:
+    def _check_pulses(self, heard: dict[WorkerId, str | None]) -> None:
         elapsed, self._polled = min(2.0, time.monotonic() - self._polled), time.monotonic()
-        for member in self._crew:
-            if member.key in heard:
-                member.is_ready, member.silence = True, 0.0
-            elif member.role == "replay" and member.call is None:
-                member.call = member.handle.call.remote("status")
-            elif member.call is not None and not member.entering:
-                member.silence += elapsed
-            if trouble := heard.get(member.key):
-                self._replace(member, f"in {member.name}, {trouble}")
-            elif member.silence > self._longest_silence(member):
-                cause = member.death(ray.exceptions.GetTimeoutError())
-                if member is self._crew.learner:
-                    raise Setback(member.name, cause)
-                self._replace(member, cause)
+        for worker in self._group:
+            if worker.key in heard:
+                worker.is_ready, worker.silence = True, 0.0
+            elif worker.role == "replay" and worker.call is None:
+                worker.call = worker.handle.call.remote("status")
+            elif worker.call is not None and not worker.entering:
+                worker.silence += elapsed
+            if trouble := heard.get(worker.key):
+                self._replace(worker, f"in {worker.name}, {trouble}")
+            elif worker.silence > self._longest_silence(worker):
+                cause = worker.death(ray.exceptions.GetTimeoutError())
+                if worker is self._group.learner:
+                    raise Rollback(worker.name, cause)
+                self._replace(worker, cause)
 
-    def _longest_silence(self, member: Member) -> float:
+    def _longest_silence(self, worker: Worker) -> float:
         """Before its first beat, a process imports the user's code and makes its envs."""
-        if member.role not in PLAYERS:
-            return SECONDS_TO_ANSWER + (0 if member.is_ready else SECONDS_TO_MAKE)
+        if worker.role not in PLAYERS:
+            return SECONDS_TO_ANSWER + (0 if worker.is_ready else SECONDS_TO_MAKE)
         step = self.plan.config.env.step_timeout_seconds or float("inf")
-        making = 0 if member.is_ready else (1 + self.plan.actor.envs) * (SECONDS_TO_MAKE + step)
+        making = 0 if worker.is_ready else (1 + self.plan.actor.envs) * (SECONDS_TO_MAKE + step)
         return step + SILENCE_BEYOND_STEP + making
 
-    def _replace(self, member: Member, cause: str) -> None:
-        self._crew.remove(member)
+    def _replace(self, worker: Worker, cause: str) -> None:
+        self._group.remove(worker)
         if self._is_ending:
             return
-        if member.role == "replay" and not self._restores.first_is_done:
-            raise Setback(member.name, cause)
-        self._budget.spend(member.name, cause)
+        if worker.role == "replay" and not self._restores.first_is_done:
+            raise Rollback(worker.name, cause)
+        self._budget.spend(worker.name, cause)
         self._recorder.restarts += 1
         headline = cause.partition("\n")[0].removesuffix(" It is here:")
         self._recorder.log.alert(
             f"{headline} It is being replaced.", cause if "\n" in cause else ""
         )
-        self._crew.start(member.role, member.index)
+        self._group.start(worker.role, worker.index)
 
-    def _log_failure(self, member: Member, error: RayError) -> None:
-        output = member.last_output(self._site.logs)
-        self._recorder.log.error("a call to %s failed:\n%s\n%s", member.name, error, output)
+    def _log_failure(self, worker: Worker, error: RayError) -> None:
+        output = worker.last_output(self._site.logs)
+        self._recorder.log.error("a call to %s failed:\n%s\n%s", worker.name, error, output)

@@ -12,7 +12,7 @@ from distrl.errors import DistrlError, InputError, RunError
 
 
 @dataclass(eq=False)
-class Member:
+class Worker:
     role: str
     index: int
     restart: int

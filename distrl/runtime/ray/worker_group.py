@@ -13,14 +13,14 @@ from distrl.runtime.plan import Plan
 from distrl.runtime.ray import loops, services
 from distrl.runtime.ray.services import Parcel
 from distrl.runtime.ray.sites import Site
-from distrl.runtime.ray.worker import Member
+from distrl.runtime.ray.worker import Worker
 
 SECONDS_TO_MENTION_WAITING = 15.0
 NICENESS = {"learner": 0, "coordinator": 5, "replay": 5, "actor": 10, "evaluator": 15}
 """When cores are short the learner goes first, since the others wait for it."""
 
 
-class Crew:
+class WorkerGroup:
     def __init__(
         self,
         plan: Plan,
@@ -32,7 +32,7 @@ class Crew:
         """`learner` and `counts` are the first states of the learner and the coordinator."""
         self._plan, self._recorder, self._site = plan, recorder, site
         self.life = recorder.new_life()
-        self._members: dict[tuple[str, int], Member] = {}
+        self._workers: dict[tuple[str, int], Worker] = {}
         self._started: set[tuple[str, int]] = set()
         self._mentioned_waiting = 0
         self.learner = self._spawn("learner", 0, self.life, services.WorkerProcess)
@@ -43,14 +43,14 @@ class Crew:
             self.start("replay", index)
         self._set_to_work(self.learner, loops.learn, plan.learner, [learner])
 
-    def __iter__(self) -> Iterator[Member]:
-        return iter(list(self._members.values()))
+    def __iter__(self) -> Iterator[Worker]:
+        return iter(list(self._workers.values()))
 
-    def get(self, role: str, index: int) -> Member | None:
-        return self._members.get((role, index))
+    def get(self, role: str, index: int) -> Worker | None:
+        return self._workers.get((role, index))
 
-    def of_role(self, role: str) -> list[Member]:
-        return [member for member in self if member.role == role]
+    def of_role(self, role: str) -> list[Worker]:
+        return [worker for worker in self if worker.role == role]
 
     def start(self, role: str, index: int) -> None:
         """A shard, an actor or the evaluator. Any but the first in its place is a restart."""
@@ -61,32 +61,32 @@ class Crew:
             shard = self._spawn(role, index, restart, services.ShardProcess)
             shard.call = shard.handle.start.remote(plan.shard(index, self._recorder.path, restart))
             return
-        member = self._spawn(role, index, restart, services.WorkerProcess)
+        worker = self._spawn(role, index, restart, services.WorkerProcess)
         if role == "evaluator":
-            self._set_to_work(member, loops.evaluate, plan.evaluator)
+            self._set_to_work(worker, loops.evaluate, plan.evaluator)
         else:
             evaluation = plan.evaluator if plan.coordinator.actor_evaluates else None
-            self._set_to_work(member, loops.act, plan.actor, evaluation)
+            self._set_to_work(worker, loops.act, plan.actor, evaluation)
 
-    def arrived(self, member: Member, pid: int, node: str) -> None:
-        member.entering, member.pid, member.node = None, pid, node
-        self._recorder.log.info("%s is process %d on %s", member.name, pid, node)
+    def arrived(self, worker: Worker, pid: int, node: str) -> None:
+        worker.entering, worker.pid, worker.node = None, pid, node
+        self._recorder.log.info("%s is process %d on %s", worker.name, pid, node)
         self.list_processes()
 
-    def remove(self, member: Member) -> None:
-        ray.kill(member.handle)
-        self.coordinator.handle.dismiss.remote(member.key)
-        del self._members[member.role, member.index]
+    def remove(self, worker: Worker) -> None:
+        ray.kill(worker.handle)
+        self.coordinator.handle.dismiss.remote(worker.key)
+        del self._workers[worker.role, worker.index]
         self.list_processes()
 
     def fit_actors(self, wanted: int) -> None:
         """Starts those that are missing, and gives up waiting for those that are not wanted."""
         actors = self.of_role("actor")
-        for member in actors:
-            if member.entering and member.index >= wanted:
-                self.remove(member)
+        for worker in actors:
+            if worker.entering and worker.index >= wanted:
+                self.remove(worker)
         if not (self._site.learner_goes_first and self.learner.entering):
-            room = self._site.starts_at_once - sum(not member.is_ready for member in actors)
+            room = self._site.starts_at_once - sum(not worker.is_ready for worker in actors)
             vacant = [index for index in range(wanted) if not self.get("actor", index)]
             for index in vacant[: max(0, room)]:
                 self.start("actor", index)
@@ -94,13 +94,13 @@ class Crew:
     def check_starts(self, has_stepped: bool) -> None:
         """Actors may wait for room for as long as it takes, once any of them has had some."""
         actors = self.of_role("actor")
-        may_wait = has_stepped or not all(member.entering for member in actors)
-        for member in self:
-            is_late = member.entering and member.waited > self._site.seconds_to_start
-            if is_late and not (member.role == "actor" and may_wait):
+        may_wait = has_stepped or not all(worker.entering for worker in actors)
+        for worker in self:
+            is_late = worker.entering and worker.waited > self._site.seconds_to_start
+            if is_late and not (worker.role == "actor" and may_wait):
                 raise RunError(
-                    f"{member.name} has not started in {self._site.seconds_to_start:g} s. "
-                    + self._site.why_waiting(self._options(member.role))
+                    f"{worker.name} has not started in {self._site.seconds_to_start:g} s. "
+                    + self._site.why_waiting(self._options(worker.role))
                 )
         waiting = sum(
             bool(one.entering) and one.waited > SECONDS_TO_MENTION_WAITING for one in actors
@@ -118,20 +118,20 @@ class Crew:
             Process("driver", 0, os.getpid(), self._site.node),
             *(Process(one.role, one.index, one.pid, one.node) for one in self if one.pid),
         ]
-        recorder.actors = sum(member.is_ready for member in self.of_role("actor"))
+        recorder.actors = sum(worker.is_ready for worker in self.of_role("actor"))
 
-    def _set_to_work(self, member: Member, loop: Any, *arguments: Any) -> None:
-        member.call = member.handle.run.remote(
-            Parcel.of(loop, arguments[0]), member.key, self.coordinator.handle, *arguments[1:]
+    def _set_to_work(self, worker: Worker, loop: Any, *arguments: Any) -> None:
+        worker.call = worker.handle.run.remote(
+            Parcel.of(loop, arguments[0]), worker.key, self.coordinator.handle, *arguments[1:]
         )
 
-    def _spawn(self, role: str, index: int, restart: int, kind: type, *arguments: Any) -> Member:
+    def _spawn(self, role: str, index: int, restart: int, kind: type, *arguments: Any) -> Worker:
         handle: Any = ray.remote(kind).options(**self._options(role)).remote(*arguments)
         entering = handle.enter.remote(self._site.arrival, self._niceness(role))
-        self._members[role, index] = Member(
+        self._workers[role, index] = Worker(
             role, index, restart, handle, entering, self._plan.hardware.is_cluster
         )
-        return self._members[role, index]
+        return self._workers[role, index]
 
     def _niceness(self, role: str) -> int:
         is_awaited = (

@@ -17,6 +17,7 @@ from distrl.storage.checkpoints.packs import Pack, read_pack, write_pack
 
 Call = Callable[..., Any]
 """`call(shard, method, *arguments)` calls a `Shard`'s method, or raises `ShardGone`."""
+_STORED_NAMES = ("packs", "weights", "weights_end", "dropped_updates")
 
 
 class ShardGone(Exception):
@@ -28,9 +29,9 @@ class Holding:
     """What is saved of one shard."""
 
     packs: list[Pack] = field(default_factory=list)
-    weights: Array = field(default_factory=lambda: np.zeros(0))
-    weights_end: int = 0
-    """`weights` are those of the transitions up to this number, and are newer than the packs'."""
+    masses: Array = field(default_factory=lambda: np.zeros(0))
+    masses_end: int = 0
+    """`masses` are those of the transitions up to this number, and are newer than the packs'."""
     dropped_updates: int = 0
 
     @property
@@ -38,18 +39,19 @@ class Holding:
         return self.packs[-1].end if self.packs else 0
 
     def state_dict(self) -> State:
-        return dict(vars(self))
+        return dict(zip(_STORED_NAMES, vars(self).values(), strict=True))
 
     @staticmethod
     def from_state(state: State) -> "Holding":
-        return dataclasses.replace(Holding(**state), packs=[Pack(*one) for one in state["packs"]])
+        packs, *others = (state[name] for name in _STORED_NAMES)
+        return Holding([Pack(*one) for one in packs], *others)
 
-    def newest_weights(self, pack: Pack, weights: Array) -> Array:
-        places = np.arange(pack.first, pack.end) - (self.weights_end - len(self.weights))
-        known = (places >= 0) & (places < len(self.weights))
-        weights = weights.copy()
-        weights[known] = self.weights[places[known]]
-        return weights
+    def newest_masses(self, pack: Pack, masses: Array) -> Array:
+        places = np.arange(pack.first, pack.end) - (self.masses_end - len(self.masses))
+        known = (places >= 0) & (places < len(self.masses))
+        masses = masses.copy()
+        masses[known] = self.masses[places[known]]
+        return masses
 
 
 class Archive:
@@ -62,18 +64,18 @@ class Archive:
         self._folder, self._packed, self._call, self._is_kept = folder, packed, call, is_kept
         self.holdings: list[Holding] = []
 
-    def pull(self, shard: int, with_weights: bool = False) -> None:
+    def pull(self, shard: int, with_masses: bool = False) -> None:
         """Saves the chunks that a shard has taken since the last time. A dead one has none.
 
         It leaves those that come meanwhile, or with a slow disk it would never end.
         """
         with contextlib.suppress(ShardGone):
-            backlog = self._pull_pack(shard, with_weights=False)
+            backlog = self._pull_pack(shard, with_masses=False)
             goal = backlog.status.inserted
             while backlog.chunks and backlog.end < goal:
-                backlog = self._pull_pack(shard, with_weights=False)
-            if with_weights:
-                self._pull_pack(shard, with_weights=True)
+                backlog = self._pull_pack(shard, with_masses=False)
+            if with_masses:
+                self._pull_pack(shard, with_masses=True)
 
     def restore_all(self, saved: list[Holding], shards: int) -> None:
         """Fills new shards. If they are not the ones that were saved, it deals the chunks anew."""
@@ -95,9 +97,9 @@ class Archive:
         sizes = np.zeros(len(self.holdings), int)
         for pile in piles:
             hands: dict[int, list[tuple[Chunk, Array]]] = {}
-            for chunk, weights in pile:
-                sizes[shard := int(sizes.argmin())] += len(weights)
-                hands.setdefault(shard, []).append((chunk, weights))
+            for chunk, masses in pile:
+                sizes[shard := int(sizes.argmin())] += len(masses)
+                hands.setdefault(shard, []).append((chunk, masses))
             for shard, hand in hands.items():
                 self._call(shard, "restore", hand)
                 if self._is_kept:  # At once, so that no checkpoint can come without them.
@@ -123,32 +125,32 @@ class Archive:
         """Fills a new shard with what is saved of the one that it replaces."""
         holding = self.holdings[shard]
         # It will give the numbers after its last pack to new transitions.
-        spare = max(0, holding.weights_end - holding.end)
-        holding.weights = holding.weights[: max(0, len(holding.weights) - spare)]
-        holding.weights_end -= spare
+        spare = max(0, holding.masses_end - holding.end)
+        holding.masses = holding.masses[: max(0, len(holding.masses) - spare)]
+        holding.masses_end -= spare
         first = holding.packs[0].first if holding.packs else 0
         self._call(shard, "begin_at", first, holding.dropped_updates)
         for pack in holding.packs:
             self._call(shard, "restore", list(self._read(holding, pack)))
 
-    def _pull_pack(self, shard: int, with_weights: bool) -> Backlog:
-        backlog: Backlog = self._call(shard, "backlog", self.holdings[shard].end, with_weights)
+    def _pull_pack(self, shard: int, with_masses: bool) -> Backlog:
+        backlog: Backlog = self._call(shard, "backlog", self.holdings[shard].end, with_masses)
         self.holdings[shard] = self._extended(self.holdings[shard], backlog)
         return backlog
 
     def _extended(self, holding: Holding, backlog: Backlog) -> Holding:
         status, packs = backlog.status, holding.packs
         if backlog.chunks:
-            packs = [*packs, write_pack(self._folder, backlog.chunks, backlog.weights, backlog.end)]
+            packs = [*packs, write_pack(self._folder, backlog.chunks, backlog.masses, backlog.end)]
         packs = [pack for pack in packs if pack.end > status.inserted - status.size]
         holding = dataclasses.replace(holding, packs=packs, dropped_updates=status.dropped_updates)
-        if backlog.all_weights is not None:
-            holding.weights, holding.weights_end = backlog.all_weights.copy(), status.inserted
+        if backlog.all_masses is not None:
+            holding.masses, holding.masses_end = backlog.all_masses.copy(), status.inserted
         return holding
 
     def _read(self, holding: Holding, pack: Pack) -> Iterator[tuple[Chunk, Array]]:
-        chunks, weights = read_pack(self._folder, pack)
-        weights, start = holding.newest_weights(pack, weights), 0
+        chunks, masses = read_pack(self._folder, pack)
+        masses, start = holding.newest_masses(pack, masses), 0
         for chunk in chunks:
-            yield chunk.repacked(self._packed), weights[start : start + chunk.transitions]
+            yield chunk.repacked(self._packed), masses[start : start + chunk.transitions]
             start += chunk.transitions

@@ -31,10 +31,10 @@ class Checkpoint:
     run: State = field(default_factory=dict)
     """The driver's own."""
     demonstrations: list[tuple[Chunk, Array]] = field(default_factory=list)
-    """Chunks for the shards, with their weights. They are saved as part of the replay."""
+    """Chunks for the shards, with their masses. They are saved as part of the replay."""
 
 
-class Shelf:
+class CheckpointManager:
     def __init__(
         self, run_dir: Path, warn: Callable[[str], None], is_read_only: bool = False
     ) -> None:

@@ -17,7 +17,7 @@ from distrl.replay.chunk import Chunk
 from distrl.storage import files
 
 FOLDER = "chunks"
-_WEIGHTS = "sampling_weights"
+_MASSES = "sampling_weights"
 """Of each owned step, when the pack was written. A checkpoint holds newer ones."""
 
 
@@ -35,9 +35,9 @@ class Pack(NamedTuple):
         return file.is_file() and files.checksum(file) == self.checksum
 
 
-def write_pack(checkpoints: Path, chunks: list[Chunk], weights: Array, end: int) -> Pack:
-    shares = np.split(weights, np.cumsum([chunk.transitions for chunk in chunks[:-1]], dtype=int))
-    rows = [chunk.to_arrays() | {_WEIGHTS: own} for chunk, own in zip(chunks, shares, strict=True)]
+def write_pack(checkpoints: Path, chunks: list[Chunk], masses: Array, end: int) -> Pack:
+    shares = np.split(masses, np.cumsum([chunk.transitions for chunk in chunks[:-1]], dtype=int))
+    rows = [chunk.to_arrays() | {_MASSES: own} for chunk, own in zip(chunks, shares, strict=True)]
     fields, columns = [], []
     for name, first in rows[0].items():
         flat = [row[name].ravel() for row in rows]
@@ -50,14 +50,14 @@ def write_pack(checkpoints: Path, chunks: list[Chunk], weights: Array, end: int)
     with pa.ipc.new_file(sink, table.schema) as writer:
         writer.write_table(table)
     contents = sink.getvalue()
-    pack = Pack(files.checksum(memoryview(contents)), end - len(weights), end)
+    pack = Pack(files.checksum(memoryview(contents)), end - len(masses), end)
     with files.replacing(pack.file(checkpoints)) as partial:
         partial.write_bytes(contents)
     return pack
 
 
 def read_pack(checkpoints: Path, pack: Pack) -> tuple[list[Chunk], Array]:
-    """Its chunks, and the weights of their transitions."""
+    """Its chunks, and the masses of their transitions."""
     table = pa.ipc.open_file(pack.file(checkpoints).read_bytes()).read_all()
     rows: list[dict[str, Array]] = [{} for _ in range(len(table))]
     for field, column in zip(table.schema, table.columns, strict=True):
@@ -65,5 +65,5 @@ def read_pack(checkpoints: Path, pack: Pack) -> tuple[list[Chunk], Array]:
         flat = np.split(lists.values.to_numpy(zero_copy_only=False), lists.offsets.to_numpy()[1:-1])
         for row, values in zip(rows, flat, strict=True):
             row[field.name] = values.reshape(len(values) // max(1, math.prod(shape)), *shape)
-    weights = np.concatenate([row.pop(_WEIGHTS) for row in rows])
-    return list(map(Chunk.from_arrays, rows)), weights
+    masses = np.concatenate([row.pop(_MASSES) for row in rows])
+    return list(map(Chunk.from_arrays, rows)), masses

@@ -9,7 +9,7 @@ from distrl.errors import InputError, RunError
 from distrl.replay.chunk import Chunk
 from distrl.storage import directory, files
 from distrl.storage.checkpoints.archive import Holding
-from distrl.storage.checkpoints.manager import Shelf
+from distrl.storage.checkpoints.manager import CheckpointManager
 from distrl.storage.checkpoints.packs import read_pack
 from distrl.storage.transitions.writing import write_transitions
 
@@ -18,8 +18,8 @@ def export_replay(run: Path, file: Path, warn: Callable[[str], None]) -> int:
     """Returns the number of transitions. It changes nothing in the run, which may be live."""
     files.require_suffix(file, (".parquet",), "a table of transitions")
     has_replay = directory.read_summary(run)["replay_capacity"]
-    shelf = Shelf(run, warn, is_read_only=True)
-    if (checkpoint := shelf.newest()) is None:
+    checkpoints = CheckpointManager(run, warn, is_read_only=True)
+    if (checkpoint := checkpoints.newest()) is None:
         raise InputError(f"{run} has no checkpoint yet. Wait for one, or stop the run.")
     if not has_replay:
         raise InputError(
@@ -30,13 +30,13 @@ def export_replay(run: Path, file: Path, warn: Callable[[str], None]) -> int:
         raise InputError(
             f"{run} did not save its replay. Resume it with checkpoint.replay=true and more steps."
         )
-    steps = (one for holding in checkpoint.replay for one in _steps(shelf.folder, holding))
+    steps = (one for holding in checkpoint.replay for one in _steps(checkpoints.folder, holding))
     return write_transitions(file, steps, Codec.from_json(checkpoint.run["codec"]))
 
 
 def _steps(folder: Path, holding: Holding) -> Iterator[tuple[Chunk, Array]]:
     """The oldest pack may begin with transitions that the replay had already evicted."""
-    oldest = holding.weights_end - len(holding.weights)
+    oldest = holding.masses_end - len(holding.masses)
     for pack in holding.packs:
         try:
             chunks, first = read_pack(folder, pack)[0], pack.first

@@ -12,7 +12,7 @@ from distrl.agents.episodic.dictionary import Dictionary
 from distrl.agents.episodic.mfec import highest_return, match_or_mean
 from distrl.agents.episodic.nec import running_return
 from distrl.agents.episodic.segment import Segment
-from distrl.agents.episodic.writer import Keeper, Visits
+from distrl.agents.episodic.writer import DictionaryWriter, Visits
 from distrl.roles.weights import Follower, LocalStore, Weights
 
 KEYS = np.random.default_rng(0).standard_normal((30_000, 4), np.float32)
@@ -30,10 +30,10 @@ def visits(states, returns=None):
 
 def filled(count, capacity=10**6, exact_entries=10**6, batch=100):
     dictionary = Dictionary(4, probes=16)
-    keeper = Keeper(dictionary, capacity, exact_entries)
+    writer = DictionaryWriter(dictionary, capacity, exact_entries)
     for first in range(0, count, batch):
-        keeper.write(visits(range(first, min(count, first + batch))), highest_return, False)
-    return dictionary, keeper
+        writer.write(visits(range(first, min(count, first + batch))), highest_return, False)
+    return dictionary, writer
 
 
 def contents(dictionary):
@@ -71,9 +71,9 @@ BATCHES = st.lists(
 def test_writes_and_evictions_match_a_plain_dict(agent, batches, capacity):
     rule, plain_rule = RULES[agent]
     dictionary, expected = Dictionary(4, probes=16), {}
-    keeper = Keeper(dictionary, capacity, exact_entries=100)
+    writer = DictionaryWriter(dictionary, capacity, exact_entries=100)
     for batch in batches:
-        keeper.write(visits(*zip(*batch, strict=True)), rule, agent == "nec")
+        writer.write(visits(*zip(*batch, strict=True)), rule, agent == "nec")
         for state, value in batch:
             expected[state] = plain_rule(expected.pop(state), value) if state in expected else value
         expected = dict(list(expected.items())[-capacity:])
@@ -83,23 +83,23 @@ def test_writes_and_evictions_match_a_plain_dict(agent, batches, capacity):
 
 @pytest.mark.parametrize(("agent", "value"), [("mfec", 999), ("nec", 990)])
 def test_a_state_visited_1000_times_has_one_entry(agent, value):
-    dictionary, keeper = filled(0)
+    dictionary, writer = filled(0)
     for returns in np.arange(1000).reshape(10, 100):
-        keeper.write(visits([7] * 100, returns), RULES[agent][0], agent == "nec")
+        writer.write(visits([7] * 100, returns), RULES[agent][0], agent == "nec")
     assert contents(dictionary) == pytest.approx({7: value})
 
 
 def test_a_lookup_counts_as_use():
-    dictionary, keeper = filled(3, capacity=3)
-    keeper.touch(dictionary.nearest(KEYS[:1], 1)[0])
-    keeper.write(visits([3]), highest_return, False)
+    dictionary, writer = filled(3, capacity=3)
+    writer.touch(dictionary.nearest(KEYS[:1], 1)[0])
+    writer.write(visits([3]), highest_return, False)
     assert set(contents(dictionary)) == {0, 2, 3}
 
 
 @pytest.mark.parametrize("refresh", [False, True])
 def test_a_match_refreshes_the_key_only_if_asked(refresh):
-    dictionary, keeper = filled(1)
-    keeper.write(visits([0, 0])._replace(keys=KEYS[1:3]), highest_return, refresh)
+    dictionary, writer = filled(1)
+    writer.write(visits([0, 0])._replace(keys=KEYS[1:3]), highest_return, refresh)
     np.testing.assert_array_equal(dictionary.keys.rows(), KEYS[[2 if refresh else 0]])
 
 
@@ -110,8 +110,8 @@ def test_mfec_takes_a_match_or_the_mean_of_the_entries_that_there_are():
 
 
 def test_exact_search_tells_apart_keys_that_are_far_from_zero():
-    dictionary, keeper = filled(0)
-    keeper.write(visits(range(500))._replace(keys=KEYS[:500] + 5000), highest_return, False)
+    dictionary, writer = filled(0)
+    writer.write(visits(range(500))._replace(keys=KEYS[:500] + 5000), highest_return, False)
     assert neighbours(dictionary, KEYS[:500] + 5000, 1) == [{state} for state in range(500)]
 
 
@@ -133,11 +133,11 @@ def test_followers_hold_what_was_published_also_if_late_or_sent_back(batches):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(columns, "SMALLEST_BLOCK", 4)
         patch.setattr(columns, "LARGEST_BLOCK", 64)
-        (dictionary, keeper), store = filled(0, capacity=200, exact_entries=24), LocalStore()
+        (dictionary, writer), store = filled(0, capacity=200, exact_entries=24), LocalStore()
         steady, late, loaded, first = (Dictionary(4, probes=16) for _ in range(4))
         follower, history = Follower(steady.receive, store), [Weights()]
         for number, (state, count) in enumerate(batches):
-            keeper.write(
+            writer.write(
                 visits(range(state, state + count), [number] * count), RULES["nec"][0], False
             )
             dictionary.move(np.array([number % len(dictionary)]), KEYS[[1000 + number]])
@@ -156,12 +156,12 @@ def test_followers_hold_what_was_published_also_if_late_or_sent_back(batches):
 
 
 def test_a_write_sends_only_the_blocks_that_it_changed():
-    dictionary, keeper = filled(20_000, batch=5000)
+    dictionary, writer = filled(20_000, batch=5000)
     dictionary.publish()
     assert dictionary.publish() == {}
-    keeper.write(visits([5], [1e6]), highest_return, False)
+    writer.write(visits([5], [1e6]), highest_return, False)
     assert list(dictionary.publish()) == ["values/0"]
-    keeper.write(visits([25_000]), highest_return, False)
+    writer.write(visits([25_000]), highest_return, False)
     assert len(dictionary.publish()["keys/19456"]) == 545
 
 

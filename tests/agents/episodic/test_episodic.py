@@ -30,9 +30,9 @@ def nec_with_entries(count=12, **settings):
     settings = {"agent.key_size": 3, "agent.neighbors": 4, "agent.delta": 0.05} | settings
     plan, rng = make_plan("nec", QUICK | settings, tiny.Noise), np.random.default_rng(0)
     model = plan.agent.model()
-    for keeper in model.keepers():
+    for writer in model.writers():
         keys = rng.standard_normal((count, 3), np.float32)
-        keeper.write(Visits(keys, np.arange(count), rng.normal(size=count)), highest_return, False)
+        writer.write(Visits(keys, np.arange(count), rng.normal(size=count)), highest_return, False)
     seen = {"observation": torch.randn(6, 1, 3)}
     batch = Batch(seen, seen, torch.arange(6) % 2, torch.randn(6), torch.zeros(6), torch.rand(6))
     return model, plan.agent.trainer(model, plan.config.learner), batch
@@ -64,7 +64,7 @@ def test_necs_gradient_matches_finite_differences_and_touches_only_neighbours():
             total += float(weight) * (q - float(aim)) ** 2 / 2 / 6
         return total
 
-    def slopes(array):
+    def gradients(array):
         found = np.zeros(array.shape)
         for place in np.ndindex(array.shape):
             for sign in (1, -1):
@@ -77,11 +77,11 @@ def test_necs_gradient_matches_finite_differences_and_touches_only_neighbours():
     assert trainer.metrics()["loss"] == pytest.approx(loss(), rel=1e-4)
     for action, (old, new) in enumerate(zip(before, entries(), strict=True)):
         for was, now in zip(old, new, strict=True):
-            np.testing.assert_allclose((was - now) / 0.01, slopes(was), atol=5e-5)
+            np.testing.assert_allclose((was - now) / 0.01, gradients(was), atol=5e-5)
         assert {(action, slot) for slot in (old[1] != new[1]).nonzero()[0]} == {
             pair for pair in used if pair[0] == action
         }
-    expected = slopes(network.layers[0].weight.detach().numpy())
+    expected = gradients(network.layers[0].weight.detach().numpy())
     assert np.abs(expected).max() > 1e-3
     gradient = trainer.optimizer.gradients[model.network.layers[0].weight]
     np.testing.assert_allclose(gradient, expected, atol=1e-5)
@@ -114,7 +114,7 @@ def test_an_action_with_no_entry_is_tried_first(name):
     seen = {"observation": np.ones((5, 1, 3), np.float32)}
     keys, hashes, _ = model.look_up(seen)
     assert model.values(seen).tolist() == [0] * 5
-    model.keepers()[0].write(Visits(keys, hashes, np.full(5, 99.0)), highest_return, False)
+    model.writers()[0].write(Visits(keys, hashes, np.full(5, 99.0)), highest_return, False)
     assert (model.greedy(seen).tolist(), model.values(seen).tolist()) == ([1] * 5, [99] * 5)
 
 
@@ -160,7 +160,7 @@ def test_mfec_projects_only_what_is_larger_than_a_key(tmp_path, width, key_size)
     assert keys.shape == (50, key_size)
     assert (keys**2).sum() == pytest.approx((seen["observation"] ** 2).sum(), rel=0.1)
     for actor in system.actors:
-        np.testing.assert_array_equal(actor.explorer._model.look_up(seen)[0], keys)
+        np.testing.assert_array_equal(actor.behaviour._model.look_up(seen)[0], keys)
 
 
 @BOTH
@@ -171,7 +171,7 @@ def test_a_saved_policy_and_a_late_actor_act_as_the_learner_does(tmp_path, name)
     assert model.entries == 1000
     assert all(one.segments for one in model.dictionaries)
     late = make_plan(name, QUICK | settings, tiny.Noise).agent.model()
-    Follower(late.receive, LocalStore()).follow(system.coordinator.bulletin().latest)
+    Follower(late.receive, LocalStore()).follow(system.coordinator.status().latest)
     policy = distrl.load_policy(tmp_path, last=True)
     for observation in np.random.default_rng(0).uniform(0, 255, (50, 3)).astype("f"):
         seen = {"observation": observation[None, None]}
