@@ -2,15 +2,17 @@
 
 import contextlib
 import hashlib
-import http.client
+import logging
 import os
 import re
-import urllib.error
-import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from http.client import responses
 from pathlib import Path
 from typing import IO, NamedTuple
+from urllib.parse import unquote, urljoin
+from urllib.request import getproxies, proxy_bypass
 
+import urllib3
 from rich import progress
 from rich.console import Console
 
@@ -19,11 +21,19 @@ from distrl.storage import files
 
 SECONDS_OF_SILENCE = 30.0
 PIECE_BYTES = 2**18
-_NETWORK_ERRORS = (OSError, http.client.HTTPException)
+# A server that has been silent is not asked again, and none may name a longer wait.
+_RETRY = urllib3.Retry(
+    total=2,
+    read=0,
+    status_forcelist=(429, 500, 502, 503, 504),
+    backoff_factor=0.25,
+    raise_on_status=False,
+    respect_retry_after_header=False,
+)
 
 
 class Remote(NamedTuple):
-    stream: IO[bytes]
+    stream: IO[bytes] | urllib3.BaseHTTPResponse
     size: int | None
     stamp: str | None
     """Changes whenever the contents do. None if the server gives no such thing."""
@@ -51,8 +61,10 @@ def fetch(url: str, check: Callable[[Path], object]) -> Path:
     is_cached = file.is_file() and files.checksum(file) == held
     if is_cached and checksum:
         return file
+    is_web = address.lower().startswith(("http://", "https://"))
     try:
-        with _opened(address) as remote:
+        remote = _open_web(address) if is_web else _open_other(address)
+        with contextlib.closing(remote.stream):
             if is_cached and remote.stamp == stamp:
                 return file
             with files.replacing(file) as partial:
@@ -77,33 +89,56 @@ def _cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "distrl"
 
 
-@contextlib.contextmanager
-def _opened(address: str) -> Iterator[Remote]:
-    is_web = address.lower().startswith(("http://", "https://"))
-    remote = _open_web(address) if is_web else _open_other(address)
-    with contextlib.closing(remote.stream):
-        yield remote
-
-
 def _open_web(address: str) -> Remote:
     """Not through fsspec, which would need aiohttp, and reports every failure as "not found"."""
+    name, log = shown(address), logging.getLogger("urllib3")
+    level = log.level
+    log.setLevel(logging.ERROR)  # Below that, it logs URLs with their signatures.
     try:
-        request = urllib.request.Request(address, headers={"User-Agent": "distrl"})
-        answer = urllib.request.urlopen(request, timeout=SECONDS_OF_SILENCE)
-    except urllib.error.HTTPError as error:
-        error.close()
-        kind = Unreachable if error.code >= 500 else InputError
-        status = f"{error.code} {http.client.responses.get(error.code, '')}".strip()
-        raise kind(f"{shown(address)} answered {status}. Check the URL.") from None
-    except (ValueError, http.client.InvalidURL):
+        answer = _get(address, redirects=10)
+    except ValueError:
         raise InputError(
-            f"{shown(address)} is not a URL that can be opened. Percent-encode spaces and accents."
+            f"{name} is not a URL that can be opened. Check it, and any proxy."
         ) from None
-    except _NETWORK_ERRORS as error:
-        cause = getattr(error, "reason", error)
-        raise Unreachable(f"cannot reach {shown(address)} ({cause}). Check the URL.") from None
-    stamp = answer.headers["ETag"] or answer.headers["Last-Modified"]
-    return Remote(answer, answer.length, stamp and f"{stamp} {answer.length}")
+    except urllib3.exceptions.HTTPError as error:
+        reason = getattr(error, "reason", error)
+        cause = reason.__cause__ or reason
+        raise Unreachable(f"cannot reach {name} ({cause}). Check the URL.") from None
+    finally:
+        log.setLevel(level)
+    if answer.status >= 300:
+        answer.close()
+        kind = Unreachable if answer.status >= 500 else InputError
+        status = f"{answer.status} {responses.get(answer.status, '')}".strip()
+        raise kind(f"{name} answered {status}. Check the URL.")
+    size = answer.length_remaining
+    stamp = answer.headers.get("ETag") or answer.headers.get("Last-Modified")
+    return Remote(answer, size, stamp and f"{stamp} {size}")
+
+
+def _get(address: str, redirects: int) -> urllib3.BaseHTTPResponse:
+    """urllib3 reads no proxy from the environment, and each redirect may need another."""
+    url, pool = urllib3.util.parse_url(address), urllib3.PoolManager()
+    if (proxy := getproxies().get(url.scheme or "")) and not proxy_bypass(url.netloc or ""):
+        proxy = proxy if "://" in proxy else f"http://{proxy}"
+        login = unquote(urllib3.util.parse_url(proxy).auth or "") or None
+        headers = urllib3.make_headers(proxy_basic_auth=login)
+        pool = urllib3.ProxyManager(proxy, proxy_headers=headers)
+    answer = pool.request(
+        "GET",
+        address,
+        headers={"User-Agent": "distrl"},
+        timeout=urllib3.Timeout(connect=SECONDS_OF_SILENCE / 3, read=SECONDS_OF_SILENCE),
+        retries=_RETRY,
+        redirect=False,
+        preload_content=False,
+        decode_content=False,
+        enforce_content_length=False,  # `_copy` does, for every protocol.
+    )
+    if redirects and (location := answer.get_redirect_location()):
+        answer.close()
+        return _get(urljoin(address, location), redirects - 1)
+    return answer
 
 
 def _open_other(address: str) -> Remote:
@@ -129,7 +164,7 @@ def _copy(remote: Remote, file: Path, name: str) -> str:
     )
     with file.open("wb") as copy, bar:
         task = bar.add_task("", total=remote.size)
-        while piece := _read(remote.stream, name):
+        while piece := _read(remote, name):
             copy.write(piece)
             digest.update(piece)
             bar.advance(task, len(piece))
@@ -141,8 +176,8 @@ def _copy(remote: Remote, file: Path, name: str) -> str:
     return digest.hexdigest()
 
 
-def _read(stream: IO[bytes], name: str) -> bytes:
+def _read(remote: Remote, name: str) -> bytes:
     try:
-        return stream.read(PIECE_BYTES)
+        return remote.stream.read(PIECE_BYTES)
     except Exception as error:
         raise Unreachable(f"the download of {name} was cut ({error!r:.80}). Try again.") from None

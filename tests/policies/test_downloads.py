@@ -1,6 +1,8 @@
 """Policies by URL, from a server of the test's own on loopback."""
 
+import base64
 import hashlib
+import logging
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,10 +19,14 @@ from tests.support import TINY
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append(name := self.path.partition("?")[0])
+        self.server.login = self.headers["Proxy-Authorization"]
         body = self.server.files.get(name)
-        if name == "/moved":
+        if self.server.troubles:
+            self.send_response(self.server.troubles.pop())
+            self.send_header("Retry-After", "3600")
+        elif name in self.server.moves:
             self.send_response(302)
-            self.send_header("Location", "/policy")
+            self.send_header("Location", self.server.moves[name])
         elif body is None:
             self.send_response(404)
         else:
@@ -45,6 +51,7 @@ def server(train, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.policy = (run.path / "last.safetensors").read_bytes()
     server.files, server.asked, server.cuts = {"/policy": server.policy}, [], False
+    server.moves, server.troubles = {"/moved": "/policy", "/loop": "/loop"}, []
     server.url, server.closing = f"http://127.0.0.1:{server.server_port}", threading.Event()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
@@ -103,7 +110,8 @@ def test_the_cache_stands_in_for_a_server_that_has_gone(server, capsys):
         ("/policy#md5=abc", "64 hexadecimal digits"),
         ("/page", "/page is a web page"),
         ("/half", "/half is not a distrl policy, or is damaged"),
-        ("/a b", "Percent-encode"),
+        ("/loop", "/loop answered 302 Found"),
+        ("x/policy?signature=secret", "not a URL that can be opened"),
     ],
 )
 def test_what_is_not_the_policy_is_refused_and_not_cached(server, end, cause):
@@ -111,6 +119,35 @@ def test_what_is_not_the_policy_is_refused_and_not_cached(server, end, cause):
     with pytest.raises(distrl.InputError, match=cause) as raised:
         answers(server.url + end)
     assert ("secret" in str(raised.value), cached()) == (False, [])
+
+
+def test_a_busy_server_is_asked_three_times_whatever_wait_it_names(server):
+    server.troubles = [503] * 3
+    with pytest.raises(distrl.InputError, match="answered 503 Service Unavailable"):
+        answers(f"{server.url}/policy")
+    server.troubles = [429, 502]
+    assert (answers(f"{server.url}/policy"), len(server.asked)) == ([0, 1, 2], 6)
+
+
+def test_no_secret_reaches_a_message_or_the_callers_log(server, caplog):
+    server.shutdown()
+    server.server_close()
+    caplog.set_level(logging.DEBUG)
+    with pytest.raises(distrl.InputError, match=r"cannot reach .*refused") as raised:
+        answers(server.url.replace("//", "//me:secret@") + "/policy?signature=secret")
+    assert "secret" not in str(raised.value) + caplog.text
+
+
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_the_environments_proxy_is_chosen_anew_after_a_redirect(server, monkeypatch, scheme):
+    """The server is its own proxy, and is then asked for a whole URL."""
+    monkeypatch.setenv("http_proxy", f"{scheme}me:p%40ss@127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    far = f"http://localhost:{server.server_port}/far"
+    server.moves["/moved"], server.files[far] = far, server.policy
+    assert answers(f"{server.url}/moved") == [0, 1, 2]
+    assert server.asked == ["/moved", far]
+    assert server.login == f"Basic {base64.b64encode(b'me:p@ss').decode()}"
 
 
 def test_a_cut_or_stalled_download_leaves_nothing(server, monkeypatch):
