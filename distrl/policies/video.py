@@ -1,8 +1,7 @@
 """Filming an env, into an MP4 or a GIF. Frames go to ffmpeg as they come."""
 
 import contextlib
-import subprocess
-import tempfile
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -18,69 +17,79 @@ from distrl.storage import files
 USUAL_FPS = 30
 FASTEST_GIF = 50
 """Browsers play a GIF that is faster than this at a tenth of the speed."""
+_FAILED = "ffmpeg could not write the video: it stopped early. Check the disk's space."
 _FORMATS = {
     # Players want this pixel format, and it wants even sides.
-    ".mp4": "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p -movflags +faststart -f mp4",
+    ".mp4": (None, "yuv420p", "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -movflags +faststart -f mp4"),
     # A palette for each frame, since one for all would keep every frame in memory. Frames are
     # whole, since ffmpeg would take equal indices into two palettes for equal colours.
-    ".gif": "-vf split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
-    " -gifflags 0 -f gif",
+    ".gif": (
+        "gif",
+        "pal8",
+        "-vf split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
+        " -gifflags 0 -f gif",
+    ),
 }
 
 
 class Film:
-    def __init__(self, program: str, suffix: str, file: Path, errors: Any) -> None:
-        self._program, self._suffix, self._file, self._errors = program, suffix, file, errors
-        self._process: subprocess.Popen[bytes] | None = None
-        self._shape: tuple[int, ...] = ()
+    def __init__(self, file: Path, suffix: str) -> None:
+        self._ffmpeg = extras.require("imageio_ffmpeg", "video", "a video")
+        self._imageio = extras.require("imageio", "video", "a video").v2
+        self._file, self._suffix, self._frames = file.absolute(), suffix, 0
+        self._writer: Any = None
 
     def add(self, frame: Array, fps: float) -> None:
-        if self._process is None:
-            self._process, self._shape = self._start(frame, fps), frame.shape
+        if self._writer is None:
+            self._writer, self._shape = self._start(float(fps)), frame.shape
         if frame.shape != self._shape:
             raise InputError(
                 f"the env rendered a frame of {frame.shape} after one of {self._shape}. "
                 "Keep one size."
             )
-        assert self._process.stdin is not None
         try:
-            self._process.stdin.write(frame.tobytes())
-        except BrokenPipeError:
-            self.finish()
+            self._writer.append_data(frame)
+        except OSError:
+            raise RunError(_FAILED) from None
+        self._frames += 1
 
-    def finish(self) -> None:
-        assert self._process is not None
-        self._process.communicate()
-        if self._process.returncode:
-            self._errors.seek(0)
-            cause = self._errors.read().decode(errors="replace").strip()[-300:]
-            raise RunError(f"ffmpeg could not write the video: {cause}")
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
 
-    def abandon(self) -> None:
-        if self._process is not None and self._process.returncode is None:
-            self._process.kill()
-            self._process.communicate()
+    def is_whole(self) -> bool:
+        """imageio ignores ffmpeg's exit status, so a full disk shows only in the file."""
+        try:
+            frames, _ = self._ffmpeg.count_frames_and_secs(self._file)
+        except RuntimeError:
+            return False
+        with self._file.open("rb") as file:
+            file.seek(-2, os.SEEK_END)  # Part of a GIF's last frame counts as a frame.
+            return frames >= self._frames and (self._suffix != ".gif" or file.read() == b"\0;")
 
-    def _start(self, frame: Array, fps: float) -> subprocess.Popen[bytes]:
-        fps = min(fps, FASTEST_GIF) if self._suffix == ".gif" else fps
-        height, width, _ = frame.shape
-        source = f"-loglevel error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
-        words = [*source.split(), *_FORMATS[self._suffix].split(), "-y", f"file:{self._file}"]
-        return subprocess.Popen([self._program, *words], stdin=subprocess.PIPE, stderr=self._errors)
+    def _start(self, fps: float) -> Any:
+        codec, pixels, options = _FORMATS[self._suffix]
+        return self._imageio.get_writer(
+            self._file,
+            format="mp4",  # Picks ffmpeg for a GIF too: Pillow would keep every frame in memory.
+            fps=min(fps, FASTEST_GIF) if self._suffix == ".gif" else fps,
+            codec=codec,
+            pixelformat=pixels,
+            macro_block_size=1,
+            ffmpeg_log_level="error",
+            output_params=options.split(),
+        )
 
 
 @contextlib.contextmanager
 def filming(file: Path) -> Iterator[Film]:
     """The file appears, whole, if the block succeeds."""
     files.require_suffix(file, tuple(_FORMATS), "a video")
-    program = extras.require("imageio_ffmpeg", "video", "a video").get_ffmpeg_exe()
-    with files.replacing(file) as partial, tempfile.TemporaryFile() as errors:
-        film = Film(program, file.suffix.lower(), partial, errors)
-        try:
+    with files.replacing(file) as partial:
+        with contextlib.closing(Film(partial, file.suffix.lower())) as film:
             yield film
-            film.finish()
-        finally:
-            film.abandon()
+        if not film.is_whole():
+            raise RunError(_FAILED)
 
 
 class Filmed(gym.Wrapper[Any, Any, Any, Any]):

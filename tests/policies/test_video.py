@@ -1,3 +1,4 @@
+import resource
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 
 import distrl
+from distrl.policies.video import filming
 from tests import tiny
 
 
@@ -56,6 +58,26 @@ def test_render_opens_the_env_for_a_human_also_beside_a_video(train, monkeypatch
     assert Path("shown").exists()
     distrl.evaluate(run, 1, env=Lamp, render=True, video="film.mp4")
     assert len(read("film.mp4")[1]) == 4
+
+
+def film_noise(file, frames):
+    with filming(file) as film:
+        for frame in np.random.default_rng(0).integers(256, size=(frames, 99, 99, 3)):
+            film.add(frame.astype(np.uint8), 30)
+
+
+@pytest.mark.parametrize("name", ["film.mp4", "film.gif"])
+@pytest.mark.parametrize("share", [0.01, 0.5, 0.999])
+def test_a_video_that_the_disk_cuts_short_replaces_no_file(name, share):
+    film_noise(file := Path(name), 100)
+    earlier, limits = file.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(len(earlier) * share), limits[1]))
+    try:
+        with pytest.raises(distrl.RunError, match="ffmpeg could not write the video"):
+            film_noise(file, 100)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (file.read_bytes(), list(Path().glob(".*partial"))) == (earlier, [])
 
 
 @pytest.mark.parametrize(
