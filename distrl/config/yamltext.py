@@ -1,6 +1,5 @@
 """YAML in and out, with line numbers and with limits that keep any input quick to read."""
 
-import codecs
 import io
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.reader import ReaderError
 
 from distrl.errors import InputError
 
@@ -27,9 +27,13 @@ class Document:
 
 
 class _Constructor(SafeConstructor):
-    """YAML 1.2 has no dates: `2024-01-31` is text."""
+    def construct_scalar(self, node: Any) -> Any:
+        """JSON escapes an emoji as two surrogates, which ruamel.yaml leaves apart."""
+        units = super().construct_scalar(node).encode("utf-16", "surrogatepass")
+        return units.decode("utf-16", "surrogatepass")
 
 
+# YAML 1.2 has no dates: `2024-01-31` is text.
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
@@ -41,14 +45,11 @@ def read_file(file: Path) -> Document:
         raise InputError(f"cannot read {file}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{file} is over 1 MB, too large for a config. Is it the right file?")
-    return parse(_decode(data, file), str(file))
+    return parse(data, str(file))
 
 
-def parse(text: str, origin: str) -> Document:
+def parse(text: str | bytes, origin: str) -> Document:
     """Reads one YAML 1.2 or JSON document. `origin` names it in errors."""
-    if text.lstrip().startswith("{"):
-        # JSON may be indented with tabs, and cannot hold a raw one in a string.
-        text = text.replace("\t", " ")
     try:
         _check_size(text, origin)
         root = _reader().compose(text)
@@ -58,11 +59,22 @@ def parse(text: str, origin: str) -> Document:
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = f"{error.problem}. Check its quotes, brackets and indentation"
-        if "\t" in "".join(text.splitlines()[mark.line : mark.line + 1]):
+        line = "".join(mark.buffer.splitlines()[mark.line : mark.line + 1])
+        if "```" in line:
+            problem = "``` is Markdown, not YAML. Remove such lines"
+        elif "//" in mark.buffer[: mark.pointer].split():
+            problem = "//, here or above, starts no comment in YAML or JSON. Use #"
+        elif "\t" in line:
             problem = "YAML allows no tab here. Use spaces"
-        elif "\N{NO-BREAK SPACE}" in text:
+        elif "\N{NO-BREAK SPACE}" in mark.buffer:
             problem = "a no-break space, here or above, is no space to YAML. Type a plain one"
         raise InputError(f"{origin}, line {mark.line + 1}: {problem}.") from None
+    except ReaderError as error:
+        where, problem = origin, f"YAML allows no U+{error.character:04X}. Remove that character"
+        if isinstance(text, bytes) and (error.encoding != "unicode" or error.character == 0):
+            number = text[: error.position].count(b"\n") + 1
+            where, problem = f"{origin}, line {number}", "this is not UTF-8. Save it as UTF-8"
+        raise InputError(f"{where}: {problem}.") from None
     except (YAMLError, ValueError, TypeError, AssertionError) as error:
         raise InputError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
 
@@ -82,23 +94,7 @@ def _reader() -> YAML:
     return reader
 
 
-def _decode(data: bytes, file: Path) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise InputError(f"{file}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
-
-
-def _check_size(text: str, origin: str) -> None:
+def _check_size(text: str | bytes, origin: str) -> None:
     """Counts values as they would be with aliases expanded, before anything is built."""
     total = 0
     sizes: dict[str, int] = {}

@@ -56,13 +56,20 @@ def test_a_folders_name_stays_text(name):
         SAMPLE.encode("utf-8-sig"),
         SAMPLE.replace("\n", "\r\n").encode(),
         SAMPLE.encode("utf-16"),
-        SAMPLE.encode("utf-16-be"),
+        f"\N{BOM}{SAMPLE}".replace("\n", "\r\n").encode("utf-16-be"),
+        SAMPLE.replace("\n", "\r").encode(),
+        json.dumps(yamltext.parse(SAMPLE, "").value, separators=("\t,\t", ":\t")).encode("utf-16"),
         json.dumps(yamltext.parse(SAMPLE, "").value, indent="\t").encode(),
         b"extends: dqn\nagent.gamma: 0.9\nreplay: {capacity: 5000}\nstop:\n",
     ],
 )
 def test_a_file_is_read_however_it_was_saved(data):
     assert read(data) == read(SAMPLE)
+
+
+def test_an_emoji_that_json_escaped_is_one_character():
+    kwargs = {"\N{MOUSE}": "\N{CHEESE WEDGE}"}
+    assert read(json.dumps({"extends": "dqn", "env.kwargs": kwargs})).env.kwargs == kwargs
 
 
 @pytest.mark.parametrize(
@@ -124,6 +131,13 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(
         ("", "should hold settings"),
         ("seed: 1", "names no agent"),
         (b"extends: dqn\n# caf\xe9", "line 2: this is not UTF-8"),
+        (SAMPLE.encode("utf-16-le"), "Save it as UTF-8"),
+        ("extends: dqn".encode("utf-16-be"), "Save it as UTF-8"),
+        (SAMPLE.encode("utf-32"), "Save it as UTF-8"),
+        ("extends: dqn\x1b", r"no U\+001B. Remove"),
+        ("agent:\r\n\tgamma: 0.9".encode("utf-16"), "line 2: YAML allows no tab"),
+        ("```yaml\nextends: dqn\n```", "line 1: ``` is Markdown"),
+        ('// mine\n{\n"extends": "dqn"}', "starts no comment"),
     ],
     ids=lambda value: str(value)[:20],
 )
