@@ -13,8 +13,7 @@ network:
   encoder: nature
   hidden: []
 actors:
-  # A GPU outruns the actors, and a forward pass costs less per env in a larger batch.
-  envs_total: 96
+  envs_total: 32
 replay:
   capacity: 1_000_000
   warmup: 50_000

@@ -1,4 +1,7 @@
-"""Distributed actor-learner reinforcement learning. Only what this module exports is public."""
+"""Distributed actor-learner reinforcement learning.
+
+What is public is what this module, `distrl.agent` and `distrl.agents` export.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -41,6 +44,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("distrl")
+    if name in ("agent", "agents"):
+        return importlib.import_module(f"distrl.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'distrl' has no attribute {name!r}")
     return getattr(importlib.import_module(f"distrl.{_HOMES[name]}"), name)

@@ -13,11 +13,15 @@ Observation: TypeAlias = dict[str, Array]
 State: TypeAlias = dict[str, Any]
 """What `state_dict` returns: arrays and JSON values, in nested dicts and lists."""
 
-Changes: TypeAlias = dict[str, Array | None]
-"""Published arrays that are new or have changed, by name. None stands for one that is gone."""
+Changes: TypeAlias = dict[str, Any]
+"""Published arrays, or dicts of them, that have changed, by name. None is for one that is gone."""
 
 MASK = "action_mask"
 """The key under which an observation carries its action mask, if the env has one."""
+EXTRAS = "extras"
+"""The prefix of the columns that a policy records for its learner."""
+SAVED_ONLY = "saved_only"
+"""The name of the published weights that actors do without."""
 
 T = TypeVar("T")
 

@@ -5,7 +5,6 @@ import torch
 
 from distrl.config.settings import LearnerSettings, NetworkSettings
 from distrl.envs.codec import Choices, Codec, Part
-from distrl.networks.flat import Flat
 from distrl.networks.fused.passes import FusedNetwork
 from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer
@@ -28,11 +27,12 @@ def main() -> None:
         codec = Codec((part,), Choices((), "int64", (0,), (2,)), STACK)
         network = Network(codec, NetworkSettings(layer_norm=layer_norm), outputs=2)
         network.bf16 = bf16
-        optimizer = Optimizer(Flat(network), LearnerSettings())
+        optimizer = Optimizer(network.parameters(), LearnerSettings())
         fused = FusedNetwork(network, 2, optimizer.gradients)
         frames = torch.from_numpy(np.zeros((2, STACK, *part.shape), part.dtype))
         fused.backward(fused.forward({part.key: frames}))
-        optimizer.step(0.0)
+        optimizer.compile()
+        optimizer.step()
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from distrl import agents
-from distrl.config.entries import Overrides, Source
-from distrl.config.reader import read_config
+from distrl.agents import registry
+from distrl.config import usercode
+from distrl.config.entries import Overrides, Source, names_agent
 from distrl.envs.catalog import EnvFactory
 from distrl.errors import InputError
 from distrl.experiments import display
@@ -22,10 +22,11 @@ from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
 
 
 def train(
-    config: Source,
+    config: Source | None = None,
     overrides: Overrides | None = None,
     *,
     env: EnvFactory | None = None,
+    agent: registry.AgentClass = None,
     callback: Callback | None = None,
     progress: bool = True,
     resume: bool = False,
@@ -33,9 +34,10 @@ def train(
     """Trains until a `stop` setting is reached. An interrupt saves, and returns the run.
 
     Args:
-        config: A preset's name, or a YAML file.
+        config: A preset's name, a YAML file, or an agent as `file.py:Class`. By default, `agent`.
         overrides: Settings on top of it, such as `{"stop.steps": 50_000}`.
         env: A class or function that makes the env, in place of `env.id`.
+        agent: A subclass of `distrl.agent.Agent`, in place of `agent.name`.
         callback: Called with each new summary, about once a second. `False` stops the run.
         progress: Whether to show progress.
         resume: If `run_dir` holds a run, continues that as `distrl.resume` does.
@@ -44,16 +46,22 @@ def train(
         InputError: The settings or the env cannot be used.
         RunError: The run failed. Its policies and checkpoints are kept.
     """
-    settings = read_config(config, overrides or (), agents.SETTINGS)
+    if config is None and agent is not None:
+        config = registry.name_of(agent)
+    if not isinstance(config, str | os.PathLike):
+        raise InputError(
+            "train needs a config: a preset or a file. Pass an agent's class as agent=."
+        )
+    settings = registry.read_config(config, overrides or (), agent)
     if resume and settings.run_dir is None:
         raise InputError("--resume needs to know which run. Add run_dir=FOLDER.")
     if resume and directory.holds_run(path := Path(str(settings.run_dir)).expanduser()):
-        return _resume(path, overrides or (), env, callback, progress, settings.ray_address)
-    plan = plan_for(settings, env)
+        return _resume(path, overrides or (), env, agent, callback, progress, settings.ray_address)
+    plan = plan_for(settings, env, agent)
     start = [starts.first_checkpoint(plan)]
     with (
         _prepared(plan) as (plan, runner),
-        directory.claim(settings.run_dir, Path(config).stem) as path,
+        directory.claim(settings.run_dir, _stem(config)) as path,
     ):
         return _run(runner, plan, path, start, [], callback, progress)
 
@@ -63,6 +71,7 @@ def resume(
     overrides: Overrides | None = None,
     *,
     env: EnvFactory | None = None,
+    agent: registry.AgentClass = None,
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Run:
@@ -71,20 +80,21 @@ def resume(
     A run that has finished, and still has reached a `stop` setting, is returned as it is. The other
     arguments are those of `train`.
     """
-    return _resume(Path(path).expanduser(), overrides or (), env, callback, progress)
+    return _resume(Path(path).expanduser(), overrides or (), env, agent, callback, progress)
 
 
 def _resume(
     path: Path,
     overrides: Overrides,
     env: EnvFactory | None,
+    agent: registry.AgentClass,
     callback: Callback | None,
     progress: bool,
     ray_address: str | None = None,
 ) -> Run:
     with directory.reclaim(path) as path:
-        saved = read_config(path / filenames.CONFIG, (), agents.SETTINGS)
-        settings = read_config(path / filenames.CONFIG, overrides, agents.SETTINGS)
+        settings = registry.read_config(path / filenames.CONFIG, overrides, agent)
+        saved = registry.read_saved(path / filenames.CONFIG, settings.agent.name, agent)
         starts.refuse_changes(saved, settings)
         if Path(settings.run_dir or path).expanduser().resolve() != path.resolve():
             raise InputError("a run is resumed where it is. Copy its folder, and resume the copy.")
@@ -103,7 +113,7 @@ def _resume(
                 f"init_from={path}."
             )
         place = {"run_dir": str(path), "ray_address": settings.ray_address or ray_address}
-        plan, warnings = plan_for(settings.model_copy(update=place), env), list[str]()
+        plan, warnings = plan_for(settings.model_copy(update=place), env, agent), list[str]()
         start = [starts.latest_checkpoint(plan, path, warnings.append)]
         if start[0].coordinator is None and known.get("env_steps"):
             warnings.append("the run had made no checkpoint yet, so it starts again.")
@@ -115,6 +125,11 @@ def _resume(
         files.remove_partial(path)
         with _prepared(plan) as (plan, runner):
             return _run(runner, plan, path, start, warnings, callback, progress)
+
+
+def _stem(config: Source) -> str:
+    """What a new run's folder is named after."""
+    return usercode.split_name(str(config))[1].lower() if names_agent(config) else Path(config).stem
 
 
 def _prepared(plan: Plan) -> AbstractContextManager[tuple[Plan, Runner]]:

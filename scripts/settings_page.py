@@ -4,7 +4,7 @@ import json
 
 from pydantic_core import to_jsonable_python
 
-from distrl import agents
+from distrl.agents import registry
 from distrl.config.entries import SECTIONS
 from distrl.config.settings import AgentSettings, Config
 from distrl.config.values import Section, options_of
@@ -29,7 +29,7 @@ replay.capacity: 1e6      # keys may be dotted
   `{start, end, steps}`, which moves in a straight line over that many env steps.
 - Changing `agent.name` drops the `agent` settings inherited for the other agent.
 - A *step* is one decision in one env. A *score* is a whole episode's undiscounted, unclipped
-  return. The first `stop` setting that is reached ends the run, and `null` rollouts one off.
+  return. The first `stop` setting that is reached ends the run, and `null` turns one off.
 
 The defaults below are those before any preset. `distrl check CONFIG --json` prints a config's own.
 """
@@ -57,7 +57,8 @@ def page() -> str:
     tables += [table(name, f"{name}.", section, set()) for name, section in SECTIONS.items()]
     common = set(AgentSettings.model_fields)
     tables += [
-        table(f"agent: {name}", "agent.", kind, common) for name, kind in agents.SETTINGS.items()
+        table(f"agent: {name}", "agent.", kind.Settings, common)
+        for name, kind in registry.BUILT_IN.items()
     ]
     return INTRODUCTION + "".join(tables)
 

@@ -14,8 +14,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import distrl
-from distrl import agents
-from distrl.config.reader import read_config
+from distrl.agents.registry import read_config
 from tests import namespaces
 from tests.support import QUICK, ROOT, TINY, wait_until, words
 
@@ -67,7 +66,7 @@ def test_the_scripts_pass_shellcheck():
 def test_the_settings_in_each_file_exist(name):
     settings = re.findall(r"(?<= )[a-z_.]+=[\w/]+(?=['\s])", (FOLDER / name).read_text())
     settings = [word for word in settings if "." in word or word.startswith(("run_", "ray_"))]
-    assert read_config("atari", settings, agents.SETTINGS).run_dir.endswith("runs/atari")
+    assert read_config("atari", settings).run_dir.endswith("runs/atari")
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import distrl
-from distrl import agents
+from distrl.agents import registry
 from distrl.errors import InputError, RunError
 from distrl.storage import files
 from tests import tiny
@@ -62,7 +62,7 @@ def cut_short(file):
     file.write_bytes(file.read_bytes()[:-9])
 
 
-@pytest.mark.parametrize("name", agents.AGENTS)
+@pytest.mark.parametrize("name", registry.BUILT_IN)
 def test_five_resumes_each_begin_with_all_that_was_saved(tmp_path, name):
     def env():
         return tiny.Bowl() if name == "naf" else tiny.Noise((40, 40), "uint8")

@@ -29,6 +29,7 @@ def _env_lines(findings: Findings) -> dict[str, str]:
 def _plan_lines(findings: Findings) -> dict[str, str]:
     config, roles, memory = findings["config"], findings["processes"], findings["memory"]
     size, rate = machine.describe_bytes, findings["updates_per_step"]
+    name = config["agent"]["name"]
     acting = "" if roles["actors_device"] == "cpu" else f" (acting on {roles['actors_device']})"
     processes = [
         f"{counted(roles['actors'], 'actor')} of {counted(roles['envs_each'], 'env')}{acting}",
@@ -53,7 +54,7 @@ def _plan_lines(findings: Findings) -> dict[str, str]:
     if memory["dictionary_bytes"]:
         memory_line += f"; the dictionaries need up to {size(memory['dictionary_bytes'])}"
     return {
-        "agent": config["agent"]["name"],
+        "agent": f"{name}, which acted, updated, saved and loaded" if ":" in name else name,
         "network": findings["network"],
         "processes": f"runtime {config['runtime']}: {', '.join(processes)}",
         **findings["device"]["reasons"],

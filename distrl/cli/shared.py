@@ -11,7 +11,10 @@ from typing import Annotated, Any
 import typer
 
 ConfigArgument = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A preset's name or a YAML file.")
+    str,
+    typer.Argument(
+        metavar="CONFIG", help="A preset's name, a YAML file, or an agent as file.py:Class."
+    ),
 ]
 OverridesArgument = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings on top of it.")

@@ -82,6 +82,25 @@ def file_layers(file: Path, children: tuple[Path, ...] = ()) -> list[Entries]:
         for key, written, value in _flatten(document.value)
     ]
     _refuse_repeats(layer)
+    return _with_parents(layer, file, children)
+
+
+def agent_layers(preset: Mapping[str, Any], name: str) -> list[Entries]:
+    """For an agent that is given as the config."""
+    layer = [
+        Entry(key, value, f"the preset of {name}", Path())
+        for key, _, value in _flatten(_plain(preset))
+    ]
+    return _with_parents(layer, Path(), ())
+
+
+def names_agent(source: Source) -> bool:
+    """Whether a config is `file.py:Class` or `package.module:Class`, or tries to be."""
+    is_yaml = str(source).lower().endswith((".yaml", ".yml", ".json"))
+    return not is_yaml and bool(re.fullmatch(r".+\.py(:[\w.]*)?|[\w.]+:[\w.]+", str(source)))
+
+
+def _with_parents(layer: Entries, file: Path, children: tuple[Path, ...]) -> list[Entries]:
     parent = next((entry for entry in layer if entry.key == ("extends",)), None)
     if parent is None:
         return [layer]

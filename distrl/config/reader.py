@@ -1,7 +1,7 @@
 """Merging entries into validated settings."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,43 @@ from distrl.config.settings import AgentSettings, Config
 from distrl.config.values import Section
 from distrl.errors import InputError, did_you_mean
 
-AgentKinds = Mapping[str, type[AgentSettings]]
 _NAME = ("agent", "name")
 
 
-def read_config(source: Source, overrides: Overrides, agents: AgentKinds) -> Config:
-    """The settings of a preset or file, with `overrides` on top."""
-    layers = [*entries.file_layers(entries.find(source)), entries.override_layer(overrides)]
-    name, given = _agent_name(layers, agents), _merge(layers, agents)
+def read_config(
+    source: Source,
+    overrides: Overrides,
+    built_in: Mapping[str, Any],
+    find: Callable[[str], Any],
+    agent: str | None = None,
+) -> Config:
+    """The settings of a preset, a file or an agent, with `overrides` on top.
+
+    `find` gives an agent's class by its name. `agent` replaces the name that they give.
+    """
+    last = entries.override_layer(overrides)
+    last += [Entry(_NAME, agent, "agent=", Path())] if agent else []
+    if entries.names_agent(source):
+        first = Entry(_NAME, str(source), "the config", Path())
+        name = _agent_name(first, built_in)
+        *layers, own = entries.agent_layers(find(name).preset, str(source))
+        layers.append([first, *own])
+    else:
+        layers = entries.file_layers(entries.find(source))
+    named = [entry for layer in (*layers, last) for entry in layer if entry.key == _NAME]
+    if not named:
+        raise InputError(
+            f"the config names no agent. Start it with `extends: {next(iter(built_in))}`, "
+            f"or set agent.name to one of: {', '.join(built_in)}."
+        )
+    name = _agent_name(named[-1], built_in)
+
+    def kind_of(entry: Entry) -> Any:
+        own = _agent_name(entry, built_in)
+        return find(name if usercode.same_class(own, name) else own)
+
+    given = _merge([*layers, last], kind_of)
+    agents = {other: kind.Settings for other, kind in {**built_in, name: find(name)}.items()}
     tree: dict[str, Any] = {"agent": {}}
     for entry in given:
         _place(tree, entry, {**SECTIONS, "agent": agents[name]})
@@ -35,33 +64,31 @@ def read_config(source: Source, overrides: Overrides, agents: AgentKinds) -> Con
         raise InputError(explain(error, (), given, name, agents)) from None
 
 
-def _agent_name(layers: list[Entries], agents: AgentKinds) -> str:
-    named = [entry for layer in layers for entry in layer if entry.key == _NAME]
-    choices = ", ".join(agents)
-    if not named:
-        first = next(iter(agents))
-        raise InputError(
-            f"the config names no agent. Start it with `extends: {first}`, "
-            f"or set agent.name to one of: {choices}."
-        )
-    for entry in named:
-        if str(entry.value).lower() not in agents:
-            hint = did_you_mean(str(entry.value), agents) or f" The agents are: {choices}."
-            raise InputError(f"agent.name: {entry.value} is not an agent ({entry.where}).{hint}")
-    return str(named[-1].value).lower()
+def _agent_name(entry: Entry, built_in: Mapping[str, Any]) -> str:
+    name = str(entry.value)
+    if name.lower() in built_in:
+        return name.lower()
+    if name.endswith(".py"):
+        raise InputError(f"{name} is a file ({entry.where}). Name the agent too: {name}:Class.")
+    if ":" not in name:
+        choices = f" The agents are: {', '.join(built_in)}; or your own, as file.py:Class."
+        hint = did_you_mean(name, built_in) or choices
+        raise InputError(f"agent.name: {name} is not an agent ({entry.where}).{hint}")
+    return usercode.anchored(name, entry.folder)
 
 
-def _merge(layers: list[Entries], agents: AgentKinds) -> list[Entry]:
+def _merge(layers: list[Entries], kind_of: Callable[[Entry], Any]) -> list[Entry]:
     """The entries in the order in which they apply, less those that a later layer outdates."""
     merged: list[Entry] = []
-    agent = AgentSettings
+    kind: Any = object
     for layer in layers:
         for entry in layer:
-            if entry.key == _NAME and agents[str(entry.value).lower()] is not agent:
-                # What was inherited for another agent does not carry over.
-                if agent is not AgentSettings:
+            if entry.key == _NAME:
+                # What was inherited for another agent carries over only to a subclass of that one.
+                if not issubclass(new := kind_of(entry), kind):
                     merged = [kept for kept in merged if kept.key[0] != "agent"]
-                agent = agents[str(entry.value).lower()]
+                kind = new
+        agent = getattr(kind, "Settings", AgentSettings)
         for entry in layer:
             if entry.key[0] == "agent" and entry.key[-1] in agent.alternatives and entry.value:
                 merged += [

@@ -59,7 +59,7 @@ class AgentSettings(Section):
     fixed: ClassVar[tuple[str, ...]] = ("name", "reward_scale")
 
     name: str
-    """The algorithm."""
+    """The algorithm: a built-in one, or your own as `file.py:Class` or `package.module:Class`."""
     gamma: Fraction = 0.99
     """The discount per step."""
     reward_scale: Positive = 1.0

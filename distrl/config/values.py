@@ -1,8 +1,19 @@
 """The kinds of value that settings take, and the base of every group of settings."""
 
 import types
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias, Union, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    TypeAlias,
+    Union,
+    get_args,
+    get_origin,
+)
 
+import numpy as np
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -13,6 +24,8 @@ from pydantic import (
     Tag,
     model_validator,
 )
+
+from distrl.arrays import Array
 
 
 class Section(BaseModel):
@@ -82,6 +95,22 @@ class Linear(Section):
     start: NonNegative
     end: NonNegative
     steps: Count
+
+
+class Position(NamedTuple):
+    """Where an actor's envs stand in the run."""
+
+    env_steps: int
+    episodes: int
+    first_env: int
+    """The number, among all envs of the run, of this actor's first."""
+    total_envs: int
+    envs: int = 1
+
+    @property
+    def ranks(self) -> Array:
+        """[envs]: from 0 for the run's first env to 1 for its last."""
+        return (self.first_env + np.arange(self.envs)) / max(1, self.total_envs - 1)
 
 
 def value_at(schedule: float | Linear, env_steps: int) -> float:

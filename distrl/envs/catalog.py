@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import inspect
-import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -39,20 +37,6 @@ def find(name: str) -> EnvSpec | EnvFactory:
         if names_id and not hasattr(module, attribute):
             return _registered(attribute)
     return usercode.load_callable(name, "env.id")
-
-
-def name_of(factory: EnvFactory) -> str | None:
-    """An `env.id` by which another process could import `factory`, if there is one."""
-    module = sys.modules.get(getattr(factory, "__module__", ""))
-    attribute = getattr(factory, "__qualname__", "")
-    file = getattr(module, "__file__", None)
-    # Importing a script would run it.
-    if module is None or file is None or module.__name__ == "__main__":
-        return None
-    if getattr(module, attribute, None) is not factory:
-        return None
-    installed = "site-packages" in Path(file).parts or not file.endswith(".py")
-    return f"{module.__name__ if installed else file}:{attribute}"
 
 
 def parameters(maker: EnvSpec | EnvFactory) -> set[str]:

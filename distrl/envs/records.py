@@ -24,13 +24,3 @@ class Outcome(NamedTuple):
     """Never set together with `terminated`."""
     life_lost: Array
     episodes: list[Episode]
-
-
-class Position(NamedTuple):
-    """Where an actor's envs stand in the run."""
-
-    env_steps: int
-    episodes: int
-    first_env: int
-    """The number, among all envs of the run, of this actor's first."""
-    total_envs: int

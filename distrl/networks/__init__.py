@@ -1,1 +1,1 @@
-"""Encoders, flat parameter buffers and the optimisers that work on them."""
+"""The parts that agents are built from: encoders, networks, targets and an optimiser."""

@@ -121,6 +121,10 @@ def as_tensor(array: Array) -> Tensor:
         return torch.from_numpy(array)
 
 
+def as_tensors(arrays: dict[str, Array], device: torch.device) -> dict[str, Tensor]:
+    return {key: as_tensor(array).to(device) for key, array in arrays.items()}
+
+
 def as_dtype(name: str) -> torch.dtype:
     return torch.from_numpy(np.empty(0, name)).dtype
 

@@ -41,7 +41,8 @@ class Encoder(nn.Module):
         """In the convolutions, for one observation."""
 
     def forward(self, observation: Tensors) -> Tensor:
-        return self.body.forward([one.forward(observation[one.key]) for one in self.parts])
+        features: Tensor = self.body([one(observation[one.key]) for one in self.parts])
+        return features
 
     @torch.no_grad()
     def observe(self, observation: Mapping[str, Tensor]) -> None:
@@ -49,11 +50,6 @@ class Encoder(nn.Module):
         for one in self.parts:
             if one.observes:
                 one.observe(observation[one.key])
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is not the user's, and has convolutions only if they are all that it has."""
-        return isinstance(self.body, Towers) and (len(self.parts) == 1 or not self.convolutions())
 
     def convolutions(self) -> list[nn.Conv2d]:
         return [one for one in self.body.modules() if isinstance(one, nn.Conv2d)]
@@ -88,7 +84,7 @@ class Own(nn.Module):
     def __init__(self, inputs: list[Input], settings: NetworkSettings) -> None:
         super().__init__()
         self.description, self.multiplications = settings.encoder, 0
-        self._keys = [one.key for one in inputs]
+        self._keys, self._arguments = [one.key for one in inputs], (inputs, settings)
         kind = usercode.load_callable(settings.encoder, "network.encoder")
         with usercode.running(f"making {settings.encoder} from its observation space"):
             self.module = kind(self._space(inputs), **settings.encoder_kwargs)
@@ -107,10 +103,16 @@ class Own(nn.Module):
             )
         self.width = features.shape[1]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Own":
+        """It is made anew, since the user's module may hold what cannot be copied."""
+        twin = Own(*self._arguments)
+        twin.load_state_dict(self.state_dict())
+        return twin
+
     def forward(self, parts: list[Tensor]) -> Tensor:
         # Dropout and batch statistics belong to the pass that is trained, and to no other.
-        if self.module.training != torch.is_grad_enabled():
-            self.module.train(torch.is_grad_enabled())
+        if self.module.training != (is_trained := self.training and torch.is_grad_enabled()):
+            self.module.train(is_trained)
         with usercode.running("the encoder's forward"):
             features: Tensor = self.module(self._as_given([part.contiguous() for part in parts]))
         return features
@@ -153,4 +155,5 @@ def _tower(shape: Shape, layers: Convolutions) -> tuple[nn.Module, Shape, int]:
         patch = shape[0] * kernel**2
         shape = (channels, *((side - kernel) // stride + 1 for side in shape[1:]))
         multiplications += patch * math.prod(shape)
+    tower.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return tower, shape, multiplications

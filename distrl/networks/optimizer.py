@@ -1,19 +1,21 @@
-"""Adam and RMSprop with gradient clipping, on a flat buffer.
+"""Adam and RMSprop with gradient clipping, on one flat buffer, so that a step is one operation.
 
 `torch.optim` would take seconds to import and more time per step than a small network does.
 Nothing here reads a value back from the device.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from distrl.arrays import State
 from distrl.config.settings import LearnerSettings
-from distrl.networks.flat import Flat, views
+from distrl.config.values import Linear, value_at
+from distrl.errors import InputError
 
+ALIGNMENT = 16
+"""Each tensor starts on a cache line."""
 MEAN_DECAY = 0.9
 """Adam's β₁."""
 NEGLIGIBLE = 1e-30
@@ -22,47 +24,64 @@ subnormal numbers, on which a CPU is many times slower."""
 
 
 class Optimizer:
-    def __init__(self, flat: Flat, settings: LearnerSettings) -> None:
-        self._flat, self._settings = flat, settings
-        self._adam = settings.optimizer == "adam"
+    """It moves the parameters into its own buffer, `values`."""
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        settings: LearnerSettings,
+        lr: float | Linear | None = None,
+    ) -> None:
+        self._settings, self._adam = settings, settings.optimizer == "adam"
+        self.parameters = [one for one in dict.fromkeys(parameters) if one.requires_grad]
+        if {one.dtype for one in self.parameters} != {torch.float32}:
+            raise InputError("an optimizer needs float32 parameters to train. Give it some.")
+        self.schedule = settings.lr if lr is None else lr
+        self.lr: Tensor | float = value_at(self.schedule, 0)
+        """The trainer keeps it on its schedule. A graph would freeze a float that changes."""
         usual_decay = 0.999 if self._adam else 0.99
         self.square_decay = (
             usual_decay if settings.square_decay == "auto" else settings.square_decay
         )
-        self.gradient = torch.zeros_like(flat.trained)
-        pieces = views(self.gradient, flat.parameters)
-        self.gradients: dict[Tensor, Tensor] = dict(zip(flat.parameters, pieces, strict=True))
-        """Each parameter's part of `gradient`."""
-        self._state = {
-            "steps": flat.values.new_zeros(()),
-            "mean": torch.zeros_like(flat.trained if self._adam else flat.trained[:0]),
-            "mean_square": torch.zeros_like(flat.trained),
-        }
-        self.gradient_norm = flat.values.new_zeros(())
-        """Of the latest step, before clipping."""
-        is_compiled = self._adam and flat.values.is_cpu and settings.cuda_graph is not True
-        self._compiled_adam = self._bind_adam() if is_compiled else None
+        size = sum(map(_aligned, self.parameters))
+        buffers = [self.parameters[0].new_zeros(size) for _ in range(3 + self._adam)]
+        self.values, self.gradient, *self._moments = buffers
+        self._steps, self.gradient_norm = self.values.new_zeros(()), self.values.new_zeros(())
+        """The norm is of the latest step, before clipping."""
+        for parameter, view in self._views(self.values).items():
+            parameter.data = view.copy_(parameter.detach())
+        self.gradients = self._views(self.gradient)
+        self.state = {parameter: {"steps": self._steps} for parameter in self.parameters}
+        for slot, moment in zip(("mean_square", "mean"), self._moments, strict=False):
+            for parameter, view in self._views(moment).items():
+                self.state[parameter][slot] = view
+        self._has_gradient = False
+        self._compiled_adam: Callable[[float], None] | None = None
 
-    def backward(self, loss: Tensor, add: bool = False) -> None:
-        """Sets `gradient` by autograd, or adds to it."""
-        gradients = torch.autograd.grad(loss, self._flat.parameters, materialize_grads=True)
-        (torch._foreach_add_ if add else torch._foreach_copy_)(
-            list(self.gradients.values()), gradients
-        )
+    def minimize(self, loss: Tensor) -> None:
+        """One step down a scalar loss. Only this optimiser's parameters get a gradient."""
+        self.backward(loss)
+        self.step()
 
-    def step(self, lr: float | Tensor) -> None:
-        """Descends `gradient`. A graph would freeze a float, so it needs the rate as a tensor."""
+    def backward(self, loss: Tensor) -> None:
+        """Adds to the gradient that the next `step` descends."""
+        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        write = torch._foreach_add_ if self._has_gradient else torch._foreach_copy_
+        write(list(self.gradients.values()), gradients)
+        self._has_gradient = True
+
+    def step(self) -> None:
+        if self._has_gradient:  # Autograd then refuses a loss from before the step.
+            torch.autograd.graph.increment_version(self.parameters)
+        self._has_gradient = False
         if self._compiled_adam is not None:
-            self._compiled_adam(float(lr))
+            self._compiled_adam(float(self.lr))
             return
         torch.linalg.vector_norm(self.gradient, out=self.gradient_norm)
         limit = self._settings.max_grad_norm
         excess = (self.gradient_norm / limit).clamp_(min=1.0) if limit else None
-        self._state["steps"] += 1
-        if self._adam:
-            self._adam_step(lr, excess)
-        else:
-            self._rmsprop_step(lr, excess)
+        self._steps += 1
+        (self._adam_step if self._adam else self._rmsprop_step)(excess)
 
     def root(self, mean_square: Tensor) -> Tensor:
         """What RMSprop divides a gradient by."""
@@ -70,39 +89,42 @@ class Optimizer:
             return (mean_square + self._settings.optimizer_epsilon).sqrt_()
         return mean_square.sqrt().add_(self._settings.optimizer_epsilon)
 
-    def state_dict(self) -> State:
-        return {name: tensor.cpu().numpy().copy() for name, tensor in self._state.items()}
-
-    def load_state_dict(self, state: State) -> None:
-        for name, tensor in self._state.items():
-            tensor.copy_(torch.tensor(state[name]))
-
-    def _bind_adam(self) -> Callable[[float], None]:
-        """The whole of `step` in one call."""
+    def compile(self) -> None:
+        """For Adam on a CPU, makes the whole of `step` one call, which no graph can hold."""
+        if not (self._adam and self.values.is_cpu):
+            return
         from distrl.networks.fused.adam import adam
 
-        state, settings = self._state, self._settings
-        values, gradient = self._flat.trained.numpy(), self.gradient.numpy()
-        moments = state["mean"].numpy(), state["mean_square"].numpy()
-        steps, norm = state["steps"].numpy(), self.gradient_norm.numpy()
+        settings, steps, norm = self._settings, self._steps.numpy(), self.gradient_norm.numpy()
+        values, gradient = self.values.numpy(), self.gradient.numpy()
+        mean_square, mean = (one.numpy() for one in self._moments)
         limit, epsilon = settings.max_grad_norm or math.inf, settings.optimizer_epsilon
         constants = MEAN_DECAY, float(self.square_decay), epsilon, limit, NEGLIGIBLE
 
         def step(lr: float) -> None:
             steps[()] = count = float(steps) + 1
-            norm[()] = adam(values, gradient, *moments, count, lr, *constants)
+            norm[()] = adam(values, gradient, mean, mean_square, count, lr, *constants)
 
-        return step
+        self._compiled_adam = step
 
-    def _adam_step(self, lr: float | Tensor, excess: Tensor | None) -> None:
+    def _views(self, buffer: Tensor) -> dict[Tensor, Tensor]:
+        """Each parameter's part of a buffer, in its own memory order."""
+        pieces = buffer.split(list(map(_aligned, self.parameters)))
+        return {
+            one: piece.as_strided(one.shape, torch.empty_like(one, device="meta").stride())
+            for one, piece in zip(self.parameters, pieces, strict=True)
+        }
+
+    def _adam_step(self, excess: Tensor | None) -> None:
+        mean_square, mean = self._moments
         torch._fused_adam_(
-            [self._flat.trained],
+            [self.values],
             [self.gradient],
-            [self._state["mean"]],
-            [self._state["mean_square"]],
+            [mean],
+            [mean_square],
             [],
-            [self._state["steps"]],
-            lr=lr,
+            [self._steps],
+            lr=self.lr,
             beta1=MEAN_DECAY,
             beta2=self.square_decay,
             weight_decay=0.0,
@@ -112,10 +134,13 @@ class Optimizer:
             grad_scale=excess,
         )
 
-    def _rmsprop_step(self, lr: float | Tensor, excess: Tensor | None) -> None:
+    def _rmsprop_step(self, excess: Tensor | None) -> None:
         gradient = self.gradient if excess is None else self.gradient.div_(excess)
-        mean_square = self._state["mean_square"]
-        decay = self.square_decay
+        mean_square, decay = self._moments[0], self.square_decay
         mean_square.mul_(decay).addcmul_(gradient, gradient, value=1 - decay)
         torch.threshold_(mean_square, NEGLIGIBLE, 0.0)
-        self._flat.trained.addcdiv_(gradient * lr, self.root(mean_square), value=-1)
+        self.values.addcdiv_(gradient * self.lr, self.root(mean_square), value=-1)
+
+
+def _aligned(tensor: Tensor) -> int:
+    return math.ceil(tensor.numel() / ALIGNMENT) * ALIGNMENT

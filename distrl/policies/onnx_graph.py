@@ -26,9 +26,9 @@ OPSET = 18
 class Whole(nn.Module):
     """`Codec.encode_stacked`, the model's choice, and the actions' `decode`, as tensors."""
 
-    def __init__(self, codec: Codec, chooser: nn.Module) -> None:
+    def __init__(self, codec: Codec, greedy: nn.Module) -> None:
         super().__init__()
-        self._codec, self.chooser = codec, chooser
+        self._codec, self.greedy = codec, greedy
 
     def forward(self, given: list[Tensor]) -> Tensor:
         codec = self._codec
@@ -38,18 +38,18 @@ class Whole(nn.Module):
         }
         if codec.mask_source:
             observation[MASK] = given[-1]
-        return _decoded(codec.actions, self.chooser(observation))
+        return _decoded(codec.actions, self.greedy(observation))
 
 
 def export_onnx(policy: Policy, file: Path) -> dict[str, str]:
     """Returns the type and shape of each input and of the output."""
-    codec, chooser = policy._codec, policy._model.chooser()
+    codec, greedy = policy._codec, policy._model.exportable()
     files.require_suffix(file, (".onnx",), "an ONNX model")
     extras.require("onnxscript", "onnx", "export to ONNX")
     examples = _examples(codec)
     if "action" in examples:
         examples = {f"observation.{k}" if k == "action" else k: v for k, v in examples.items()}
-    whole, given = Whole(codec, chooser).eval(), list(examples.values())
+    whole, given = Whole(codec, greedy).eval(), list(examples.values())
     with files.replacing(file) as partial, torch.no_grad():
         action = whole(given)
         try:
@@ -67,7 +67,7 @@ def export_onnx(policy: Policy, file: Path) -> dict[str, str]:
             lines = str(error.__cause__ or error).strip().splitlines() or [""]
             cause = lines[-1 if isinstance(error.__cause__ or error, DistrlError) else 0]
             raise InputError(
-                f"torch cannot export this network ({cause:.300}). Keep the encoder's forward to "
+                f"torch cannot export this network ({cause:.300}). Keep its forward to "
                 "tensor operations that do not branch on values."
             ) from None
         assert program is not None

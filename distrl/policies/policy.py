@@ -6,8 +6,9 @@ import gymnasium as gym
 import numpy as np
 from pydantic import ValidationError
 
-from distrl import agents
-from distrl.agents.contract import Agent, AgentSpec, Model
+from distrl.agent import AgentSpec
+from distrl.agents import registry
+from distrl.agents.builder import Builder, Model
 from distrl.arrays import MASK, Array, Observation
 from distrl.config.settings import EnvSettings, NetworkSettings
 from distrl.envs.catalog import EnvFactory
@@ -22,7 +23,7 @@ class Policy:
 
     def __init__(
         self,
-        agent: Agent,
+        agent: Builder,
         model: Model,
         env: EnvSettings,
         factory: EnvFactory | None = None,
@@ -82,38 +83,45 @@ def load_policy(
     path: Place,
     *,
     env: EnvFactory | None = None,
+    agent: registry.AgentClass = None,
     trust_code: bool = False,
     last: bool = False,
 ) -> Policy:
     """Loads a policy file, a URL, or a run's best policy (with `last`, its last).
 
     A URL may end in `#sha256=HEX`. A run directory is trusted like a script; code that a file or a
-    URL names is imported only with `trust_code`. `env` makes the env in place of `env.id`.
+    URL names is imported only with `trust_code`. `env` makes the env in place of `env.id`, and
+    `agent` is the class to use in place of `agent.name`.
     """
     file, header, arrays, is_in_run = read_policy(path, last)
     trusted = trust_code or is_in_run
     try:
+        if ":" in (name := header["agent"]["name"]) and not (trusted or agent):
+            raise _untrusted([str(name)])
         spec = AgentSpec(
-            agents.SETTINGS[header["agent"]["name"]].model_validate(header["agent"]),
+            registry.find(name, agent).Settings.model_validate(header["agent"]),
             NetworkSettings.model_validate(header["network"]),
             Codec.from_json(header["codec"]),
         )
         env_settings = EnvSettings.model_validate(header["env"])
+    except InputError:
+        raise
     except (KeyError, TypeError, ValueError) as error:
         faults = error.errors() if isinstance(error, ValidationError) else []
         if unknown := [fault["loc"][0] for fault in faults if fault["type"] == "extra_forbidden"]:
-            raise InputError(
-                f"{file} has the setting `{unknown[0]}`, from a newer distrl. Upgrade distrl."
-            ) from None
+            cause = "from a newer distrl. Upgrade distrl."
+            if agent or ":" in name:
+                cause = "which its agent's Settings no longer have. Put it back."
+            raise InputError(f"{file} has the setting `{unknown[0]}`, {cause}") from None
         raise InputError(f"{file} has damaged settings ({error!r:.100}). Copy it again.") from None
     if spec.network.has_own_encoder and not trusted:
         raise _untrusted([spec.network.encoder])
-    agent = agents.build(spec)
+    builder = registry.build(spec, agent)
     try:
-        model = agents.loaded_model(agent, arrays)
-    except agents.Misfit as error:
+        model = registry.loaded_model(builder, arrays)
+    except registry.Misfit as error:
         raise InputError(f"the weights in {file} do not fit its network: {error}") from None
-    return Policy(agent, model, env_settings, env, trusted)
+    return Policy(builder, model, env_settings, env, trusted)
 
 
 def _untrusted(names: list[str]) -> InputError:

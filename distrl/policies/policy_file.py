@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import safetensors
 import safetensors.numpy
 
-from distrl.agents.contract import Agent, Model
+from distrl.agents.builder import Builder, Model
+from distrl.agents.migrations import policy_from_1
 from distrl.arrays import Array
 from distrl.config import entries
 from distrl.config.settings import EnvSettings
@@ -16,7 +17,7 @@ from distrl.errors import InputError
 from distrl.storage import files
 from distrl.storage.filenames import BEST, LAST
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Place = str | os.PathLike[str]
 """A run directory, a policy file or a URL."""
@@ -31,7 +32,7 @@ class Stored(NamedTuple):
 
 
 def save_policy(
-    file: Path, agent: Agent, model: Model, env: EnvSettings, score: float | None = None
+    file: Path, agent: Builder, model: Model, env: EnvSettings, score: float | None = None
 ) -> None:
     header = {
         "format_version": FORMAT_VERSION,
@@ -84,6 +85,8 @@ def _read(file: Path, name: str, arrays: bool) -> Stored:
         raise InputError(f"{name} {_what_it_is(file)}") from None
     if version > FORMAT_VERSION:
         raise InputError(f"{name} has format {version}, from a newer distrl. Upgrade distrl.")
+    if version == 1 and isinstance(agent := header.get("agent"), dict):
+        tensors = policy_from_1(agent.get("name"), tensors)
     return Stored(name, header, tensors, is_in_run=False)
 
 

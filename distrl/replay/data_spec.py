@@ -7,12 +7,20 @@ from distrl.replay.chunk import ReturnRule
 
 
 @dataclass(frozen=True)
-class Rounds:
-    """Whole episodes, each played on one version of the weights, and learned from once."""
+class Transitions:
+    """Steps that are sampled from the replay, by priority."""
 
-    steps: int
+    n_step: int = 1
+    """Rewards summed before the next observation."""
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """Rounds of whole episodes, each played on one version of the weights and delivered once."""
+
+    steps: int = 2000
     """The fewest in a round."""
-    max_lag: int
+    max_lag: int = 0
     """How many rounds actors may be ahead of the learner."""
 
 
@@ -22,7 +30,7 @@ class DataSpec:
     replay: bool = True
     queue: bool = False
     """Whether the learner gets each whole episode, once."""
-    rounds: Rounds | None = None
+    rounds: Episodes | None = None
     """Makes the queue on-policy. Without them it carries the agent's columns, but no frames."""
 
 

@@ -6,7 +6,7 @@ from distrl.arrays import MASK, Array, Observation
 from distrl.replay.chunk import Chunk, ReturnRule, stack_rows
 
 
-class Episodes:
+class EpisodeRows:
     """The rows of several chunks, end to end. Each episode ends in a row that is not `stepped`."""
 
     def __init__(self, chunks: list[Chunk], rule: ReturnRule, stack: int) -> None:
@@ -15,19 +15,19 @@ class Episodes:
         self.action = np.concatenate([chunk.action for chunk in chunks])
         self.columns = _joined([chunk.columns for chunk in chunks])
         self._frames = _joined([chunk.plain_frames() for chunk in chunks])
-        self._ages = np.concatenate([chunk.ages() for chunk in chunks])
-        self._rewards = np.concatenate([rule.rewards(chunk) for chunk in chunks])
+        self.ages = np.concatenate([chunk.ages() for chunk in chunks])
+        self.rewards = np.concatenate([rule.rewards(chunk) for chunk in chunks])
         self._terminals = np.concatenate([rule.terminals(chunk) for chunk in chunks])
 
     def observation(self, rows: Array) -> Observation:
-        stacks = stack_rows(rows, self._ages[rows], self._stack)
+        stacks = stack_rows(rows, self.ages[rows], self._stack)
         return {
             key: frames[rows if key == MASK else stacks] for key, frames in self._frames.items()
         }
 
     def returns(self, values: Array) -> Array:
         """Each row's discounted return. A truncated episode goes on with its last row's value."""
-        additions = np.where(self.stepped, self._rewards, values).tolist()
+        additions = np.where(self.stepped, self.rewards, values).tolist()
         carries = (self._rule.gamma * (self.stepped & ~self._terminals)).tolist()
         returns, following = [], 0.0
         for addition, carry in zip(reversed(additions), reversed(carries), strict=True):

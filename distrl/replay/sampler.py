@@ -19,20 +19,16 @@ class Batches:
     observation: Observation
     next_observation: Observation
     fields: dict[str, Array]
-    """Those of a `Sample`, and the importance `weight`."""
+    """Those of a `Sample`, and the `importance` weight."""
     keys: list[Keys]
     order: Array | None
     """Where each item stood among the samples, laid end to end; None if it has not moved."""
 
     def updates(self, priorities: Array) -> list[PriorityUpdate]:
-        """Each shard's share of new priorities, for as many of the batches as were used."""
-        if self.order is None:
-            shard, restart, serial = self.keys[0]
-            return [
-                PriorityUpdate(Keys(shard, restart, serial[: priorities.size]), priorities.ravel())
-            ]
-        by_sample = np.full(self.fields["weight"].size, np.nan)
-        by_sample[self.order[: priorities.size]] = priorities.ravel()
+        """Each shard's share of new priorities, for the first batches. NaN stands for none."""
+        by_sample = np.full(self.fields["importance"].size, np.nan)
+        given = slice(priorities.size)
+        by_sample[given if self.order is None else self.order[given]] = priorities.ravel()
         shares = np.split(by_sample, np.cumsum([len(keys.serial) for keys in self.keys[:-1]]))
         return [
             PriorityUpdate(keys._replace(serial=keys.serial[used]), share[used])
@@ -70,9 +66,9 @@ class ShardedSampler:
         probability = join([sample.probability * shares[sample.keys.shard] for sample in samples])
         fields = {name: join([one.fields[name] for one in samples]) for name in samples[0].fields}
         # (N·P)^−β over the batch's largest: N cancels.
-        fields["weight"] = ((probability.min(axis=1, keepdims=True) / probability) ** beta).astype(
-            np.float32
-        )
+        fields["importance"] = (
+            (probability.min(axis=1, keepdims=True) / probability) ** beta
+        ).astype(np.float32)
         observation, next_observation = {}, {}
         for key in samples[0].frames:
             pairs = self._gathered([sample.frames[key] for sample in samples], order)

@@ -96,7 +96,7 @@ class Sample:
     cache it holds no frames, but `ROWS` and `AGES`, each [2, items]: the row of each stack's newest
     frame, and how many rows of its episode lie before that."""
     fields: dict[str, Array]
-    """[items, ...]: `action`, `reward` and `discount`."""
+    """[items, ...]: `action`, `reward`, `discount`, and the policy's extras."""
     new_rows: NewRows | None = None
     """For a device cache. They come with the draws, so no row arrives before its frame."""
 

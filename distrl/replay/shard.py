@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from distrl import machine, seeds
-from distrl.arrays import Array
+from distrl.arrays import EXTRAS, Array
 from distrl.errors import RunError
 from distrl.replay.chunk import Chunk, ReturnRule, stack_rows
 from distrl.replay.frames import PackedSelection
@@ -59,6 +59,7 @@ class Shard:
         self._slots = np.empty(spec.capacity, _SLOT)
         self._first = self._inserted = 0
         self._dropped_updates = self._checked_bytes = 0
+        self._highest_mass = 1.0
         self._last_sequence: dict[tuple[int, int], int] = {}
 
     @property
@@ -77,11 +78,15 @@ class Shard:
             self.spec.restart,
         )
 
-    def insert(self, chunk: Chunk, priorities: Array) -> ShardStatus:
-        """Adds the chunk's owned steps, with a priority each. A chunk sent twice counts once."""
+    def insert(self, chunk: Chunk, priorities: Array | None) -> ShardStatus:
+        """Adds the chunk's owned steps, with a priority each, or else the highest so far.
+
+        A chunk that is sent twice counts once.
+        """
         if chunk.id.sequence > self._last_sequence.get(chunk.id[:2], -1):
             self._last_sequence[chunk.id[:2]] = chunk.id.sequence
-            self._add(chunk, self._masses(priorities))
+            highest = np.full(chunk.transitions, self._highest_mass)
+            self._add(chunk, highest if priorities is None else self._masses(priorities))
             self._check_memory()
         return self.status()
 
@@ -93,7 +98,7 @@ class Shard:
             alive = serial >= oldest
             self._dropped_updates += len(alive) - int(np.count_nonzero(alive))
             serial, priorities = serial[alive], priorities[alive]
-        self._tree.set(serial % self.spec.capacity, self._masses(priorities))
+        self._set(serial % self.spec.capacity, self._masses(priorities))
 
     def sample(
         self, count: int, updates: Iterable[PriorityUpdate] = (), cache: CacheState | None = None
@@ -121,6 +126,9 @@ class Shard:
             "reward": drawn["reward"].copy(),
             "discount": drawn["discount"].copy(),
         }
+        for name in storage.names("columns"):
+            if name.startswith(EXTRAS):
+                fields[name] = storage.take("columns", name, ends[0])
         frames: dict[str, Array | PackedSelection]
         if cache is not None:
             frames = {ROWS: ends, AGES: storage.take("steps", "age", ends)}
@@ -172,6 +180,10 @@ class Shard:
     def _masses(self, priorities: Array) -> Array:
         return np.asarray(priorities, np.float64) ** self.spec.alpha
 
+    def _set(self, slots: Array, masses: Array) -> None:
+        self._tree.set(slots, masses)
+        self._highest_mass = float(masses.max(initial=self._highest_mass))
+
     def _add(self, chunk: Chunk, masses: Array) -> None:
         capacity, windows = self.spec.capacity, self.spec.rule.windows(chunk)
         entries = np.empty(len(windows.row), _SLOT)
@@ -180,7 +192,7 @@ class Shard:
         entries["row"] += self._storage.append(chunk, self._inserted + len(entries))
         slots = np.arange(self._inserted, self._inserted + len(entries))[-capacity:] % capacity
         self._slots[slots] = entries[-capacity:]
-        self._tree.set(slots, masses[-capacity:])
+        self._set(slots, masses[-capacity:])
         self._inserted += len(entries)
         oldest = self._inserted - self.size
         self._storage.release(int(self._slots["row"][oldest % capacity]))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distrl.arrays import Array
+from distrl.errors import InputError
 from distrl.replay.byte_stores import ByteStore, DiskBytes, MemoryBytes
 from distrl.replay.chunk import STEP_COLUMNS, Chunk, ChunkId
 from distrl.replay.frames import Blocks, PackedSelection, frames_per_block
@@ -90,6 +91,11 @@ class Storage:
     def append(self, chunk: Chunk, end: int) -> int:
         """Copies in a chunk whose transitions reach up to `end`. Returns its first row."""
         first, rows = self._ring.end, len(chunk.owned)
+        if first and chunk.columns.keys() != set(self.names("columns")):
+            raise InputError(
+                "the policy records other extras than the replay holds. Record the same ones at "
+                "every step, and start a new run after changing them."
+            )
         columns = {("steps", name): getattr(chunk, name) for name in STEP_COLUMNS}
         columns["steps", "age"] = chunk.ages().clip(max=255).astype(np.uint8)
         columns |= {("columns", name): values for name, values in chunk.columns.items()}

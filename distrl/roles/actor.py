@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrl import seeds
-from distrl.agents.contract import Q_BEST, Q_TAKEN, Agent
-from distrl.arrays import Array
+from distrl.agents.builder import Q_BEST, Q_TAKEN, Builder
+from distrl.arrays import EXTRAS, Array
 from distrl.envs.batch import EnvRecipe
 from distrl.envs.records import Episode, Outcome
 from distrl.envs.watchdog import Stopwatch
@@ -20,13 +20,13 @@ from distrl.replay.writer import ChunkLayout, ChunkWriter
 from distrl.roles.messages import Interrupted, RolloutJob, RolloutReport
 from distrl.roles.weights import Follower, Store
 
-Insert = Callable[[Chunk, Array], ShardStatus | None]
+Insert = Callable[[Chunk, Array | None], ShardStatus | None]
 """Puts a chunk, with its first priorities, into a shard. None if that has died at the run's end."""
 
 
 @dataclass(frozen=True)
 class ActorSpec:
-    agent: Agent
+    agent: Builder
     recipe: EnvRecipe
     envs: int
     layout: ChunkLayout
@@ -52,10 +52,10 @@ class Actor:
     ) -> None:
         self._spec, self._index, self._insert = spec, index, insert
         env_rng, acting_rng = seeds.stream(spec.seed, seeds.Role.ACTOR, index, restart).spawn(2)
-        model = spec.agent.model(acting_device(spec.device))
+        model = spec.agent.model(acting_device(spec.device), only_acts=True)
         model.use_precision(spec.precision, spec.envs)
         self.behaviour = spec.agent.behaviour(model, spec.envs, acting_rng)
-        self._follower = Follower(model.receive, store)
+        self._follower = Follower(model.receive, store, only_acts=True)
         self._writer = ChunkWriter(spec.layout, spec.envs, index, restart)
         self.plays_whole_episodes = bool(
             spec.recipe.source.settings.exclusive or spec.agent.data_spec.rounds
@@ -123,9 +123,13 @@ class Actor:
     def _report(self, steps: int, episodes: list[Episode], started: float) -> RolloutReport:
         chunk, shard, data_spec = self._writer.flush(), None, self._spec.agent.data_spec
         if chunk is not None and data_spec.replay:
-            priorities = np.abs(first_errors(chunk, data_spec.rule)) + self._spec.priority_epsilon
+            priorities, rule = None, data_spec.rule
+            if Q_TAKEN in chunk.columns:
+                priorities = np.abs(first_errors(chunk, rule)) + self._spec.priority_epsilon
             needed = {
-                name: one for name, one in chunk.columns.items() if name == data_spec.rule.bootstrap
+                name: values
+                for name, values in chunk.columns.items()
+                if name == rule.bootstrap or name.startswith(EXTRAS)
             }
             shard = self._insert(dataclasses.replace(chunk, columns=needed), priorities)
             chunk = dataclasses.replace(chunk, frames={}) if data_spec.queue else None

@@ -1,17 +1,20 @@
 """Turning a trainer's update into a graph, and proving that the graph does the same."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from distrl.agents.contract import Batch, CapturableTrainer, Model, Step
+from distrl.agent import Batch, Update
+from distrl.agents.builder import Model
+from distrl.agents.trainer import ModuleTrainer, Work
 from distrl.arrays import Array, State
 from distrl.errors import UserCodeError, first_line
 from distrl.networks import devices, graphs
+from distrl.networks.optimizer import Optimizer
 
 TOLERANCE = 0.01
 """Of the change that an eager update makes to an array. Sums may be taken in another order."""
@@ -21,24 +24,14 @@ class NotCaptured(Exception):
     """The message is a clause that says why."""
 
 
-class CapturedStep:
-    """A trainer's `step`, replayed. Each batch is copied into the tensors that were captured."""
+def capture(model: Model, trainer: ModuleTrainer, batch: Batch, env_steps: int) -> None:
+    """Puts graphs in the place of the trainer's work, or raises `NotCaptured`.
 
-    def __init__(self, step: Step, example: Batch) -> None:
-        batch, device = tree_map(torch.clone, example), example.reward.device
-        self._inputs, self._graph = tree_leaves(batch), graphs.KINDS[device.type](device)
-        self._results = self._graph.capture(lambda: step(batch))
-
-    def __call__(self, batch: Batch) -> tuple[Tensor, ...]:
-        torch._foreach_copy_(self._inputs, tree_leaves(batch))
-        self._graph.replay()
-        errors, *others = self._results
-        return errors.clone(), *others
-
-
-def captured(model: Model, trainer: CapturableTrainer, batch: Batch, env_steps: int) -> Step:
-    """Raises `NotCaptured`. Either way, the model, the trainer and the random state are kept."""
-    device = batch.reward.device
+    Either way, the model, the trainer and the random state are left as they were.
+    """
+    device, eager = batch.reward.device, trainer.work
+    if not all(isinstance(one, Optimizer) for one in trainer.optimizers.values()):
+        raise NotCaptured("a graph can hold the agent's own optimizer, and none of torch.optim")
 
     def save() -> State:
         random = devices.random_state(device)
@@ -49,33 +42,50 @@ def captured(model: Model, trainer: CapturableTrainer, batch: Batch, env_steps: 
         trainer.load_state_dict(state["trainer"])
         devices.set_random_state(device, state["random"])
 
-    def outcome(before: State, steps: int, step: Step | None) -> State:
+    def outcome(before: State, steps: int, work: list[Work]) -> State:
         load(before)
-        errors = trainer.update(batch, steps, step).cpu().numpy()
-        return save() | {"errors": errors}
+        trainer.work = work
+        priorities = trainer.update(batch, steps, all_due=True)
+        return save() | {"priorities": 0.0 if priorities is None else priorities.cpu().numpy()}
 
     first = state = save()
     try:
-        trainer.update(batch, env_steps)  # So that the schedules are captured where they are now.
-        step = _capture(trainer, batch)
+        outcome(first, env_steps, eager)  # So that the schedules are captured where they are now.
+        replayed = _graphs(eager, batch)
         # The schedules go to both their ends, since one replay would not show a frozen number.
         for steps in (env_steps, 0, 2**62):
-            eager = outcome(state, steps, None)
-            replayed = outcome(state, steps, step)
-            _compare(state | {"errors": 0.0}, eager, replayed)
-            state = replayed
+            expected, found = outcome(state, steps, eager), outcome(state, steps, replayed)
+            _compare(state | {"priorities": 0.0}, expected, found)
+            state = found
     finally:
+        trainer.work = eager
         load(first)
-    return step
+    trainer.work = replayed
 
 
-def _capture(trainer: CapturableTrainer, batch: Batch) -> Step:
-    try:
-        return CapturedStep(trainer.step, batch)
-    except UserCodeError as error:
-        raise NotCaptured(f"the capture failed in your code ({_last_line(error)})") from None
-    except RuntimeError as error:
-        raise NotCaptured(f"the capture failed ({first_line(error)})") from None
+def _graphs(work: list[Work], example: Batch) -> list[Work]:
+    """All read one fixed batch, which the first fills. A replay overwrites its last results."""
+    fixed, device = tree_map(torch.clone, example), example.reward.device
+    inputs = tree_leaves(fixed)
+
+    def replay(graph: graphs.Graph, results: Update, is_first: bool, batch: Batch) -> Update:
+        if is_first:
+            torch._foreach_copy_(inputs, tree_leaves(batch))
+        graph.replay()
+        priorities, metrics = results
+        return Update(None if priorities is None else priorities.clone(), metrics)
+
+    replays: list[Work] = []
+    for one in work:
+        graph = graphs.KINDS[device.type](device)
+        try:
+            results = graph.capture(functools.partial(one, fixed))
+        except UserCodeError as error:
+            raise NotCaptured(f"the capture failed in your code ({_last_line(error)})") from None
+        except RuntimeError as error:
+            raise NotCaptured(f"the capture failed ({first_line(error)})") from None
+        replays.append(functools.partial(replay, graph, results, not replays))
+    return replays
 
 
 def _compare(before: State, eager: State, replayed: State) -> None:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from distrl.arrays import State
 from distrl.config.settings import EvalSettings, StopSettings
-from distrl.envs.records import Position
-from distrl.replay.data_spec import Rounds
+from distrl.config.values import Position
+from distrl.replay.data_spec import Episodes
 from distrl.replay.samples import ShardStatus
 from distrl.roles.counters import Counters
 from distrl.roles.flow_control import FlowControl, RoundControl, StreamControl, StreamPlan
@@ -44,7 +44,7 @@ CURVE_POINTS = 200
 class CoordinatorSpec:
     actors: int
     envs_each: int
-    flow: StreamPlan | Rounds
+    flow: StreamPlan | Episodes
     eval: EvalSettings
     stop: StopSettings
     actor_evaluates: bool = False
@@ -59,7 +59,7 @@ class Coordinator:
     def __init__(self, spec: CoordinatorSpec, state: State | None = None) -> None:
         self._spec = spec
         self.flow: FlowControl = (
-            RoundControl(spec.flow) if isinstance(spec.flow, Rounds) else StreamControl(spec.flow)
+            RoundControl(spec.flow) if isinstance(spec.flow, Episodes) else StreamControl(spec.flow)
         )
         self._counters, self._scores = Counters(), Scores(spec.eval)
         self._scheduler = Scheduler(spec.eval.every_steps, spec.snapshot_every_steps)
@@ -118,7 +118,9 @@ class Coordinator:
             return None
         first_env = bisect.bisect_left(self._present, actor) * spec.envs_each
         total_envs = len(self._present) * spec.envs_each
-        position = Position(counters.env_steps, counters.episodes, first_env, total_envs)
+        position = Position(
+            counters.env_steps, counters.episodes, first_env, total_envs, spec.envs_each
+        )
         seconds = min(LONGEST_ROLLOUT, max(1.0, len(self._present) / SHORT_ROLLOUTS_PER_SECOND))
         return RolloutJob(steps, self._weights, position, seconds)
 

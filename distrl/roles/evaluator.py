@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrl import seeds
-from distrl.agents.contract import Agent, Model
+from distrl.agents.builder import Builder, Model
 from distrl.arrays import MASK
 from distrl.config.settings import EvalSettings
 from distrl.envs.batch import EnvBatch, EnvRecipe
@@ -19,7 +19,7 @@ from distrl.roles.weights import Follower, Store
 
 @dataclass(frozen=True)
 class EvaluatorSpec:
-    agent: Agent
+    agent: Builder
     recipe: EnvRecipe
     envs: int
     actor_index: int
@@ -42,8 +42,8 @@ class Evaluator:
     ) -> None:
         self._settings, self._lent = spec.settings, lent
         env_rng, self._rng = seeds.stream(spec.seed, seeds.Role.EVALUATOR, restart=restart).spawn(2)
-        self._model = spec.agent.model(acting_device(spec.device))
-        self._follower = Follower(self._model.receive, store)
+        self._model = spec.agent.model(acting_device(spec.device), only_acts=True)
+        self._follower = Follower(self._model.receive, store, only_acts=True)
         self._envs = lent or spec.recipe.open(
             spec.envs, env_rng, actor_index=spec.actor_index, must_end=True, stopwatch=stopwatch
         )
@@ -74,7 +74,7 @@ def play(
     Every episode that begins is played out. Taking the first to end would favour short ones.
     """
     envs.reset()
-    playing = np.arange(envs.count) < count
+    playing, act = np.arange(envs.count) < count, model.greedy_policy(envs.count)
     to_begin = count - int(playing.sum())
     episodes: list[Episode] = []
     while playing.any():
@@ -83,7 +83,7 @@ def play(
         seen = {key: values[playing] for key, values in envs.observation.items()}
         action = envs.codec.actions.random(rng, envs.count, envs.observation.get(MASK))
         greedy = rng.random(envs.count) >= epsilon
-        action[playing & greedy] = model.greedy(seen)[greedy[playing]]
+        action[playing & greedy] = act(seen, playing, envs.first)[greedy[playing]]
         for episode in envs.step(action, playing).episodes:
             episodes.append(episode)
             playing[episode.env_index] = to_begin > 0

@@ -8,7 +8,7 @@ from typing import Protocol
 from distrl.arrays import State
 from distrl.config.settings import ReplaySettings
 from distrl.replay.chunk import Chunk
-from distrl.replay.data_spec import Rounds
+from distrl.replay.data_spec import Episodes
 from distrl.replay.limiter import RateLimiter
 from distrl.replay.samples import ShardStatus
 from distrl.roles.messages import RolloutReport, TrainJob, TrainReport
@@ -177,7 +177,7 @@ class RoundControl:
 
     is_warm = True
 
-    def __init__(self, rounds: Rounds) -> None:
+    def __init__(self, rounds: Episodes) -> None:
         self._settings, self._rollouts_each = rounds, 1
         self._rounds: dict[int, _Round] = {}
         self._begun = self._taught = self._learned = 0

@@ -1,22 +1,22 @@
 """The learner: updates the model, gives priorities back, and publishes weights."""
 
 import dataclasses
-import functools
 import math
 import time
-from collections.abc import Callable
 from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from distrl import seeds
-from distrl.agents.contract import Batch, CapturableTrainer, EpisodeTrainer, ReplayTrainer
+from distrl.agent import Batch
+from distrl.agents.builder import EpisodeTrainer, ReplayTrainer
+from distrl.agents.model import WEIGHTS
+from distrl.agents.trainer import ModuleTrainer
 from distrl.arrays import State
 from distrl.errors import RunError
 from distrl.networks import devices
-from distrl.roles.capture import NotCaptured, captured
+from distrl.roles.capture import NotCaptured, capture
 from distrl.roles.loader import Draw, Drawn, Loader, Prefetched
 from distrl.roles.messages import DeviceUse, Interrupted, TrainJob, TrainReport
 from distrl.roles.placement import LearnerSpec, Placement
@@ -51,8 +51,7 @@ class Learner:
         )
         if state is not None:
             self.model.load_state_dict(state["model"])
-        settings = spec.settings.model_copy(update={"cuda_graph": self._placement.graph})
-        self.trainer, self.updates = spec.agent.trainer(self.model, settings), 0
+        self.trainer, self.updates = spec.agent.trainer(self.model, self._placement.graph), 0
         if state is not None and "trainer" in state:
             self.trainer.load_state_dict(state["trainer"])
             self.updates = state["updates"]
@@ -61,8 +60,7 @@ class Learner:
         self._streams_to_gpu = device.type == "cuda" and not spec.agent.data_spec.queue
         in_background = has_threads and self._streams_to_gpu
         self._publisher = Publisher(self.model, device, store, announce, in_background)
-        self._update: Callable[[Batch, int], Tensor] | None = None
-        self._is_ahead = False
+        self._is_ahead = self._has_graph = False
 
     def start(self) -> TrainReport:
         self._publisher.publish_now(self.updates)
@@ -83,6 +81,7 @@ class Learner:
                 self._require_finite(name.replace("_", " "), math.isfinite(value))
             if self._is_ahead and self._is_due(job):
                 self._publish(is_reported=True)
+        self._require_finite("policy", not self._publisher.has_diverged)
         return dataclasses.replace(
             self._report(),
             metrics=metrics,
@@ -103,36 +102,38 @@ class Learner:
         return dataclasses.replace(self._report(), has_learned=False, state=state)
 
     def state_dict(self) -> State:
-        return {
-            "updates": self.updates,
-            "model": self.model.state_dict(),
-            "trainer": self.trainer.state_dict(),
-        }
+        model = self.model.state_dict()
+        self._require_finite("policy", self.model.is_finite({WEIGHTS: model}))
+        return {"updates": self.updates, "model": model, "trainer": self.trainer.state_dict()}
 
     def _replay(self, drawn: Drawn, env_steps: int, interrupted: Interrupted) -> None:
-        self.model.observe(drawn.observations)
-        on_device = []
+        trainer, on_device = cast(ReplayTrainer, self.trainer), []
+        trainer.observe(drawn.observations)
         for batch in drawn:
-            self._update = self._update or self._choose_update(batch, env_steps)
-            on_device.append(self._update(batch, env_steps))
+            if self._placement.graph and not self._has_graph:
+                self._capture(batch, env_steps)
+            on_device.append(trainer.update(batch, env_steps))
             self.updates, self._is_ahead = self.updates + 1, True
             if self._is_due():
                 self._publish(is_reported=False)
             if interrupted():
                 break
-        errors = torch.stack(on_device).cpu().numpy()  # The first wait for the device.
-        self._require_finite("loss", bool(np.isfinite(errors).all()))
+        errors = None
+        if given := [one for one in on_device if one is not None]:
+            # This is the first wait for the device. NaN stands for a batch that got no priorities.
+            errors = np.full((len(on_device), len(given[0])), np.nan, np.float32)
+            errors[[one is not None for one in on_device]] = found = (
+                torch.stack(given).cpu().numpy()
+            )
+            self._require_finite("loss", bool(np.isfinite(found).all()))
         self.loader.give_back(drawn, errors)
 
-    def _choose_update(self, batch: Batch, env_steps: int) -> Callable[[Batch, int], Tensor]:
-        if self._placement.graph:
-            trainer = cast(CapturableTrainer, self.trainer)
-            try:
-                step = captured(self.model, trainer, batch, env_steps)
-                return functools.partial(trainer.update, step=step)
-            except NotCaptured as why:
-                self._placement.drop_graph(str(why))
-        return cast(ReplayTrainer, self.trainer).update
+    def _capture(self, batch: Batch, env_steps: int) -> None:
+        try:
+            capture(self.model, cast(ModuleTrainer, self.trainer), batch, env_steps)
+            self._has_graph = True
+        except NotCaptured as why:
+            self._placement.drop_graph(str(why))
 
     def _is_due(self, ended: TrainJob | None = None) -> bool:
         """Whether to publish, after an update or at the end of a train job."""
@@ -149,11 +150,12 @@ class Learner:
 
     def _report(self) -> TrainReport:
         placement = self._placement
-        has_graph = placement.graph and self._update is not None
         return TrainReport(
             self.updates,
             self._publisher.latest,
-            device=DeviceUse(str(placement.device), self._precision, placement.cache, has_graph),
+            device=DeviceUse(
+                str(placement.device), self._precision, placement.cache, self._has_graph
+            ),
             batches_per_call=placement.batches_per_call,
             notices=[placement.notices.popleft() for _ in range(len(placement.notices))],
         )

@@ -10,12 +10,12 @@ import numpy as np
 from torch import Tensor
 
 from distrl import machine
-from distrl.agents.contract import Batch
-from distrl.arrays import Array
+from distrl.agent import Batch
+from distrl.arrays import EXTRAS, Array, under
 from distrl.config.values import value_at
 from distrl.networks.devices import Transfer
 from distrl.networks.encoders import Tensors
-from distrl.replay.episodes import Episodes
+from distrl.replay.episodes import EpisodeRows
 from distrl.replay.frames import Unpacker
 from distrl.replay.sampler import Batches, ShardedSampler
 from distrl.replay.samples import PriorityUpdate, Sample, SampleRequest, ShardStatus
@@ -68,13 +68,15 @@ class Drawn:
     def __iter__(self) -> Iterator[Batch]:
         now, then = self.observations, self.next_observations
         for index, fields in enumerate(self.fields):
-            yield Batch(now.of_batch(index), then.of_batch(index), **fields)
+            named = {name: one for name, one in fields.items() if not name.startswith(EXTRAS)}
+            extras = under(EXTRAS, fields)
+            yield Batch(now.of_batch(index), then.of_batch(index), **named, extras=extras)
 
 
 @dataclass
 class Prefetched:
     job: TrainJob
-    episodes: Episodes | None = None
+    episodes: EpisodeRows | None = None
     drawn: Drawn | None = None
     shards: list[ShardStatus] = field(default_factory=list)
     seconds: float = 0.0
@@ -96,7 +98,7 @@ class Loader:
         started, prefetched, agent = time.perf_counter(), Prefetched(job), self._spec.agent
         if job.chunks:
             stack = agent.spec.codec.stack
-            prefetched.episodes = Episodes(job.chunks, agent.data_spec.rule, stack)
+            prefetched.episodes = EpisodeRows(job.chunks, agent.data_spec.rule, stack)
         if job.batches:
             counts, shares = self._sampler.split(job.batches, job.masses)
             samples = self._sample(self._requests(counts.tolist()))
@@ -108,11 +110,11 @@ class Loader:
         prefetched.seconds = time.perf_counter() - started
         return prefetched
 
-    def give_back(self, drawn: Drawn, errors: Array) -> None:
+    def give_back(self, drawn: Drawn, errors: Array | None) -> None:
         """Takes the errors, whose priorities ride on the next sample call."""
         if drawn.cache is not None:
             drawn.cache.release()
-        if self._spec.replay.alpha > 0:
+        if errors is not None and self._spec.replay.alpha > 0:
             priorities = np.abs(errors) + self._spec.replay.priority_epsilon
             self._priorities.extend(drawn.source.updates(priorities))
 

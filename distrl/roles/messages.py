@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from distrl.arrays import State
-from distrl.envs.records import Episode, Position
+from distrl.config.values import Position
+from distrl.envs.records import Episode
 from distrl.replay.chunk import Chunk
 from distrl.replay.samples import ShardStatus
 from distrl.roles.weights import Weights

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from distrl import machine
-from distrl.agents.contract import Agent
+from distrl.agents.builder import Builder
 from distrl.config.settings import LearnerSettings, ReplaySettings
 from distrl.errors import InputError
 from distrl.networks import devices, graphs
@@ -29,7 +29,7 @@ UPDATE_BYTES, CACHE_SHARE = 2**30, 0.8
 
 @dataclass(frozen=True)
 class LearnerSpec:
-    agent: Agent
+    agent: Builder
     settings: LearnerSettings
     replay: ReplaySettings
     device: str
@@ -42,7 +42,7 @@ class LearnerSpec:
     """What the actors will take of the same GPU."""
 
 
-def batches_per_call(agent: Agent, settings: LearnerSettings, device: str, cache: bool) -> int:
+def batches_per_call(agent: Builder, settings: LearnerSettings, device: str, cache: bool) -> int:
     """Small batches are quickly learned, so a call brings more; unless episodes wait meanwhile."""
     if settings.batches_per_call != "auto":
         return settings.batches_per_call
@@ -54,7 +54,7 @@ def batches_per_call(agent: Agent, settings: LearnerSettings, device: str, cache
     return wanted if cache else max(1, min(wanted, fitting))
 
 
-def batch_bytes(agent: Agent, batch_size: int) -> int:
+def batch_bytes(agent: Builder, batch_size: int) -> int:
     codec = agent.spec.codec
     return 2 * batch_size * codec.stack * codec.frame_bytes
 
@@ -126,8 +126,8 @@ class Placement:
         wanted, agent = self.spec.settings.cuda_graph, self.spec.agent
         if wanted is False:
             why = "learner.cuda_graph is false"
-        elif not agent.is_capturable:
-            why = f"the update of {agent.spec.settings.name} cannot be captured"
+        elif agent.why_eager is not None:
+            why = agent.why_eager
         elif self.device.type not in graphs.KINDS:
             why = "a CUDA graph needs a GPU"
         else:

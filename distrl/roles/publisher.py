@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
 import torch
 
-from distrl.agents.contract import Model
-from distrl.agents.neural import WEIGHTS
+from distrl.agents.builder import Model
 from distrl.arrays import Changes
 from distrl.networks import devices
 from distrl.roles.weights import Store, Weights
@@ -34,6 +32,8 @@ class Publisher:
         """The newest that are in the store."""
         self.version = 0
         """Of the newest, be they still on their way."""
+        self.has_diverged = False
+        """Whether it has held back weights that were not finite."""
 
     def publish(self, version: int, is_reported: bool) -> None:
         """Takes the weights as they are after the updates that have been started."""
@@ -59,12 +59,8 @@ class Publisher:
         self, version: int, changes: Changes, wait_for_copy: Callable[[], None], announces: bool
     ) -> None:
         wait_for_copy()
-        # The learner looks for NaN once a call, which may be after this.
-        if (
-            announces
-            and (weights := changes.get(WEIGHTS)) is not None
-            and not np.isfinite(weights).all()
-        ):
+        if not self._model.is_finite(changes):
+            self.has_diverged = True
             return
         self.latest = self.latest.updated(version, changes, self._store)
         if announces:

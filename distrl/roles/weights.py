@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from distrl.arrays import Changes
+from distrl.arrays import SAVED_ONLY, Changes
 
 SECONDS_TO_FETCH = 60.0
 SECONDS_BEFORE_LAGGING = 2.0
@@ -50,7 +50,10 @@ class Weights:
 class Follower:
     """Keeps a model at the weights that it is shown, be they newer or older than its own."""
 
-    def __init__(self, receive: Callable[[Changes], None], store: Store) -> None:
+    def __init__(
+        self, receive: Callable[[Changes], None], store: Store, only_acts: bool = False
+    ) -> None:
+        self._skipped = SAVED_ONLY if only_acts else None
         self._receive, self._store = receive, store
         self._held: dict[str, int] = {}
         self._patience, self.version = SECONDS_BEFORE_LAGGING, 0
@@ -60,7 +63,9 @@ class Follower:
 
         Ray may be asking a node that has vanished for them. That node has no later version.
         """
-        wanted = {name: serial for name, (serial, _) in weights.arrays.items()}
+        wanted = {
+            name: serial for name, (serial, _) in weights.arrays.items() if name != self._skipped
+        }
         if wanted != self._held:
             changed = [name for name, serial in wanted.items() if self._held.get(name) != serial]
             seconds = self._patience if may_lag and self._held else SECONDS_TO_FETCH

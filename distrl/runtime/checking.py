@@ -4,6 +4,8 @@ import contextlib
 import statistics
 from typing import Any
 
+import numpy as np
+
 from distrl import machine, seeds
 from distrl.config.entries import Overrides, Source
 from distrl.envs.codec import Part
@@ -12,6 +14,7 @@ from distrl.envs.watchdog import interrupting
 from distrl.networks.devices import acting_device, torch_state
 from distrl.roles.placement import Placement
 from distrl.runtime.driver.starts import first_checkpoint
+from distrl.runtime.dry_run import dry_run
 from distrl.runtime.plan import Plan, make_plan
 
 TRIAL_EPISODES = 64
@@ -24,6 +27,8 @@ def check(source: Source, overrides: Overrides) -> Findings:
     plan = make_plan(source, overrides)
     config, flow, codec = plan.config, plan.coordinator, plan.env.recipe.codec
     first_checkpoint(plan)
+    if ":" in config.agent.name:
+        dry_run(plan)
     device, (trial, native) = _device(plan), _try(plan)
     scores = [episode.score for episode in trial.episodes]
     rounds = plan.agent.data_spec.rounds
@@ -90,7 +95,8 @@ def _try(plan: Plan) -> tuple[Trial, bool]:
     ):
         trial = play_randomly(envs, rng, TRIAL_EPISODES, TRIAL_SECONDS)
         with torch_state(threads=1, seed=plan.config.seed):
-            plan.agent.model(acting_device(device)).greedy(envs.observation)
+            act = plan.agent.model(acting_device(device), only_acts=True).greedy_policy(envs.count)
+            act(envs.observation, *np.ones((2, envs.count), bool))
         return trial, envs.is_native
 
 

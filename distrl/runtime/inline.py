@@ -105,10 +105,10 @@ class Inline:
                 coordinator.finish_rollout(actor.play(job, self._between_steps))
             else:
                 self._evaluate(job)
-        job = coordinator.next_train_job()
-        if isinstance(job, TrainJob):
+        train_job = coordinator.next_train_job()
+        if isinstance(train_job, TrainJob):
             self._is_learner_sound = False
-            report = self.learner.learn(self.learner.loader.fetch(job), self._stopping)
+            report = self.learner.learn(self.learner.loader.fetch(train_job), self._stopping)
             self._is_learner_sound = True
             coordinator.finish_train_job(report)
         if not coordinator.stop_reason:
@@ -139,7 +139,7 @@ class Inline:
     def _call_shard(self, index: int, method: str, *arguments: Any) -> Any:
         return getattr(self.shards[index], method)(*arguments)
 
-    def _insert(self, chunk: Chunk, priorities: Array) -> ShardStatus:
+    def _insert(self, chunk: Chunk, priorities: Array | None) -> ShardStatus:
         return self.shards[shard_for(chunk.id, len(self.shards))].insert(chunk, priorities)
 
     def _draw(self, requests: dict[int, SampleRequest]) -> list[Sample]:

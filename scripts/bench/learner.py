@@ -7,7 +7,6 @@ unless learner.cuda_graph=false. The last line is updates per second.
 """
 
 import argparse
-import functools
 import sys
 import time
 from pathlib import Path
@@ -17,13 +16,14 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from distrl import agents
-from distrl.agents.contract import Agent, AgentSpec, Batch
-from distrl.config.reader import read_config
+from distrl.agent import AgentSpec, Batch
+from distrl.agents import registry
+from distrl.agents.builder import Builder
+from distrl.agents.registry import read_config
 from distrl.config.settings import Config
 from distrl.envs.codec import Bounds, Choices, Codec, Part
 from distrl.networks import devices
-from distrl.roles.capture import captured
+from distrl.roles.capture import capture
 
 SPACES = {
     "CartPole-v1": Codec((Part((), "vector", (4,), "float32"),), Choices((), "int64", (0,), (2,))),
@@ -45,19 +45,19 @@ def random_batch(codec: Codec, size: int, device: torch.device) -> Batch:
             for part in codec.parts
         }
 
-    fields = {name: rng.random(size, np.float32) for name in ("reward", "discount", "weight")}
+    fields = {name: rng.random(size, np.float32) for name in ("reward", "discount", "importance")}
     fields["action"] = codec.actions.random(rng, size)
     now, then, others = devices.Transfer(device).send(observation(), observation(), fields)
     return Batch(now, then, **others)
 
 
-def check_against_cpu(agent: Agent, config: Config, device: torch.device) -> None:
+def check_against_cpu(agent: Builder, config: Config, device: torch.device) -> None:
     """Five updates in fp32 from the same weights must give the same errors."""
     first, errors = agent.model().state_dict(), []
     for where in (torch.device("cpu"), device):
         model = agent.model(where)
         model.load_state_dict(first)
-        trainer = agent.trainer(model, config.learner)
+        trainer = agent.trainer(model)
         batch = random_batch(agent.spec.codec, config.learner.batch_size, where)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             errors.append(torch.stack([trainer.update(batch, 0) for _ in range(5)]).cpu())
@@ -65,14 +65,17 @@ def check_against_cpu(agent: Agent, config: Config, device: torch.device) -> Non
     print(f"updates on {device} match the CPU's, to {(errors[0] - errors[1]).abs().max():.1e}")
 
 
-def updates_per_second(agent: Agent, config: Config, device: torch.device, seconds: float) -> float:
+def updates_per_second(
+    agent: Builder, config: Config, device: torch.device, seconds: float
+) -> float:
     model = agent.model(device)
     model.use_precision(config.learner.precision, config.learner.batch_size)
-    trainer = agent.trainer(model, config.learner)
+    graph = device.type == "cuda" and bool(config.learner.cuda_graph) and not agent.why_eager
+    trainer = agent.trainer(model, graph)
     batch = random_batch(agent.spec.codec, config.learner.batch_size, device)
     update, at_once = trainer.update, 10 if device.type == "cpu" else 200
-    if device.type == "cuda" and config.learner.cuda_graph and agent.is_capturable:
-        update = functools.partial(update, step=captured(model, trainer, batch, 0))
+    if graph:
+        capture(model, trainer, batch, 0)
 
     def some_updates() -> None:
         torch.stack([update(batch, 0) for _ in range(at_once)]).cpu()
@@ -92,8 +95,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--unchecked", action="store_true", help="skips the comparison with a CPU")
     arguments = parser.parse_args()
-    config = read_config(arguments.config, arguments.overrides, agents.SETTINGS)
-    agent = agents.build(AgentSpec(config.agent, config.network, SPACES.get(config.env.id, ATARI)))
+    config = read_config(arguments.config, arguments.overrides)
+    agent = registry.build(
+        AgentSpec(config.agent, config.network, SPACES.get(config.env.id, ATARI), config.learner)
+    )
     device = config.learner.device
     device = torch.device(device.replace("auto", "cpu" if devices.why_missing("cuda") else "cuda"))
     torch.set_num_threads(1 if config.learner.threads == "auto" else config.learner.threads)

@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 import torch
 
-from distrl.envs.records import Position
+from distrl.config.values import Position
 from distrl.envs.watchdog import Stopwatch
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.samples import ShardStatus
@@ -45,9 +45,9 @@ class Reader:
     """Follows the weights as an actor does."""
 
     def follow(self, weights: Weights) -> None:
-        Follower(lambda changes: [one.copy() for one in changes.values()], ObjectStore()).follow(
-            weights
-        )
+        Follower(
+            lambda changes: [one.copy() for one in changes["weights"].values()], ObjectStore()
+        ).follow(weights)
 
 
 def report(what: str, work: Callable[[], float], pid: int | None = None) -> None:

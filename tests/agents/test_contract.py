@@ -6,9 +6,12 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 
 import distrl
-from distrl import agents
-from distrl.agents.contract import Batch
+from distrl.agent import Batch
+from distrl.agents import registry
+from distrl.envs.records import Outcome
 from distrl.networks.devices import Transfer
+from distrl.replay.episodes import EpisodeRows
+from distrl.replay.writer import ChunkLayout, ChunkWriter
 from distrl.runtime.plan import make_plan
 from tests import tiny
 from tests.support import QUICK, curve
@@ -17,15 +20,23 @@ SPACE = Dict(
     eye=Box(0, 255, (20, 20, 3), np.uint8),
     rest=Tuple([Discrete(3, start=4), MultiBinary(2), Box(0, 9, ())]),
 )
-KINDS = [(name, kind) for name, agent in agents.AGENTS.items() for kind in agent.actions]
+KINDS = [(name, kind) for name, agent in registry.BUILT_IN.items() for kind in agent.actions]
 
 
 def show(case):
     return {"eye": np.full((20, 20, 3), 100 * case, np.uint8), "rest": (4 + case, [0, 1], case)}
 
 
+class LevelBowl(tiny.Bowl):
+    """Its best score is 1 in each case. The best action that ignores the case gives 0.88."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward - 1 - self.case, *rest
+
+
 def env_for(kind):
-    return lambda: tiny.Match(SPACE, show) if kind == "discrete" else tiny.Bowl(SPACE, show)
+    return lambda: tiny.Match(SPACE, show) if kind == "discrete" else LevelBowl(SPACE, show)
 
 
 def settings_for(name):
@@ -35,57 +46,48 @@ def settings_for(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), KINDS)
-def test_it_learns_from_every_kind_of_observation_and_repeats_from_a_seed(train, name, kind):
-    settings = settings_for(name) | ({"replay.samples_per_insert": 12} if name == "naf" else {})
-    first, second = (train(settings, env_for(kind), name) for _ in range(2))
-    assert (first.path / "last.safetensors").read_bytes() == (
-        second.path / "last.safetensors"
-    ).read_bytes()
-    idle = {"learner.lr": 0, "stop.steps": 1, "actors.count": 1, "actors.envs_total": 1}
-    untrained = train(settings | idle, env_for(kind), name)
-    before, after = (distrl.evaluate(run, 60, env=env_for(kind)).mean for run in (untrained, first))
-    assert after > before + 0.02
+def test_it_reaches_the_best_score_from_every_kind_of_observation(train, device, name, kind):
+    settings = settings_for(name) | {"learner.device": device, "learner.cuda_graph": False}
+    if kind == "continuous":
+        settings |= {"stop.steps": 3000, "learner.lr": {"start": 2e-3, "end": 0, "steps": 3000}}
+        settings |= {"agent.reward_scale": 1, "network.convolutions": [[4, 5, 5]]}
+    if (name, kind) == ("reinforce", "continuous"):
+        settings |= {"agent.initial_std": 0.2}
+    returns = distrl.evaluate(train(settings, env_for(kind), name), 30, env=env_for(kind)).returns
+    assert min(returns) > 0.97
+
+
+@pytest.mark.parametrize(("name", "kind"), KINDS)
+def test_it_repeats_from_a_seed(train, name, kind):
+    settings = settings_for(name) | {"stop.steps": 250, "network.convolutions": [[4, 5, 5]]}
+    first, again, other = (train(settings | {"seed": i}, env_for(kind), name) for i in (1, 1, 2))
+    policies = [(run.path / "last.safetensors").read_bytes() for run in (first, again, other)]
+    assert policies[0] == policies[1] != policies[2]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "kind", "more"),
-    [
-        ("naf", "continuous", {}),
-        ("nec", "discrete", {}),
-        ("reinforce", "discrete", {"agent.max_lag_rounds": 2}),
-    ],
-)
-def test_it_trains_on_ray(train, name, kind, more):
-    run = train(settings_for(name) | more | {"runtime": "ray"}, env_for(kind), name)
+def test_rounds_of_episodes_train_on_ray_within_their_lag(train):
+    settings = settings_for("reinforce") | {"agent.max_lag_rounds": 2, "runtime": "ray"}
+    run = train(settings, env_for("discrete"), "reinforce")
     assert run.summary["updates"] >= 12
-    if more:
-        assert 0 < max(curve(run, "actors/policy_lag")) <= 2
-        assert "replay" not in {process["role"] for process in run.summary["processes"]}
+    assert 0 < max(curve(run, "actors/policy_lag")) <= 2
+    assert "replay" not in {process["role"] for process in run.summary["processes"]}
 
 
 @pytest.mark.parametrize(("name", "kind"), [one for one in KINDS if one[0] not in ("mfec", "nec")])
 def test_its_gradient_stays_on_the_device(name, kind):
     """`meta` tensors raise when they are read, or mixed with the CPU's. Search needs the CPU."""
     plan, meta = make_plan(name, QUICK, env_for(kind)), torch.device("meta")
-    model = plan.agent.model(meta)
-    trainer = plan.agent.trainer(model, plan.config.learner)
-    numbers = np.ones(2, np.float32)
-    action = plan.env.recipe.codec.actions.random(np.random.default_rng(0), 2)
-    observation = {key: frames[:2, None] for key, frames in plan.env.frames.items()}
-    observation, fields = Transfer(meta).send(observation, {"action": action, "advantage": numbers})
+    trainer, codec = plan.agent.trainer(plan.agent.model(meta)), plan.env.recipe.codec
+    frames = {key: values[:2] for key, values in plan.env.frames.items()}
+    action, on = codec.actions.random(np.random.default_rng(0), 2), np.ones(2, bool)
     if plan.agent.data_spec.rounds:
-        result = trainer._sums(observation, fields)
-        trainer.optimizer.backward(result[0], add=True)
+        writer = ChunkWriter(ChunkLayout(None), 2, actor=0)
+        for stepped in (on, ~on):
+            writer.append(frames, action, {}, Outcome(stepped, 1.0 * on, stepped, ~on, ~on, []))
+        trainer.learn(EpisodeRows([writer.flush()], plan.agent.data_spec.rule, 1), 0)
     else:
-        result = trainer.update(
-            Batch(observation, observation, fields["action"], *[fields["advantage"]] * 3), 0
-        )
-    assert result.device == meta
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("name", "kind"), KINDS)
-def test_it_trains_on_a_gpu(train, name, kind):
-    run = train(settings_for(name) | {"learner.device": "cuda"}, env_for(kind), name)
-    assert np.isfinite(distrl.evaluate(run, env=env_for(kind)).mean)
+        seen, numbers = {key: values[:, None] for key, values in frames.items()}, torch.ones(2)
+        seen, fields = Transfer(meta).send(seen, {"action": action})
+        trainer.update(Batch(seen, seen, fields["action"], *[numbers.to(meta)] * 3), 0)
+    assert trainer._metrics["loss"].device == trainer.module.optimizer.gradient.device == meta

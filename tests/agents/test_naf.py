@@ -5,14 +5,13 @@ import pytest
 import torch
 
 import distrl
-from distrl.agents.contract import Q_TAKEN, AgentSpec, Batch
-from distrl.agents.naf import Naf, NafSettings, naf_q
-from distrl.agents.temporal import TemporalTrainer
-from distrl.config.settings import LearnerSettings, NetworkSettings
-from distrl.envs.codec import Bounds, Codec, Part
-from distrl.envs.records import Position
+from distrl.agent import Position
+from distrl.agents import Naf
+from distrl.agents.builder import Q_TAKEN
+from distrl.agents.naf import naf_q
 from distrl.errors import InputError
 from tests import tiny
+from tests.agents.making import bounded, builder_of, make_batch, shake, trained_by
 from tests.support import curve
 
 SETTLE = {
@@ -23,18 +22,7 @@ SETTLE = {
 
 
 def make_agent(actions=2, **settings):
-    bounds = Bounds((actions,), "float32", (-1.0,) * actions, (1.0,) * actions)
-    codec = Codec((Part((), "vector", (5,), "float32"),), bounds)
-    return Naf(
-        AgentSpec(NafSettings(name="naf", **settings), NetworkSettings(hidden=[16, 20]), codec)
-    )
-
-
-def make_batch(actions):
-    now, then = ({"observation": torch.randn(8, 1, 5)} for _ in range(2))
-    return Batch(
-        now, then, 2 * torch.rand(8, actions) - 1, torch.randn(8), torch.rand(8), torch.rand(8)
-    )
+    return builder_of(Naf, bounded(actions), {"hidden": [16, 20]}, **settings)
 
 
 def test_q_by_hand_takes_the_matrix_product():
@@ -50,34 +38,28 @@ def test_q_by_hand_takes_the_matrix_product():
     ("actions", "loss"), list(itertools.product([1, 2, 4], ["huber", "squared"]))
 )
 def test_the_fused_gradient_is_autograds(actions, loss):
-    agent, batch, results = make_agent(actions, loss=loss), make_batch(actions), []
-    for fuse in (True, False):
-        torch.manual_seed(0)
-        model = agent.model()
-        model.flat.trained += 0.2 * torch.randn_like(model.flat.trained) * (model.flat.trained != 0)
-        trainer = TemporalTrainer(model, agent, agent.settings, LearnerSettings(batch_size=8), fuse)
-        results.append((trainer.update(batch, 0), trainer.optimizer.gradient))
+    agent = make_agent(actions, loss=loss, learner={"max_grad_norm": None})
+    batch, results = make_batch(bounded(actions)), []
+    for for_graph in (False, True):
+        model, trainer = trained_by(agent, for_graph)
+        shake(model.module, 0.2)
+        errors = trainer.update(batch, 0)
+        results.append((errors, trainer.module.optimizer.gradient, trainer.metrics()))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
 def test_the_target_is_the_reward_and_the_discounted_value():
-    agent, batch = make_agent(), make_batch(2)
-    online, target = agent.model(), agent.model()
-    on_mean = batch._replace(
-        action=torch.tensor(
-            online.greedy({"observation": batch.observation["observation"].numpy()})
-        )
-    )
-    value, next_value = (
-        online.network(batch.observation)[:, 0],
-        target.network(batch.next_observation)[:, 0],
-    )
-    error, _ = agent.error(online.network, target.network, on_mean)
+    builder, batch = make_agent(), make_batch(bounded(2))
+    online, target = builder.model().module, builder.model().module
+    on_mean = batch._replace(action=online(batch.observation, {}, None).action)
+    value = online.network(batch.observation)[:, 0]
+    next_value = target.network(batch.next_observation)[:, 0]
+    error, _ = builder.agent.error(online, target, on_mean)
     torch.testing.assert_close(error, value - batch.reward - batch.discount * next_value)
 
 
 def test_d2rl_gives_the_observation_to_layers_two_to_four():
-    layers = make_agent(body="d2rl").model().network.layers
+    layers = make_agent(body="d2rl").model().module.network.layers
     assert [(layer.in_features, layer.out_features) for layer in layers] == [
         (5, 16),
         (21, 20),
@@ -92,12 +74,12 @@ def noises(kind, steps=4000):
         noise=kind, noise_scale={"start": 1, "end": 0.01, "steps": 10}, ou_theta=0.25
     )
     model = agent.model()
-    model.network.head.bias.data[-1] = 1.5
+    model.module.requires_grad_(False).network.head.bias.data[-1] = 1.5
     behaviour = agent.behaviour(model, 2, np.random.default_rng(0))
     behaviour.follow(Position(10, 0, 0, 2))
     observation = {"observation": np.zeros((2, 1, 5), np.float32)}
     decisions = [behaviour.act(observation, np.array([False, True])) for _ in range(steps)]
-    value, mean, lower = model.network.split(torch.tensor(model.outputs(observation)))
+    value, mean, lower = model.module.quadratic({"observation": torch.zeros(2, 1, 5)})
     action, columns = decisions[0]
     assert columns[Q_TAKEN] == pytest.approx(
         naf_q(value, mean, lower, torch.tensor(action)).numpy(), abs=1e-6
@@ -131,9 +113,8 @@ def test_it_recovers_a_quadratic_with_coupled_actions(train, settings):
     for case in range(3):
         assert policy.value(case) == pytest.approx(2 + case, abs=0.02)
         assert policy.act(case) == pytest.approx(tiny.Bowl.BEST[case], abs=0.03)
-        lower = model.network.split(torch.tensor(model.outputs(policy._encode(case, None))))[2][
-            0
-        ].numpy()
+        seen = {"observation": torch.full((1, 1, 1), case)}
+        lower = model.module.quadratic(seen)[2][0].detach().numpy()
         assert lower @ lower.T == pytest.approx(tiny.Bowl.P, abs=0.1)
     with pytest.raises(InputError, match="for discrete actions"):
         policy.q_values(0)

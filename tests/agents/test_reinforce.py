@@ -4,16 +4,16 @@ import torch
 from gymnasium import spaces
 
 import distrl
-from distrl.agents.contract import AgentSpec
-from distrl.agents.reinforce import LOG_PROBABILITY, Reinforce, ReinforceSettings
-from distrl.config.settings import LearnerSettings, NetworkSettings
+from distrl.agents import Reinforce
 from distrl.envs.codec import Bounds, Choices, Codec, Part
 from distrl.envs.records import Outcome
 from distrl.errors import InputError
+from distrl.networks.devices import as_tensors
 from distrl.replay.chunk import ReturnRule
-from distrl.replay.episodes import Episodes
+from distrl.replay.episodes import EpisodeRows
 from distrl.replay.writer import ChunkLayout, ChunkWriter
 from tests import tiny
+from tests.agents.making import builder_of
 from tests.support import chunk_of, curve, run_inline
 
 PULLS = 200_000
@@ -26,26 +26,22 @@ def bandit_gradient(logits, acted_logits, actions=None, pay=PAYS.__getitem__, **
     codec = Codec(
         (Part((), "vector", (1,), "float32"),), actions or Choices((), "int64", (0,), (3,))
     )
-    network = NetworkSettings(hidden=[], normalize=False)
-    agent = Reinforce(
-        AgentSpec(ReinforceSettings(name="", **{"standardize": False} | settings), network, codec)
-    )
+    network = {"hidden": [], "normalize": False}
+    learner = {"batch_size": 70_000, "max_grad_norm": None, "lr": 0}
+    agent = builder_of(Reinforce, codec, network, learner, **{"standardize": False} | settings)
     model, frames = agent.model(), {"observation": np.zeros((PULLS, 1), np.float32)}
-    model.network.head.bias.data[:] = torch.tensor(acted_logits)
+    bias, on = model.module.network.head.bias, np.ones(PULLS, bool)
+    bias.data[:] = torch.tensor(acted_logits)
     behaviour = agent.behaviour(model, PULLS, np.random.default_rng(0))
-    action, columns = behaviour.act({"observation": frames["observation"][:, None]}, None)
-    writer, on = ChunkWriter(ChunkLayout(None), PULLS, actor=0), np.ones(PULLS, bool)
+    action, columns = behaviour.act({"observation": frames["observation"][:, None]}, on)
+    writer = ChunkWriter(ChunkLayout(None), PULLS, actor=0)
     writer.append(frames, action, columns, Outcome(on, pay(action), on, ~on, ~on, []))
     writer.append(frames, action, columns, Outcome(~on, np.zeros(PULLS), ~on, ~on, ~on, []))
-    model.network.head.bias.data[:] = torch.tensor(logits)
-    trainer = agent.trainer(model, LearnerSettings(batch_size=70_000, max_grad_norm=None, lr=0))
-    trainer.learn(Episodes([writer.flush()], agent.data_spec.rule, 1), 0)
-    gradients = trainer.optimizer.gradients
-    return [
-        -gradients[one].numpy()
-        for one in (model.network.head.bias, model.network.log_std)
-        if one is not None
-    ]
+    bias.data[:] = torch.tensor(logits)
+    trainer = agent.trainer(model)
+    trainer.learn(EpisodeRows([writer.flush()], agent.data_spec.rule, 1), 0)
+    gradients = trainer.module.optimizer.gradients
+    return [-gradients[one].numpy() for one in (bias, model.module.log_std) if one is not None]
 
 
 def softmax(logits):
@@ -92,7 +88,7 @@ def test_a_gaussian_policys_gradient_is_the_exact_one(lag):
 
 
 def test_a_sparse_reward_reaches_the_first_step_and_no_other_episode():
-    episodes = Episodes([chunk_of([0, 0, 0, 8]), chunk_of([0, 4])], ReturnRule(0.5), 1)
+    episodes = EpisodeRows([chunk_of([0, 0, 0, 8]), chunk_of([0, 4])], ReturnRule(0.5), 1)
     assert episodes.returns(np.full(8, 100.0))[episodes.stepped].tolist() == [1, 2, 4, 8, 2, 4]
 
 
@@ -125,10 +121,10 @@ def test_equal_rewards_in_one_step_episodes_change_nothing(tmp_path, reward):
         settings,
         Same,
         "reinforce",
-        lambda s: before.append(s.learner.model.flat.trained.clone()),
+        lambda s: before.append(s.learner.trainer.module.optimizer.values.clone()),
     )
     assert system.learner.updates == 3
-    assert torch.equal(system.learner.model.flat.trained, before[0])
+    assert torch.equal(system.learner.trainer.module.optimizer.values, before[0])
 
 
 @pytest.mark.parametrize(
@@ -142,11 +138,11 @@ def test_a_round_is_whole_episodes_played_by_the_very_policy_that_learns(tmp_pat
 
         def watched(episodes, env_steps):
             rows = episodes.stepped.nonzero()[0]
-            observation = model.tensors(episodes.observation(rows))
-            logs, _ = model.network.judge(
-                model.network(observation), observation, torch.tensor(episodes.action[rows])
-            )
-            assert logs.tolist() == pytest.approx(episodes.columns[LOG_PROBABILITY][rows], abs=1e-5)
+            observation, policy = as_tensors(episodes.observation(rows), "cpu"), model.module
+            head = policy.head(policy.network(observation), observation)
+            logs = policy.log_prob(head, torch.tensor(episodes.action[rows]))
+            acted = episodes.columns["extras/log_prob"][rows]
+            assert logs.tolist() == pytest.approx(acted, abs=1e-5)
             assert np.array_equal(episodes._terminals[:-1], ~episodes.stepped[1:])
             rounds.append(len(rows))
             learn(episodes, env_steps)

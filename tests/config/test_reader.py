@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from distrl import agents
+from distrl.agents.registry import read_config
 from distrl.config import presets, yamltext
-from distrl.config.reader import read_config
 from distrl.errors import InputError
 
 SAMPLE = "extends: dqn\n# café\nagent:\n  gamma: 0.9\nreplay:\n  capacity: 5000\n"
@@ -14,7 +13,7 @@ SAMPLE = "extends: dqn\n# café\nagent:\n  gamma: 0.9\nreplay:\n  capacity: 5000
 def read(text=None, *overrides):
     if text is not None:
         Path("maze.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_config("dqn" if text is None else "maze.yaml", overrides, agents.SETTINGS)
+    return read_config("dqn" if text is None else "maze.yaml", overrides)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +189,7 @@ def test_one_way_to_move_the_target_turns_the_inherited_other_off():
 
 @pytest.mark.parametrize("name", presets.files())
 def test_a_presets_saved_settings_read_back_the_same(name):
-    config = read_config(name, (), agents.SETTINGS)
+    config = read_config(name)
     assert read(yamltext.dump(config.saved())) == config
     _, needs, reaches = presets.files()[name].read_text().splitlines()[:3]
     assert needs.startswith("# Needs: ")

@@ -260,7 +260,7 @@ def test_an_own_encoder_is_trained_saved_and_still_when_acting(train):
     policy = distrl.load_policy(run, last=True)
     assert [policy.act(case) for case in range(3)] == [0, 1, 2]
     assert np.array_equal(policy.q_values(0), policy.q_values(0))
-    norm = policy._model.network.encoder.body.module[1]
+    norm = policy._model.module.network.encoder.body.module[1]
     assert not torch.equal(norm.running_var, torch.ones(12))
     assert not torch.equal(norm.weight, torch.ones(12))
     with pytest.raises(InputError, match=r"returned \[1, 2, 3\]"):

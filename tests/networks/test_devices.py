@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from distrl import agents
-from distrl.agents.contract import AgentSpec, Batch
-from distrl.config.settings import LearnerSettings, NetworkSettings
+from distrl.agent import Batch
+from distrl.agents import Dqn
 from distrl.envs.codec import Choices, Codec, Part
 from distrl.networks import devices
+from tests.agents.making import builder_of, trained_by
 from tests.support import ROOT
 
 PARTS = (
@@ -21,21 +21,19 @@ CODEC = Codec(PARTS, Choices((), "int64", (0,), (3,)), stack=2, mask_source="inf
 
 
 def update_on(device, precision="fp32", optimizer="adam"):
-    torch.manual_seed(0)
-    agent = agents.build(AgentSpec(agents.SETTINGS["dqn"](name="dqn"), NetworkSettings(), CODEC))
-    model, rng = agent.model(torch.device(device)), np.random.default_rng(0)
-    model.use_precision(precision, 4)
-    trainer = agent.trainer(model, LearnerSettings(batch_size=4, optimizer=optimizer))
+    builder = builder_of(Dqn, CODEC, learner={"batch_size": 4, "optimizer": optimizer})
+    model, trainer = trained_by(builder, device=device, precision=precision)
+    rng = np.random.default_rng(0)
     observation = {
         part.key: rng.integers(4, size=(4, 2, *part.shape)).astype(part.dtype) for part in PARTS
     }
     observation["action_mask"] = np.ones((4, 3), bool)
-    fields = {name: np.ones(4, np.float32) for name in ("reward", "discount", "weight")}
+    fields = {name: np.ones(4, np.float32) for name in ("reward", "discount", "importance")}
     sent, others = devices.Transfer(torch.device(device)).send(
         observation, fields | {"action": np.zeros(4, int)}
     )
     assert sent["eye"].dtype == torch.uint8
-    model.observe(sent)
+    trainer.observe(sent)
     return model, [trainer.update(Batch(sent, sent, **others), 0) for _ in range(2)][-1]
 
 
@@ -43,14 +41,18 @@ def update_on(device, precision="fp32", optimizer="adam"):
 def test_an_update_never_waits_for_the_device_or_leaves_it(optimizer):
     """`meta` tensors raise when they are read, or mixed with the CPU's."""
     model, error = update_on("meta", optimizer=optimizer)
-    assert (error.device.type, error.shape, model.flat.values.device.type) == ("meta", (4,), "meta")
+    assert (error.device.type, error.shape, next(model.module.parameters()).device.type) == (
+        "meta",
+        (4,),
+        "meta",
+    )
 
 
 def test_bf16_is_close_to_fp32_and_keeps_fp32_weights():
     (_, exact), (model, rough) = update_on("cpu"), update_on("cpu", "bf16")
-    assert model.flat.values.dtype == rough.dtype == torch.float32
+    assert next(model.module.parameters()).dtype == rough.dtype == torch.float32
     assert not torch.equal(rough, exact)
-    torch.testing.assert_close(rough, exact, atol=0.1, rtol=0.1)
+    torch.testing.assert_close(rough, exact, atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import functools
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,8 +8,7 @@ import torch
 
 from distrl.config.settings import LearnerSettings, NetworkSettings
 from distrl.envs.codec import Choices, Codec, Part
-from distrl.networks.flat import Flat
-from distrl.networks.fused.passes import FusedNetwork
+from distrl.networks.fused.passes import FusedNetwork, is_plain
 from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer
 
@@ -51,29 +51,51 @@ def draw(parts, stack=4, batch=BATCH):
     return {part.key: values(part) for part in parts}
 
 
+def round_as_bf16_does(network):
+    """In the forward pass, so that the same units fire. Gradients stay exact."""
+
+    def rounded(tensor):
+        return tensor + (tensor.bfloat16().float() - tensor).detach()
+
+    def linear(layer, inputs):
+        return rounded(rounded(inputs) @ rounded(layer.weight).T) + layer.bias
+
+    def convolution(layer, inputs):
+        operands = map(rounded, (inputs, layer.weight, layer.bias))
+        return rounded(torch.conv2d(*operands, layer.stride))
+
+    for layers, forward in (
+        (network.layers, linear),
+        (network.encoder.convolutions(), convolution),
+    ):
+        for layer in layers:
+            layer.forward = functools.partial(forward, layer)
+
+
 def distance(found, expected):
     return float((torch.as_tensor(found) - expected).norm() / expected.norm())
 
 
 @pytest.mark.parametrize(
-    ("bf16", "outputs_off", "gradients_off"), [(False, 1e-5, 1e-4), (True, 0.02, 0.2)]
+    ("bf16", "outputs_off", "gradients_off"), [(False, 1e-5, 1e-4), (True, 2e-3, 0.02)]
 )
 @pytest.mark.parametrize("case", PLAIN)
-def test_the_passes_agree_with_autograd_in_float32(case, bf16, outputs_off, gradients_off):
+def test_the_passes_agree_with_autograd(case, bf16, outputs_off, gradients_off):
     parts, settings = PLAIN[case]
     network = make(parts, settings)
-    flat = Flat(network)
-    optimizer = Optimizer(flat, LearnerSettings())
+    optimizer = Optimizer(network.parameters(), LearnerSettings())
     network.bf16 = bf16
-    assert network.is_plain
+    assert is_plain(network)
     fused = FusedNetwork(network, BATCH, optimizer.gradients)
     network.bf16 = False
+    if bf16:
+        round_as_bf16_does(network)
     for _ in range(2):  # All that was bound must follow the weights and the normalisation.
-        flat.trained += 0.03 * torch.randn_like(flat.trained)
+        optimizer.values += 0.03 * torch.randn_like(optimizer.values)
         network.encoder.observe(draw(parts))
         observation, gradient = draw(parts), torch.randn(BATCH, 3)
         outputs = network(observation)
-        expected = torch.autograd.grad(outputs, flat.parameters, gradient)
+        expected = torch.autograd.grad(outputs, list(network.parameters()), gradient)
 
         fused.refresh()
         fused.forward(draw(parts))
@@ -95,15 +117,14 @@ def test_the_passes_agree_with_autograd_in_float32(case, bf16, outputs_off, grad
 )
 def test_they_agree_on_odd_shapes_too(stack, batch, convolutions):
     network = make([PICTURE], {"convolutions": convolutions}, stack)
-    flat = Flat(network)
     network.encoder.convolutions()[-1].bias.data += 1  # Or a lone channel may never fire.
-    gradients = Optimizer(flat, LearnerSettings()).gradients
+    gradients = Optimizer(network.parameters(), LearnerSettings()).gradients
     fused = FusedNetwork(network, batch, gradients)
     observation, gradient = draw([PICTURE], stack, batch), torch.randn(batch, 3)
     outputs = network(observation)
     assert distance(fused.forward(observation), outputs.detach()) < 1e-5
     fused.backward(gradient.numpy())
-    expected = torch.autograd.grad(outputs, flat.parameters, gradient)
+    expected = torch.autograd.grad(outputs, list(network.parameters()), gradient)
     assert all(distance(*pair) < 1e-4 for pair in zip(gradients.values(), expected, strict=True))
 
 
@@ -123,9 +144,9 @@ def test_an_outlier_is_clipped_and_a_nan_is_not_hidden():
 
 
 def test_a_picture_beside_a_vector_is_left_to_autograd():
-    assert not make([PICTURE, VECTOR], TOWER).is_plain
+    assert not is_plain(make([PICTURE, VECTOR], TOWER))
 
 
 def test_so_is_the_users_encoder_which_may_drop_out_in_the_trained_pass_alone():
     Path("dropping.py").write_text("from torch import nn\nmake = lambda space: nn.Dropout()")
-    assert not make([replace(VECTOR, path=())], {"encoder": "dropping.py:make"}).is_plain
+    assert not is_plain(make([replace(VECTOR, path=())], {"encoder": "dropping.py:make"}))

@@ -5,26 +5,31 @@ import torch
 from torch import nn
 
 from distrl.config.settings import LearnerSettings
-from distrl.networks.flat import Flat
 from distrl.networks.optimizer import Optimizer
 
 
 @pytest.mark.parametrize("limit", [None, 0.05])
-@pytest.mark.parametrize("kind", ["adam", "rmsprop"])
-def test_agrees_with_torch(kind, limit):
+@pytest.mark.parametrize(
+    ("kind", "compiled"), [("adam", False), ("adam", True), ("rmsprop", False)]
+)
+def test_agrees_with_torch(kind, compiled, limit):
     ours = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Flatten(), nn.Linear(12, 2))
+    ours[0].to(memory_format=torch.channels_last)
     theirs = copy.deepcopy(ours)
     settings = LearnerSettings(
         optimizer=kind, max_grad_norm=limit, square_decay=0.9, optimizer_epsilon=1e-3
     )
-    optimizer = Optimizer(Flat(ours), settings)
+    optimizer = Optimizer(ours.parameters(), settings, lr=0.01)
+    if compiled:
+        optimizer.compile()
     if kind == "adam":
         reference = torch.optim.Adam(theirs.parameters(), 0.01, (0.9, 0.9), 1e-3)
     else:
         reference = torch.optim.RMSprop(theirs.parameters(), 0.01, 0.9, 1e-3)
     for images in torch.randn(10, 4, 2, 3, 3):
-        optimizer.backward(ours(images).square().mean())
-        optimizer.step(0.01)
+        for half in images.chunk(2):
+            optimizer.backward(ours(half).square().mean() / 2)
+        optimizer.step()
         reference.zero_grad()
         theirs(images).square().mean().backward()
         norm = nn.utils.clip_grad_norm_(theirs.parameters(), limit or torch.inf)
@@ -33,33 +38,35 @@ def test_agrees_with_torch(kind, limit):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_the_flat_buffer_holds_buffers_and_frozen_parameters_but_does_not_train_them():
-    module = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
-    module[0].bias.requires_grad_(False)
-    flat = Flat(module)
-    flat.values.fill_(3)
-    flat.trained.fill_(1)
-    assert module[0].weight.unique().tolist() == [1]
-    assert module[0].bias.tolist() == module[1].running_mean.tolist() == [3, 3]
+def test_a_loss_from_before_a_step_is_refused_as_torch_refuses_it():
+    module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    optimizer = Optimizer(module.parameters(), LearnerSettings())
+    first, second = (module(torch.ones(2)).sum() for _ in range(2))
+    optimizer.minimize(first)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        optimizer.minimize(second)
 
 
 @pytest.mark.parametrize(("inside", "root"), [(False, 3 + 16), (True, 5)])
 def test_rmsprops_epsilon_goes_inside_the_root_if_asked(inside, root):
-    flat = Flat(torch.nn.Linear(1, 1, bias=False))
-    before = flat.values[0].item()
+    weight = nn.Parameter(torch.zeros(1))
     settings = {"square_decay": 0, "optimizer_epsilon": 16, "epsilon_inside_root": inside}
-    optimizer = Optimizer(flat, LearnerSettings(optimizer="rmsprop", **settings))
+    optimizer = Optimizer([weight], LearnerSettings(optimizer="rmsprop", lr=1, **settings))
     optimizer.gradient[0] = 3
-    optimizer.step(1.0)
-    assert before - flat.values[0].item() == pytest.approx(3 / root)
+    optimizer.step()
+    assert -weight.item() == pytest.approx(3 / root)
 
 
 @pytest.mark.parametrize("kind", ["adam", "rmsprop"])
 def test_the_moments_of_a_dead_unit_never_become_subnormal(kind):
-    optimizer = Optimizer(Flat(nn.Linear(1, 1)), LearnerSettings(optimizer=kind, square_decay=0.9))
+    optimizer = Optimizer(
+        [nn.Parameter(torch.zeros(1))], LearnerSettings(optimizer=kind, square_decay=0.9)
+    )
+    optimizer.compile()
     optimizer.gradient[0] = 1
     for _ in range(900):
-        optimizer.step(0.1)
+        optimizer.step()
         optimizer.gradient[0] = 0
-    state = optimizer.state_dict()
-    assert (state["steps"], state["mean"].any(), state["mean_square"].any()) == (900, False, False)
+    (state,) = optimizer.state.values()
+    assert state.pop("steps") == 900
+    assert not any(state.values())

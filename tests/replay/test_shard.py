@@ -26,7 +26,7 @@ def draw(shards, batches, size, beta=1.0, masses=None):
 
 
 def frequencies_and_weights(batches):
-    values, weights = batches.fields["reward"].ravel(), batches.fields["weight"].ravel()
+    values, weights = batches.fields["reward"].ravel(), batches.fields["importance"].ravel()
     names = np.unique(values)
     return [np.mean(values == v) for v in names], [np.median(weights[values == v]) for v in names]
 

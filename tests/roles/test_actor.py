@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from distrl.envs.records import Position
+from distrl.config.values import Position
 from distrl.envs.watchdog import Stopwatch
 from distrl.roles.actor import Actor
 from distrl.roles.messages import RolloutJob
@@ -101,7 +101,7 @@ def test_no_two_envs_share_a_random_stream(env):
 def test_each_env_of_the_run_has_its_own_rung_of_the_ladder(tmp_path, count):
     settings = {"actors.count": count, "actors.envs_total": 8, "agent.epsilon": "ladder"}
     system = run_inline(tmp_path, ACT_ONLY | settings, tiny.Counter)
-    found = np.concatenate([actor.behaviour.epsilon for actor in system.actors])
+    found = np.concatenate([actor.behaviour._explore for actor in system.actors])
     assert found == pytest.approx(0.4 ** np.arange(1, 9))
 
 
@@ -121,9 +121,9 @@ def test_first_priorities_are_the_td_errors_of_the_weights_acted_on():
 @pytest.mark.parametrize("favourite", [0, 1])
 def test_actors_follow_the_learners_weights_and_buffers(tmp_path, favourite):
     def force(system):
-        system.learner.model.network.head.bias.data[1 + favourite] = 1000
+        system.learner.model.module.network.head.bias.data[1 + favourite] = 1000
 
     system = run_inline(tmp_path, {"agent.epsilon": 0, "stop.steps": 400}, tiny.Noise, before=force)
     assert set(system.shards[0].sample(1000).fields["action"]) == {favourite}
-    normaliser = system.actors[0].behaviour._model.network.encoder.inputs[0].norm
+    normaliser = system.actors[0].behaviour._model.module.network.encoder.inputs[0].norm
     assert normaliser.mean.tolist() == pytest.approx([127.5] * 3, abs=20)

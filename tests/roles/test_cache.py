@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import distrl
 from distrl import machine
-from distrl.envs.records import Position
+from distrl.config.values import Position
 from distrl.envs.watchdog import Stopwatch
 from distrl.errors import InputError
 from distrl.networks import devices

@@ -8,16 +8,16 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import distrl
-from distrl import agents
-from distrl.agents.contract import AgentSpec, Batch
-from distrl.agents.temporal import TemporalTrainer
-from distrl.config.settings import LearnerSettings, NetworkSettings
-from distrl.config.values import value_at
+from distrl.agent import Batch, value_at
+from distrl.agents import Dqn, Naf
+from distrl.agents.dqn import QLearner
 from distrl.envs.codec import Bounds, Choices, Codec, Part
 from distrl.errors import InputError
 from distrl.networks import devices
-from distrl.roles.capture import NotCaptured, captured
+from distrl.roles.capture import NotCaptured, capture
+from docs.examples.td3 import Td3
 from tests import tiny
+from tests.agents.making import builder_of, trained_by
 from tests.support import curve
 
 PARTS = (
@@ -25,8 +25,8 @@ PARTS = (
     Part(("speed",), "vector", (3,), "float32"),
 )
 ACTIONS = {
-    "dqn": Choices((), "int64", (0,), (3,)),
-    "naf": Bounds((2,), "float32", (-1, -1), (1, 1)),
+    "discrete": Choices((), "int64", (0,), (3,)),
+    "continuous": Bounds((2,), "float32", (-1, -1), (1, 1)),
 }
 FALLING = {"start": 1e-3, "end": 1e-4, "steps": 30}
 ENCODERS = """
@@ -43,19 +43,15 @@ class Peeking(Dropping):
 """
 
 
-def make(device, name="dqn", kind=TemporalTrainer, precision="fp32", **learner):
-    torch.manual_seed(0)
-    settings = agents.SETTINGS[name](name=name, tau=None, target_every_updates=7)
-    agent = agents.build(
-        AgentSpec(settings, NetworkSettings(hidden=[16]), Codec(PARTS, ACTIONS[name]))
-    )
-    model = agent.model(torch.device(device))
-    model.use_precision(precision, 4)
-    learner = LearnerSettings(batch_size=4, lr=FALLING, cuda_graph=True, **learner)
-    return model, kind(model, agent, settings, learner)
+def make(device, kind=Dqn, precision="fp32", **learner):
+    periods = {} if kind is Td3 else {"tau": None, "target_every_updates": 7}
+    learner = {"batch_size": 4, "lr": FALLING} | learner
+    codec = Codec(PARTS, ACTIONS[kind.actions[0]])
+    builder = builder_of(kind, codec, {"hidden": [16]}, learner, **periods)
+    return trained_by(builder, True, device, precision)
 
 
-def batches(device, name="dqn"):
+def batches(device, name="discrete"):
     rng = np.random.default_rng(0)
     while True:
         sides = [
@@ -65,7 +61,9 @@ def batches(device, name="dqn"):
             }
             for _ in range(2)
         ]
-        fields = {field: rng.random(4, np.float32) for field in ("reward", "discount", "weight")}
+        fields = {
+            field: rng.random(4, np.float32) for field in ("reward", "discount", "importance")
+        }
         fields["action"] = ACTIONS[name].random(rng, 4)
         now, then, fields = devices.Transfer(torch.device(device)).send(*sides, fields)
         yield Batch(now, then, **fields)
@@ -76,60 +74,81 @@ def state_of(model, trainer):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"),
-    [("dqn", {}), ("naf", {}), ("dqn", {"optimizer": "rmsprop"}), ("dqn", {"precision": "bf16"})],
+    ("kind", "settings"),
+    [
+        (Dqn, {}),
+        (Naf, {}),
+        (Td3, {}),
+        (Dqn, {"optimizer": "rmsprop"}),
+        (Dqn, {"precision": "bf16"}),
+    ],
 )
 def test_thirty_replays_equal_eager_updates_with_a_falling_rate_and_target_copies(
-    device, name, settings
+    device, kind, settings
 ):
     outcomes = []
     for replays in (False, True):
-        (model, trainer), errors, step = make(device, name, **settings), [], None
+        (model, trainer), errors = make(device, kind, **settings), []
+        eager = trainer.work
         with devices.repeatable(torch.device(device)):
-            for env_steps, batch in zip(range(30), batches(device, name), strict=False):
-                model.observe(batch.observation)
-                step = step or (replays and captured(model, trainer, batch, env_steps))
-                errors.append(trainer.update(batch, env_steps, step))
+            for env_steps, batch in zip(range(30), batches(device, kind.actions[0]), strict=False):
+                trainer.observe(batch.observation)
+                if replays and env_steps == 0:
+                    capture(model, trainer, batch, env_steps)
+                errors.append(trainer.update(batch, env_steps))
+        assert (trainer.work is not eager) == replays
         outcomes.append([torch.stack(errors).cpu(), trainer.metrics(), *state_of(model, trainer)])
     torch.testing.assert_close(*outcomes, atol=0, rtol=0)
 
 
-class FloatRate(TemporalTrainer):
-    def update(self, batch, env_steps, step=None):
-        self.rate = value_at(self._lr, env_steps)
-        return super().update(batch, env_steps, step)
-
-    def step(self, batch):
-        results = self._gradient(batch)
-        self.optimizer.step(self.rate)
-        return results
+class FloatRate(QLearner):
+    def update(self, batch, progress):
+        self.optimizer.lr = value_at(self.optimizer.schedule, progress.env_steps)
+        return super().update(batch, progress)
 
 
-class Rebinding(TemporalTrainer):
-    def step(self, batch):
-        state = self.optimizer._state
-        state["mean"] = state["mean"] * 0.5
-        return super().step(batch)
+class Rebinding(QLearner):
+    def __init__(self, agent, policy):
+        super().__init__(agent, policy)
+        self.register_buffer("total", torch.zeros(()))
+
+    def update(self, batch, progress):
+        self.total = self.total + batch.reward.sum()
+        return super().update(batch, progress)
 
 
-class Reading(TemporalTrainer):
-    def step(self, batch):
-        results = super().step(batch)
-        float(results[0].sum())
-        return results
+class Reading(QLearner):
+    def update(self, batch, progress):
+        float(batch.reward.sum())
+        return super().update(batch, progress)
+
+
+class Foreign(QLearner):
+    def __init__(self, agent, policy):
+        super().__init__(agent, policy)
+        self.other = torch.optim.SGD(policy.parameters())
 
 
 @pytest.mark.parametrize(
-    ("kind", "why"),
-    [(FloatRate, "differ in model"), (Rebinding, "differ in"), (Reading, "the capture failed")],
+    ("learner", "why"),
+    [
+        (FloatRate, "differ in model"),
+        (Rebinding, "differ in trainer.module.total"),
+        (Reading, "the capture failed"),
+        (Foreign, "none of torch.optim"),
+    ],
 )
-def test_what_a_graph_would_get_wrong_is_caught_and_the_state_is_as_it_was(device, kind, why):
-    (model, trainer), supply = make(device, kind=kind), batches(device)
+def test_what_a_graph_would_get_wrong_is_caught_and_the_state_is_as_it_was(device, learner, why):
+    class Claiming(Dqn):
+        def make_learner(self, policy):
+            return learner(self, policy)
+
+    (model, trainer), supply = make(device, Claiming), batches(device)
     for env_steps in range(3):
         trainer.update(next(supply), env_steps)
     before, random = state_of(model, trainer), devices.random_state(torch.device(device))
     with pytest.raises(NotCaptured, match=why):
-        captured(model, trainer, next(supply), 3)
+        capture(model, trainer, next(supply), 3)
     np.testing.assert_equal(state_of(model, trainer), before)
     assert torch.equal(devices.random_state(torch.device(device)), random)
     assert torch.rand(2, device=device).max() < 1

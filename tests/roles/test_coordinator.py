@@ -6,7 +6,7 @@ import pytest
 
 from distrl.config.settings import EvalSettings, ReplaySettings, StopSettings
 from distrl.envs.records import Episode
-from distrl.replay.data_spec import Rounds
+from distrl.replay.data_spec import Episodes
 from distrl.replay.samples import ShardStatus
 from distrl.roles.coordinator import Coordinator, CoordinatorSpec
 from distrl.roles.flow_control import StreamPlan
@@ -114,7 +114,7 @@ def test_the_best_weights_are_those_that_were_evaluated_and_the_last_are_evaluat
 
 @pytest.mark.parametrize("lag", [0, 2])
 def test_rounds_wait_for_a_late_actor_and_bound_the_lag(lag):
-    coordinator = started(actors=2, rounds=Rounds(steps=10, max_lag=lag))
+    coordinator = started(actors=2, rounds=Episodes(steps=10, max_lag=lag))
 
     def deliver(actor, name):
         coordinator.finish_rollout(RolloutReport(actor, 5, [], 0, 0.0, chunk=name))

@@ -16,7 +16,10 @@ def test_the_target_is_copied_after_exactly_its_period(tmp_path):
 
         def watched(*arguments):
             error = update(*arguments)
-            copies.append(torch.equal(trainer.model.flat.values, trainer.target.flat.values))
+            pairs = zip(
+                trainer.module.policy.parameters(), trainer.module.target.parameters(), strict=True
+            )
+            copies.append(all(torch.equal(*pair) for pair in pairs))
             return error
 
         trainer.update = watched
@@ -50,7 +53,7 @@ def test_beta_follows_its_schedule(tmp_path):
 
         def watched(job):
             prefetched = fetch(job)
-            smallest.append((job.env_steps, float(next(iter(prefetched.drawn)).weight.min())))
+            smallest.append((job.env_steps, float(next(iter(prefetched.drawn)).importance.min())))
             return prefetched
 
         system.learner.loader.fetch = watched

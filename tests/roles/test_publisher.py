@@ -12,12 +12,21 @@ from tests import tiny
 from tests.support import QUICK, run_inline
 
 
+def joined(weights):
+    return np.concatenate([one.ravel() for one in weights.arrays["weights"][1].values()])
+
+
+def fill(model, value):
+    for tensor in model.module.state_dict().values():
+        tensor.fill_(value)
+
+
 def watch_versions(seen):
     def watch(system):
         published = system.coordinator.published
 
         def watched(weights):
-            seen[weights.version] = weights.arrays["weights"][1]
+            seen[weights.version] = joined(weights)
             published(weights)
 
         system.coordinator.published = system.learner._publisher._announce = watched
@@ -56,11 +65,11 @@ def test_in_the_background_it_sends_the_weights_as_they_were_when_it_was_called(
     may_put, announced, device = threading.Event(), [], torch.device(device)
     model = make_plan("dqn", QUICK, tiny.Noise).agent.model(device)
     publisher = Publisher(model, device, SlowStore(), announced.append, in_background=True)
-    model.flat.values.fill_(1)
+    fill(model, 1)
     publisher.publish(5, is_reported=True)
-    model.flat.values.fill_(2)
+    fill(model, 2)
     assert (publisher.latest.version, announced) == (0, [])
     may_put.set()
     publisher.wait()
     assert announced == [publisher.latest]
-    assert (publisher.latest.version, set(publisher.latest.arrays["weights"][1])) == (5, {1})
+    assert (publisher.latest.version, set(joined(publisher.latest))) == (5, {1})

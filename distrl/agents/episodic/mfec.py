@@ -1,26 +1,27 @@
 """Model-free episodic control (Blundell et al. 2016): remember the best return of each state."""
 
+import functools
 import math
-from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import nn
 
-from distrl.agents.contract import CPU, Q_BEST, AgentSpec
+from distrl.agents.builder import CPU, Q_BEST
 from distrl.agents.episodic.dictionary import Dictionary
 from distrl.agents.episodic.model import (
-    EpisodicBehaviour,
+    EpisodicBuilder,
     EpisodicModel,
     EpisodicSettings,
     visits_by_action,
 )
 from distrl.arrays import Array, State
-from distrl.config.settings import AgentSettings, LearnerSettings, NetworkSettings
+from distrl.config.settings import NetworkSettings
 from distrl.config.values import Count
+from distrl.envs.codec import Codec
 from distrl.networks.network import Network
 from distrl.replay.data_spec import DataSpec, rule_of
-from distrl.replay.episodes import Episodes
+from distrl.replay.episodes import EpisodeRows
 
 _NO_LAYERS = NetworkSettings(encoder="flat", hidden=[], normalize=False)
 
@@ -54,15 +55,14 @@ def match_or_mean(dictionary: Dictionary, keys: Array, hashes: Array, slots: Arr
     return mean
 
 
-class Projection(Network):
+def projection(codec: Codec, size: int) -> Network:
     """It is drawn by the learner, and reaches every actor with the first weights."""
-
-    def make_head(self, inputs: int, outputs: int) -> nn.Module:
-        if inputs <= outputs:
-            return nn.Identity()
-        head = nn.Linear(inputs, outputs, bias=False).requires_grad_(False)
-        head.weight.normal_(std=1 / math.sqrt(outputs))
-        return head
+    network = Network(codec, _NO_LAYERS, size)
+    network.head = nn.Identity()
+    if network.width > size:
+        network.head = nn.Linear(network.width, size, bias=False).requires_grad_(False)
+        network.head.weight.normal_(std=1 / math.sqrt(size))
+    return network
 
 
 class MfecTrainer:
@@ -70,7 +70,7 @@ class MfecTrainer:
         self._model, self._writers = model, model.writers()
         self._metrics: dict[str, float] = {}
 
-    def learn(self, episodes: Episodes, env_steps: int) -> None:
+    def learn(self, episodes: EpisodeRows, env_steps: int) -> None:
         returns = episodes.returns(episodes.columns[Q_BEST])[episodes.stepped]
         for action, visits in visits_by_action(episodes, returns):
             self._writers[action].write(visits, highest_return, refresh_keys=False)
@@ -87,30 +87,16 @@ class MfecTrainer:
             writer.load_state_dict(own)
 
 
-class Mfec:
-    Settings: ClassVar[type[AgentSettings]] = MfecSettings
-    actions: ClassVar[tuple[str, ...]] = ("discrete",)
-    is_capturable: ClassVar[bool] = False
+class Mfec(EpisodicBuilder):
+    Settings = MfecSettings
 
-    def __init__(self, spec: AgentSpec) -> None:
-        assert isinstance(spec.settings, MfecSettings)
-        self.spec, self.settings = spec, spec.settings
-        self.data_spec = DataSpec(rule_of(self.settings), replay=False, queue=True)
+    @functools.cached_property
+    def data_spec(self) -> DataSpec:
+        return DataSpec(rule_of(self.settings), replay=False, queue=True)
 
-    def model(self, device: torch.device = CPU) -> EpisodicModel:
-        codec, settings = self.spec.codec, self.settings
-        return EpisodicModel(
-            lambda: Projection(codec, _NO_LAYERS, settings.key_size),
-            CPU,
-            codec,
-            settings,
-            match_or_mean,
-        )
+    def model(self, device: torch.device = CPU, only_acts: bool = False) -> EpisodicModel:
+        network = projection(self.spec.codec, self.settings.key_size)
+        return EpisodicModel(network, CPU, self.spec.codec, self.settings, match_or_mean)
 
-    def behaviour(
-        self, model: EpisodicModel, envs: int, rng: np.random.Generator
-    ) -> EpisodicBehaviour:
-        return EpisodicBehaviour(model, self.settings, self.spec.codec, envs, rng)
-
-    def trainer(self, model: EpisodicModel, settings: LearnerSettings) -> MfecTrainer:
+    def trainer(self, model: EpisodicModel, for_graph: bool = False) -> MfecTrainer:
         return MfecTrainer(model)

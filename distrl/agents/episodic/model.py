@@ -2,23 +2,25 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
-from distrl.agents.contract import Q_BEST, Q_TAKEN, Decision, Footprint
+from distrl.agent import AgentSpec
+from distrl.agents.builder import Q_BEST, Q_TAKEN, Decision, Footprint, GreedyPolicy
 from distrl.agents.episodic.dictionary import Dictionary
 from distrl.agents.episodic.writer import DictionaryWriter, Visits
-from distrl.agents.epsilon import Epsilon, EpsilonGreedy
-from distrl.agents.neural import WEIGHTS, NeuralModel
+from distrl.agents.model import TorchModel
 from distrl.arrays import MASK, Array, Changes, Observation, prefixed, under
+from distrl.config.epsilon import Epsilon, epsilons
 from distrl.config.settings import AgentSettings
-from distrl.config.values import Count, Linear
+from distrl.config.values import Count, Linear, Position
 from distrl.envs.codec import Codec
-from distrl.envs.records import Position
 from distrl.errors import InputError
+from distrl.networks.devices import as_tensors
 from distrl.networks.network import Network
-from distrl.replay.episodes import Episodes
+from distrl.replay.episodes import EpisodeRows
 
 KEY, HASH = "key", "hash"
 """The columns that actors record for the dictionaries."""
@@ -44,20 +46,21 @@ class EpisodicSettings(AgentSettings):
     capacity: Count
 
 
-class EpisodicModel(NeuralModel[Network]):
+class EpisodicModel(TorchModel[Network]):
     def __init__(
         self,
-        build: Callable[[], Network],
+        network: Network,
         device: torch.device,
         codec: Codec,
         settings: EpisodicSettings,
         estimate: Estimate,
     ) -> None:
-        super().__init__(build, device)
+        super().__init__(network, device)
         self._settings, self._estimate = settings, estimate
         self._parts = [part.key for part in codec.parts]
-        has_head = isinstance(self.network.head, torch.nn.Linear)
-        self._key_size = settings.key_size if has_head else self.network.encoder.width
+        has_head = isinstance(network.head, torch.nn.Linear)
+        self._key_size = settings.key_size if has_head else network.width
+        self._learns = any(one.requires_grad for one in network.parameters())
         self.dictionaries = [
             Dictionary(self._key_size, settings.probes) for _ in range(codec.actions.size)
         ]
@@ -75,7 +78,8 @@ class EpisodicModel(NeuralModel[Network]):
 
     def look_up(self, observation: Observation) -> tuple[Array, Array, Array]:
         """Keys, hashes and Q. An action with no entry has +inf, so that it is tried first."""
-        keys = np.ascontiguousarray(self.outputs(observation))
+        with torch.inference_mode():
+            keys = self.module(as_tensors(observation, self.device)).contiguous().cpu().numpy()
         hashes = hashes_of([observation[part] for part in self._parts])
         q = np.full((len(keys), len(self.dictionaries)), np.inf, np.float32)
         for action, dictionary in enumerate(self.dictionaries):
@@ -92,10 +96,13 @@ class EpisodicModel(NeuralModel[Network]):
         _, hashes, q = self.look_up(observation)
         return best_action(q, hashes)
 
+    def greedy_policy(self, envs: int) -> GreedyPolicy:
+        return lambda observation, *_: self.greedy(observation)
+
     def values(self, observation: Observation) -> Array:
         return best_known(self.q_values(observation))
 
-    def chooser(self) -> torch.nn.Module:
+    def exportable(self) -> torch.nn.Module:
         raise InputError(
             f"{self._settings.name} cannot be exported: it acts by an approximate search of its "
             "dictionaries and by hashes of observations, and ONNX has neither. Ship its "
@@ -106,21 +113,21 @@ class EpisodicModel(NeuralModel[Network]):
         return not self.moved or self.moved >= CHANGES_PER_ENTRY * self.entries
 
     def publish(self) -> Changes:
-        changes = super().publish() if self.flat.parameters or not self._has_published else {}
+        changes = super().publish() if self._learns or not self._has_published else {}
         for action, dictionary in enumerate(self.dictionaries):
             changes |= prefixed(f"dictionaries/{action}", dictionary.publish())
         self.moved, self._has_published = 0, True
         return changes
 
     def receive(self, changes: Changes) -> None:
-        super().receive({WEIGHTS: changes.get(WEIGHTS)})
+        super().receive(changes)
         for action, dictionary in enumerate(self.dictionaries):
             if own := under(f"dictionaries/{action}", changes):
                 dictionary.receive(own)
 
     def footprint(self) -> Footprint:
         network, count = super().footprint(), len(self.dictionaries)
-        keys = network.description if self.flat.parameters else "no learned layer"
+        keys = network.description if self._learns else "no learned layer"
         return network._replace(
             description=f"{keys}; {count} dictionaries, with keys of {self._key_size}",
             entries=count * self._settings.capacity,
@@ -152,21 +159,36 @@ class EpisodicBehaviour:
         model: EpisodicModel,
         settings: EpisodicSettings,
         codec: Codec,
-        envs: int,
         rng: np.random.Generator,
     ) -> None:
-        self._model, self._rng = model, rng
-        self._epsilon = EpsilonGreedy(model, settings.epsilon, codec.actions, envs, rng)
+        self._model, self._setting, self._actions = model, settings.epsilon, codec.actions
+        self._rng = rng
+        self.epsilon: Array | float = 0.0
 
     def follow(self, position: Position) -> None:
-        self._epsilon.follow(position)
+        self.epsilon = epsilons(self._setting, position)
 
     def act(self, observation: Observation, first: Array) -> Decision:
         keys, hashes, q = self._model.look_up(observation)
         greedy = best_action(q, self._rng.integers(2**62, size=len(q)))
-        action = self._epsilon.explore(greedy, observation.get(MASK))
+        random = self._actions.random(self._rng, len(q), observation.get(MASK))
+        action = np.where(self._rng.random(len(q)) < self.epsilon, random, greedy)
         taken = np.nan_to_num(q[np.arange(len(q)), action], posinf=0.0)
         return Decision(action, {KEY: keys, HASH: hashes, Q_TAKEN: taken, Q_BEST: best_known(q)})
+
+
+class EpisodicBuilder:
+    actions = ("discrete",)
+    why_eager: str | None = "the search of a dictionary runs on the CPU"
+
+    def __init__(self, spec: AgentSpec) -> None:
+        self.spec = spec
+        self.settings: Any = spec.settings
+
+    def behaviour(
+        self, model: EpisodicModel, envs: int, rng: np.random.Generator
+    ) -> EpisodicBehaviour:
+        return EpisodicBehaviour(model, self.settings, self.spec.codec, rng)
 
 
 def hashes_of(parts: list[Array]) -> Array:
@@ -191,7 +213,7 @@ def best_known(q: Array) -> Array:
     return np.where(np.isfinite(best), best, np.float32(0))
 
 
-def visits_by_action(episodes: Episodes, returns: Array) -> Iterator[tuple[int, Visits]]:
+def visits_by_action(episodes: EpisodeRows, returns: Array) -> Iterator[tuple[int, Visits]]:
     """`returns` has one for each step."""
     rows = episodes.stepped.nonzero()[0]
     actions = episodes.action[rows]

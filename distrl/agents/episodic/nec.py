@@ -2,30 +2,32 @@
 
 import dataclasses
 import functools
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from distrl.agents.contract import CPU, Q_BEST, AgentSpec, Batch
+from distrl.agent import Batch
+from distrl.agents.builder import CPU, Q_BEST
 from distrl.agents.episodic.columns import Column
 from distrl.agents.episodic.dictionary import Dictionary
 from distrl.agents.episodic.model import (
-    EpisodicBehaviour,
+    EpisodicBuilder,
     EpisodicModel,
     EpisodicSettings,
     visits_by_action,
 )
-from distrl.agents.epsilon import Epsilon
 from distrl.arrays import Array, State
-from distrl.config.settings import AgentSettings, LearnerSettings
+from distrl.config.epsilon import Epsilon
+from distrl.config.settings import LearnerSettings
 from distrl.config.values import Count, Fraction, Linear, Positive, value_at
 from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer
+from distrl.networks.state import load_optimizer_state, optimizer_state
 from distrl.replay.data_spec import DataSpec, rule_of
-from distrl.replay.episodes import Episodes
+from distrl.replay.episodes import EpisodeRows
 
 
 class NecSettings(EpisodicSettings):
@@ -107,12 +109,14 @@ class NecTrainer:
     def __init__(
         self, model: EpisodicModel, settings: NecSettings, learner: LearnerSettings
     ) -> None:
-        self._model, self._settings, self._lr = model, settings, learner.lr
-        self.optimizer, self._writers = Optimizer(model.flat, learner), model.writers()
+        self._model, self._settings, self.observe = model, settings, model.observe
+        self.optimizer = Optimizer(model.module.train().parameters(), learner)
+        self.optimizer.compile()
+        self._writers = model.writers()
         self._descents = [Descent(one, self.optimizer) for one in model.dictionaries]
         self._metrics: dict[str, float] = {}
 
-    def learn(self, episodes: Episodes, env_steps: int) -> None:
+    def learn(self, episodes: EpisodeRows, env_steps: int) -> None:
         rule = functools.partial(running_return, rate=self._settings.write_rate)
         for action, visits in visits_by_action(episodes, episodes.window_returns()):
             new = self._writers[action].write(visits, rule, refresh_keys=True)
@@ -120,12 +124,12 @@ class NecTrainer:
 
     def update(self, batch: Batch, env_steps: int) -> Tensor:
         """The loss is the mean of ½ · weight · error². `batch.reward` is the whole return."""
-        keys = self._model.network.forward(batch.observation)
+        keys = self._model.module(batch.observation)
         queries, actions, returns, weights = (
             tensor.detach().cpu().numpy()
-            for tensor in (keys, batch.action, batch.reward, batch.weight)
+            for tensor in (keys, batch.action, batch.reward, batch.importance)
         )
-        lr = value_at(self._lr, env_steps)
+        lr = self.optimizer.lr = value_at(self.optimizer.schedule, env_steps)
         errors, by_queries = np.zeros_like(returns), np.zeros_like(queries)
         for action in np.unique(actions).tolist():
             rows, dictionary = (actions == action).nonzero()[0], self._model.dictionaries[action]
@@ -141,8 +145,7 @@ class NecTrainer:
             self._descents[action].step(touched, by_keys, by_values, lr)
             self._writers[action].touch(touched)
             self._model.moved += len(touched)
-        self.optimizer.backward((keys * torch.from_numpy(by_queries).to(keys.device)).sum())
-        self.optimizer.step(lr)
+        self.optimizer.minimize((keys * torch.from_numpy(by_queries).to(keys.device)).sum())
         loss, value = (weights * errors**2).mean() / 2, (errors + returns).mean()
         self._metrics = {"loss": float(loss), "value": float(value)}
         return torch.from_numpy(errors)
@@ -153,13 +156,13 @@ class NecTrainer:
 
     def state_dict(self) -> State:
         return {
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": optimizer_state(self.optimizer, self._model.module),
             "keepers": [writer.state_dict() for writer in self._writers],
             "mean_squares": [descent.mean_squares.rows() for descent in self._descents],
         }
 
     def load_state_dict(self, state: State) -> None:
-        self.optimizer.load_state_dict(state["optimizer"])
+        load_optimizer_state(self.optimizer, self._model.module, state["optimizer"])
         for action, writer in enumerate(self._writers):
             writer.load_state_dict(state["keepers"][action])
             self._descents[action].mean_squares.load(state["mean_squares"][action])
@@ -174,31 +177,23 @@ def _summed(slots: Array, by_keys: Array, by_values: Array) -> tuple[Array, Arra
     return touched[real], keys.numpy()[real], values[real]
 
 
-class Nec:
-    Settings: ClassVar[type[AgentSettings]] = NecSettings
-    actions: ClassVar[tuple[str, ...]] = ("discrete",)
-    is_capturable: ClassVar[bool] = False
+class Nec(EpisodicBuilder):
+    Settings = NecSettings
 
-    def __init__(self, spec: AgentSpec) -> None:
-        assert isinstance(spec.settings, NecSettings)
-        self.spec, self.settings = spec, spec.settings
+    @functools.cached_property
+    def data_spec(self) -> DataSpec:
         rule = dataclasses.replace(rule_of(self.settings, self.settings.n_step), bootstrap=Q_BEST)
-        self.data_spec = DataSpec(rule, replay=True, queue=True)
+        return DataSpec(rule, replay=True, queue=True)
 
-    def model(self, device: torch.device = CPU) -> EpisodicModel:
+    def model(self, device: torch.device = CPU, only_acts: bool = False) -> EpisodicModel:
         spec, settings = self.spec, self.settings
         return EpisodicModel(
-            lambda: Network(spec.codec, spec.network, settings.key_size),
+            Network(spec.codec, spec.network, settings.key_size),
             device,
             spec.codec,
             settings,
             lambda dictionary, keys, _, slots: kernel_at(dictionary, keys, slots, settings.delta).q,
         )
 
-    def behaviour(
-        self, model: EpisodicModel, envs: int, rng: np.random.Generator
-    ) -> EpisodicBehaviour:
-        return EpisodicBehaviour(model, self.settings, self.spec.codec, envs, rng)
-
-    def trainer(self, model: EpisodicModel, settings: LearnerSettings) -> NecTrainer:
-        return NecTrainer(model, self.settings, settings)
+    def trainer(self, model: EpisodicModel, for_graph: bool = False) -> NecTrainer:
+        return NecTrainer(model, self.settings, self.spec.learner)

@@ -6,7 +6,9 @@ from distrl.config.usercode.imports import (
     import_place,
     load_callable,
     located,
+    name_of,
     relocate,
+    same_class,
     split_name,
 )
 from distrl.config.usercode.tracebacks import own_frames, running, user_error
@@ -17,9 +19,11 @@ __all__ = [
     "import_place",
     "load_callable",
     "located",
+    "name_of",
     "own_frames",
     "relocate",
     "running",
+    "same_class",
     "split_name",
     "user_error",
 ]

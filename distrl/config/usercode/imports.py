@@ -24,6 +24,25 @@ def split_name(name: str) -> tuple[str, str]:
     return place, attribute
 
 
+def name_of(made: object) -> str | None:
+    """The name by which another process could import a class or function, if there is one."""
+    module = sys.modules.get(getattr(made, "__module__", ""))
+    attribute = getattr(made, "__qualname__", "")
+    file = getattr(module, "__file__", None)
+    # Importing a script would run it.
+    if module is None or file is None or module.__name__ == "__main__":
+        return None
+    if getattr(module, attribute, None) is not made:
+        return None
+    installed = "site-packages" in Path(file).parts or not file.endswith(".py")
+    return f"{module.__name__ if installed else file}:{attribute}"
+
+
+def same_class(name: str, other: str) -> bool:
+    """Whether both name a user's class of one name, whose file may have moved."""
+    return ":" in name and ":" in other and split_name(name)[1] == split_name(other)[1]
+
+
 def anchored(name: str, folder: Path) -> str:
     """`name` with its file, if it has one, made absolute: by `folder`, or else the current one."""
     place, attribute = split_name(name)

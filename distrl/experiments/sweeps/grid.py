@@ -6,8 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from distrl import agents
-from distrl.config.reader import read_config
+from distrl.agents.registry import read_config
 from distrl.config.settings import Config
 from distrl.errors import InputError
 from distrl.experiments.reports.groups import as_text, dotted
@@ -73,7 +72,7 @@ def jobs_of(words: list[str], seeds: int, out: Path) -> list[Job]:
         for overrides in itertools.product(*axes):
             varied = [word for word, axis in zip(overrides, axes, strict=True) if len(axis) > 1]
             folder = out / _name([stem if stems.count(stem) == 1 else source, *varied])
-            config = read_config(source, overrides, agents.SETTINGS)
+            config = read_config(source, overrides)
             if any(config == other.config for other in variants):
                 raise InputError(f"{' '.join([source, *varied])} repeats another variant. Drop it.")
             variants.append(Variant(source, list(overrides), config, folder))
@@ -108,7 +107,7 @@ def _name(words: list[str]) -> str:
 def _changes(job: Job) -> tuple[str, ...]:
     if not directory.holds_run(job.run_dir):
         return ()
-    saved = dotted(read_config(job.run_dir / filenames.CONFIG, (), agents.SETTINGS).saved())
+    saved = dotted(read_config(job.run_dir / filenames.CONFIG).saved())
     wanted = dotted(job.variant.config.saved() | {"seed": job.seed})
     changed = {key: as_text(value) for key, value in wanted.items() if saved.get(key) != value}
     for key, value in changed.items():

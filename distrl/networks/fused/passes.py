@@ -2,23 +2,39 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from distrl.arrays import Array
-from distrl.networks.encoders import Tensors
+from distrl.networks.encoders import Tensors, Towers
 from distrl.networks.fused import kernels
 from distrl.networks.fused.readers import reader_for
-from distrl.networks.network import Layer, Network
+from distrl.networks.network import Network
 
 Calls = list[Callable[[], object]]
 Gradients = dict[Tensor, Tensor]
 
 SMALL_PRODUCT = 2**18
 """Up to this many multiplications NumPy is quicker than torch, and never starts threads."""
+
+
+class Layer(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+    gain: Tensor | None = None
+    shift: Tensor | None = None
+    """Those of its LayerNorm, if it has one."""
+
+
+def is_plain(network: Network) -> bool:
+    """Whether it is one chain of layers on the CPU. Nothing may stand beside convolutions."""
+    encoder = network.encoder
+    is_ours = isinstance(encoder.body, Towers) and isinstance(network.head, nn.Linear)
+    is_chain = not network.d2rl and (len(encoder.parts) == 1 or not encoder.convolutions())
+    return is_ours and is_chain and next(network.parameters()).is_cpu
 
 
 class FusedNetwork:
@@ -43,8 +59,9 @@ class FusedNetwork:
         gradient = None
         if convolutions:
             features, gradient = self._add_tower(convolutions, features, network.encoder.width)
-        *hidden, head = network.plain_layers()
-        for layer in hidden:
+        head = Layer(*network.head.parameters())
+        for linear, norm in zip(network.layers, network.norms, strict=True):
+            layer = Layer(*linear.parameters(), *norm.parameters())
             sums, gradient = self._add_product(layer.weight, features, gradient, dtype)
             features = self._add_activation(layer, sums, gradient)
         sums, gradient = self._add_product(head.weight, features, gradient, torch.float32)

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from distrl.agents import blank_model
+from distrl.agents.registry import blank_model
 from distrl.policies.policy_file import best_score, save_policy
 from distrl.roles.messages import RunStatus
 from distrl.roles.weights import Follower, Store, Weights

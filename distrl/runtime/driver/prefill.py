@@ -7,11 +7,11 @@ from typing import cast
 import numpy as np
 
 from distrl import seeds
-from distrl.agents.contract import EpisodeTrainer, Model
+from distrl.agents.builder import EpisodeTrainer, Model
 from distrl.errors import InputError
 from distrl.networks.devices import as_tensor, torch_state
 from distrl.replay.chunk import Chunk
-from distrl.replay.episodes import Episodes
+from distrl.replay.episodes import EpisodeRows
 from distrl.runtime.plan import Plan
 from distrl.storage.checkpoints.manager import Checkpoint
 from distrl.storage.transitions.reading import TransitionFile
@@ -30,6 +30,11 @@ def prefilled(plan: Plan, start: Checkpoint) -> Checkpoint:
         raise InputError(
             f"{plan.config.agent.name} learns only from its own episodes, so it cannot use "
             "replay.prefill. Remove that, or use another agent."
+        )
+    if plan.footprint.extras_bytes:
+        raise InputError(
+            "this agent's policy records extras with each step, which demonstrations lack. "
+            "Remove replay.prefill."
         )
     try:
         file = TransitionFile(Path(settings.prefill), plan.env.recipe.codec)
@@ -59,12 +64,12 @@ def _taught(plan: Plan, start: Checkpoint, chunks: list[Chunk]) -> tuple[Checkpo
             model.load_state_dict(start.learner["model"])
         else:
             for chunk in chunks:
-                seen = Episodes([chunk], rule, stack).observation(chunk.owned.nonzero()[0])
+                seen = EpisodeRows([chunk], rule, stack).observation(chunk.owned.nonzero()[0])
                 model.observe({key: as_tensor(values) for key, values in seen.items()})
         if is_new:
             recorded = [_with_columns(plan, model, chunk, rng) for chunk in chunks]
-            trainer = cast(EpisodeTrainer, agent.trainer(model, plan.config.learner))
-            trainer.learn(Episodes([stitched(recorded, stack)], rule, stack), 0)
+            trainer = cast(EpisodeTrainer, agent.trainer(model))
+            trainer.learn(EpisodeRows([stitched(recorded, stack)], rule, stack), 0)
             start = dataclasses.replace(start, learner={"model": model.state_dict()})
         if name := rule.bootstrap:
             recorded = [_with_columns(plan, model, chunk, rng) for chunk in chunks]
@@ -77,7 +82,7 @@ def _taught(plan: Plan, start: Checkpoint, chunks: list[Chunk]) -> tuple[Checkpo
 
 def _with_columns(plan: Plan, model: Model, chunk: Chunk, rng: np.random.Generator) -> Chunk:
     """Those that an actor would have recorded, had it seen these observations."""
-    episodes = Episodes([chunk], plan.agent.data_spec.rule, plan.env.recipe.codec.stack)
+    episodes = EpisodeRows([chunk], plan.agent.data_spec.rule, plan.env.recipe.codec.stack)
     recorded = []
     for rows in np.array_split(np.arange(len(chunk.owned)), 1 + len(chunk.owned) // ROWS_AT_ONCE):
         behaviour = plan.agent.behaviour(model, len(rows), rng)

@@ -1,10 +1,13 @@
 """What a run starts from: nothing, another policy's weights, or a checkpoint of its own."""
 
+import dataclasses
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, cast
 
-from distrl import agents
+from distrl.agents import migrations, registry
+from distrl.agents.model import TorchModel
 from distrl.arrays import Array
 from distrl.config.settings import Config
 from distrl.envs.codec import Codec
@@ -29,10 +32,12 @@ def _first_weights(plan: Plan) -> Checkpoint:
     except InputError as error:
         raise InputError(f"init_from: {error}") from None
     remedy, settings = "Give a policy with the same agent, network and spaces.", plan.config.agent
-    if not isinstance(agent := header.get("agent"), dict) or agent.get("name") != settings.name:
+    agent = found if isinstance(found := header.get("agent"), dict) else {}
+    # A user's agent may start from any other whose weights fit, such as the one that it extends.
+    if agent.get("name") != settings.name and ":" not in f"{agent.get('name')}{settings.name}":
         raise InputError(f"init_from is not a policy of {settings.name}. {remedy}")
-    for name in settings.fixed:
-        if agent.get(name) != getattr(settings, name):
+    for name in settings.model_dump(include=set(settings.fixed) - {"name"}):
+        if agent.get(name) != settings.model_dump(mode="json")[name]:
             raise InputError(
                 f"init_from was trained with agent.{name}={json.dumps(agent.get(name))}. "
                 "Set the same for this run."
@@ -54,15 +59,20 @@ def latest_checkpoint(plan: Plan, run_dir: Path, warn: Callable[[str], None]) ->
     if checkpoint is None:
         return first_checkpoint(plan)
     assert checkpoint.learner is not None
-    assert checkpoint.coordinator is not None
     remedy = "Leave it as it was, or start a new run."
     if Codec.from_json(checkpoint.run["codec"]) != plan.env.recipe.codec:
         raise InputError(
             f"the env's spaces, masks or preprocessing differ from the checkpoint's. {remedy}"
         )
-    if misfit := _misfit(plan, checkpoint.learner["model"]):
+    learner = checkpoint.learner
+    if checkpoint.format_version == 1:
+        module = cast(TorchModel[Any], registry.blank_model(plan.agent)).module
+        learner = migrations.learner_from_1(plan.config.agent.name, learner, module)
+        checkpoint = dataclasses.replace(checkpoint, learner=learner)
+    if misfit := _misfit(plan, learner["model"]):
         raise InputError(f"a setting changes the network, so the checkpoint {misfit}. {remedy}")
     # The best policy may be newer than the checkpoint.
+    assert checkpoint.coordinator is not None
     scores, evaluates = checkpoint.coordinator["scores"], plan.evaluator is not None
     if scores["evaluates"] != evaluates:  # Scores of training and of evaluation cannot be compared.
         scores |= {"score": None, "best_score": None, "latest": []}
@@ -84,7 +94,7 @@ def refuse_changes(before: Config, after: Config) -> None:
 
 def _misfit(plan: Plan, arrays: dict[str, Array]) -> str | None:
     try:
-        agents.loaded_model(plan.agent, arrays)
-    except agents.Misfit as error:
+        registry.loaded_model(plan.agent, arrays)
+    except registry.Misfit as error:
         return f"fails to load ({str(error).splitlines()[-1].strip():.200})"
     return None

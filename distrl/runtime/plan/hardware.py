@@ -1,6 +1,6 @@
 """Choosing the devices and the learner's threads."""
 
-from distrl.agents.contract import Footprint
+from distrl.agents.builder import Footprint
 from distrl.config.settings import Config
 from distrl.errors import InputError
 from distrl.networks import devices

@@ -3,12 +3,16 @@
 import dataclasses
 import math
 
+import numpy as np
 import torch
 
-from distrl import agents, machine
-from distrl.agents.contract import Agent, AgentSpec, Footprint
+from distrl import machine
+from distrl.agent import AgentSpec
+from distrl.agents import registry
+from distrl.agents.builder import Builder, Footprint
+from distrl.arrays import EXTRAS, MASK, under
+from distrl.config import usercode
 from distrl.config.entries import Overrides, Source
-from distrl.config.reader import read_config
 from distrl.config.settings import Config
 from distrl.envs import catalog
 from distrl.envs.codec import Codec
@@ -17,6 +21,7 @@ from distrl.envs.source import EnvSource
 from distrl.envs.watchdog import interrupting
 from distrl.errors import InputError
 from distrl.networks import graphs
+from distrl.networks.devices import torch_state
 from distrl.replay.writer import ChunkLayout
 from distrl.roles.actor import ActorSpec
 from distrl.roles.coordinator import CoordinatorSpec
@@ -41,18 +46,21 @@ SMALLEST_PACKED_IMAGE = 1024
 def make_plan(
     source: Source, overrides: Overrides = (), env: catalog.EnvFactory | None = None
 ) -> Plan:
-    return plan_for(read_config(source, overrides, agents.SETTINGS), env)
+    return plan_for(registry.read_config(source, overrides), env)
 
 
 def plan_for(
-    config: Config, env: catalog.EnvFactory | None = None, cores: int | None = None
+    config: Config,
+    env: catalog.EnvFactory | None = None,
+    kind: registry.AgentClass = None,
+    cores: int | None = None,
 ) -> Plan:
     """Raises `InputError` for whatever would stop the run and can be known without starting it.
 
     `cores` is the run's share of this machine, if that is not all of it.
     """
     if env is not None:
-        named = config.env.model_copy(update={"id": catalog.name_of(env)})
+        named = config.env.model_copy(update={"id": usercode.name_of(env)})
         config = config.model_copy(update={"env": named})
     hardware = Hardware(
         cores or machine.cores(), torch.cuda.device_count(), bool(config.cluster_address)
@@ -61,12 +69,21 @@ def plan_for(
     with interrupting(config.step_timeout) as stopwatch:
         found = probe(EnvSource(config.env, env), config.seed, stopwatch)
     recipe = dataclasses.replace(found.recipe, max_restarts=config.max_restarts)
-    codec = recipe.codec
-    spec = AgentSpec(config.agent, config.network, codec)
-    agent = agents.build(spec, recipe.source.name, found.action_space)
-    footprint = agents.blank_model(agent).footprint()
-    found = dataclasses.replace(found, recipe=recipe)
+    spec = AgentSpec(config.agent, config.network, recipe.codec, config.learner)
+    agent = registry.build(spec, kind, recipe.source.name, found.action_space)
+    found, footprint = dataclasses.replace(found, recipe=recipe), _footprint(agent, found)
     return _lay_out(config, hardware, found, agent, footprint)
+
+
+def _footprint(agent: Builder, env: Probe) -> Footprint:
+    """It acts once, to see what the policy records."""
+    stack = agent.spec.codec.stack
+    seen = {k: v[:1] if k == MASK else v[:1, None].repeat(stack, 1) for k, v in env.frames.items()}
+    with torch_state(threads=1, seed=0):
+        model = agent.model()
+        behaviour = agent.behaviour(model, 1, np.random.default_rng(0))
+        extras = under(EXTRAS, behaviour.act(seen, np.ones(1, bool)).columns)
+    return model.footprint()._replace(extras_bytes=sum(one.nbytes for one in extras.values()))
 
 
 def fitted(plan: Plan, cluster: Hardware) -> Plan:
@@ -92,7 +109,7 @@ def scaled(plan: Plan, actors: int) -> Plan:
 
 
 def _lay_out(
-    config: Config, hardware: Hardware, found: Probe, agent: Agent, footprint: Footprint
+    config: Config, hardware: Hardware, found: Probe, agent: Builder, footprint: Footprint
 ) -> Plan:
     recipe, codec = found.recipe, found.recipe.codec
     actors, envs_each = _actors(config, hardware)
@@ -120,7 +137,7 @@ def _lay_out(
     )
     memory, disk, cache = 0, 0, None
     if isinstance(flow, StreamPlan) and flow.shards:
-        memory, disk = replay_bytes(found, layout, flow, envs_each)
+        memory, disk = replay_bytes(found, layout, flow, envs_each, footprint.extras_bytes)
         cache = cache_spec(codec, layout, flow, envs_each)
     shares_gpu = acting_device != "cpu" and config.runtime == "ray" and not hardware.is_cluster
     evaluator = EvaluatorSpec(
@@ -172,12 +189,12 @@ def _lay_out(
     return plan
 
 
-def _require_fitting_settings(config: Config, agent: Agent, device: str, why_device: str) -> None:
+def _require_fitting_settings(config: Config, agent: Builder, device: str, why_device: str) -> None:
     name, settings = config.agent.name, config.learner
-    if settings.cuda_graph is True and not agent.is_capturable:
+    if settings.cuda_graph is True and agent.why_eager:
         raise InputError(
-            f"learner.cuda_graph is true, but the update of {name} cannot be captured. "
-            "Set it to auto."
+            f"learner.cuda_graph is true, but the update of {name} cannot be captured: "
+            f"{agent.why_eager}. Set it to auto."
         )
     if settings.cuda_graph is True and device.partition(":")[0] not in graphs.KINDS:
         raise InputError(
@@ -191,7 +208,7 @@ def _require_fitting_settings(config: Config, agent: Agent, device: str, why_dev
 
 
 def _stream_plan(
-    config: Config, agent: Agent, actors: int, envs_each: int, device: str
+    config: Config, agent: Builder, actors: int, envs_each: int, device: str
 ) -> StreamPlan:
     rollout_steps, codec = config.actors.sync_every_steps, agent.spec.codec
     shards = config.replay.shards if agent.data_spec.replay else 0

@@ -31,10 +31,10 @@ def cache_spec(codec: Codec, layout: ChunkLayout, flow: StreamPlan, envs_each: i
 
 
 def replay_bytes(
-    env: Probe, layout: ChunkLayout, flow: StreamPlan, envs_each: int
+    env: Probe, layout: ChunkLayout, flow: StreamPlan, envs_each: int, extras_bytes: int
 ) -> tuple[int, int]:
     """Memory and disk. Compression is measured on the frames that the probe saw."""
-    plain, packed = float(BYTES_PER_ROW), 0.0
+    plain, packed = float(BYTES_PER_ROW + extras_bytes), 0.0
     for key, frames in env.frames.items():
         if key in layout.packed:
             plain += BYTES_PER_PACKED_ROW

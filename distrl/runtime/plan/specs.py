@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from distrl.agents.contract import Agent, Footprint
+from distrl.agents.builder import Builder, Footprint
 from distrl.config.settings import Config
 from distrl.envs.probe import Probe
 from distrl.replay.shard import ShardSpec
@@ -29,7 +29,7 @@ class Plan:
     config: Config
     hardware: Hardware
     env: Probe
-    agent: Agent
+    agent: Builder
     footprint: Footprint
     coordinator: CoordinatorSpec
     actor: ActorSpec

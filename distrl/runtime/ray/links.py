@@ -75,7 +75,7 @@ class Shards:
         self._coordinator = coordinator
         self._handles: list[Handle] = [None] * ray.get(coordinator.count_shards.remote())
 
-    def insert(self, chunk: Chunk, priorities: Array) -> ShardStatus | None:
+    def insert(self, chunk: Chunk, priorities: Array | None) -> ShardStatus | None:
         index = shard_for(chunk.id, len(self._handles))
         return next(iter(self._call("insert", {index: (chunk, priorities)})), None)
 

@@ -12,6 +12,7 @@ from distrl.storage.checkpoints import packs
 from distrl.storage.checkpoints.archive import Holding
 from distrl.storage.checkpoints.packs import Pack
 from distrl.storage.checkpoints.statefile import (
+    FORMAT_VERSION,
     MANIFEST,
     Damaged,
     read_manifest,
@@ -32,6 +33,8 @@ class Checkpoint:
     """The driver's own."""
     demonstrations: list[tuple[Chunk, Array]] = field(default_factory=list)
     """Chunks for the shards, with their masses. They are saved as part of the replay."""
+    format_version: int = FORMAT_VERSION
+    """Of the learner's state."""
 
 
 class CheckpointManager:

@@ -11,7 +11,7 @@ from distrl.arrays import Array, State
 from distrl.errors import InputError
 from distrl.storage import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, ARRAYS = "checkpoint.json", "arrays.safetensors"
 _ARRAY = "$array"
 
@@ -39,7 +39,7 @@ def write_state(folder: Path, state: State) -> None:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """`state`, with stand-ins for its arrays, and `arrays_checksum`."""
+    """`state`, with stand-ins for its arrays, `arrays_checksum` and `format_version`."""
     try:
         manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
         version, checksum = int(manifest.pop("format_version")), manifest.pop("checksum", None)
@@ -51,7 +51,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} has format {version}, from a newer distrl. Upgrade distrl.")
     if checksum != _checksum(manifest):
         raise Damaged(f"{MANIFEST} fails its checksum")
-    return manifest
+    return manifest | {"format_version": version}
 
 
 def read_state(folder: Path) -> State:
@@ -63,7 +63,7 @@ def read_state(folder: Path) -> State:
         json.dumps(manifest["state"]),
         object_hook=lambda value: arrays[value[_ARRAY]] if _ARRAY in value else value,
     )
-    return state
+    return state | {"format_version": manifest["format_version"]}
 
 
 def _checksum(contents: dict[str, Any]) -> str:

@@ -1,5 +1,7 @@
 """MFEC and NEC."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from gymnasium.spaces import Box
 
 import distrl
 from distrl import machine
-from distrl.agents.contract import Batch
+from distrl.agent import Batch
 from distrl.agents.episodic.mfec import highest_return
 from distrl.agents.episodic.model import best_action, hashes_of
 from distrl.agents.episodic.writer import Visits
@@ -35,14 +37,14 @@ def nec_with_entries(count=12, **settings):
         writer.write(Visits(keys, np.arange(count), rng.normal(size=count)), highest_return, False)
     seen = {"observation": torch.randn(6, 1, 3)}
     batch = Batch(seen, seen, torch.arange(6) % 2, torch.randn(6), torch.zeros(6), torch.rand(6))
-    return model, plan.agent.trainer(model, plan.config.learner), batch
+    return model, plan.agent.trainer(model), batch
 
 
 def test_necs_gradient_matches_finite_differences_and_touches_only_neighbours():
     # With so large an epsilon, RMSprop is plain descent at a rate of 0.01.
     plain = {"learner.optimizer_epsilon": 1e8, "learner.lr": 100, "learner.max_grad_norm": None}
     model, trainer, batch = nec_with_entries(40, **plain)
-    network = model.twin().network
+    network = copy.deepcopy(model.module)
     network.double().encoder.inputs[0].forward = lambda values: values.flatten(1).double()
 
     def entries():
@@ -55,7 +57,7 @@ def test_necs_gradient_matches_finite_differences_and_touches_only_neighbours():
 
     def loss():
         total, queries = 0.0, network.forward(batch.observation).detach().numpy()
-        for query, action, aim, weight in zip(queries, *batch[2:4], batch.weight, strict=True):
+        for query, action, aim, weight in zip(queries, *batch[2:4], batch.importance, strict=True):
             keys, values = before[action]
             distances = ((keys - query) ** 2).sum(axis=1)
             near = distances.argsort()[:4]
@@ -83,7 +85,7 @@ def test_necs_gradient_matches_finite_differences_and_touches_only_neighbours():
         }
     expected = gradients(network.layers[0].weight.detach().numpy())
     assert np.abs(expected).max() > 1e-3
-    gradient = trainer.optimizer.gradients[model.network.layers[0].weight]
+    gradient = trainer.optimizer.gradients[model.module.layers[0].weight]
     np.testing.assert_allclose(gradient, expected, atol=1e-5)
 
 

@@ -1,58 +1,38 @@
-"""What an algorithm gives to the roles.
+"""What the roles need of an algorithm. `adapter.py` gives it for any agent on `distrl.agent`.
 
-An `Agent` is made once, in the driver, and sent to every process. There it makes a `Model`:
+A `Builder` is made in the driver, and sent to every process. There it makes a `Model`:
 
-- the learner wraps its model in a `Trainer`, and after each train job calls `Model.publish`;
-- an actor passes what was published to `Model.receive`, and acts through an `BehaviourPolicy`;
-- the evaluator and a saved policy call `Model.greedy`.
+- the learner wraps its model in a `Trainer`, and now and then calls `Model.publish`;
+- an actor passes what was published to `Model.receive`, and acts through a `BehaviourPolicy`;
+- the evaluator and a saved policy act greedily.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from distrl.agent import AgentSpec, Batch, Position
 from distrl.arrays import Array, Changes, Observation, State
-from distrl.config.settings import AgentSettings, LearnerSettings, NetworkSettings
-from distrl.envs.codec import Codec
-from distrl.envs.records import Position
-from distrl.networks.encoders import Tensors
 from distrl.replay.data_spec import DataSpec
-from distrl.replay.episodes import Episodes
+from distrl.replay.episodes import EpisodeRows
 
 CPU = torch.device("cpu")
 
 Q_TAKEN, Q_BEST = "q_taken", "q_best"
 """Columns from which an actor works out first priorities: Q of the action taken, and max Q."""
 
-
-@dataclass(frozen=True)
-class AgentSpec:
-    """All that decides a model's shape."""
-
-    settings: AgentSettings
-    network: NetworkSettings
-    codec: Codec
+GreedyPolicy = Callable[[Observation, Array, Array], Array]
+"""Takes the observations of some envs; and for all envs, which those are and which have just begun
+an episode. Gives the actions of those."""
 
 
 class Decision(NamedTuple):
     action: Array
     columns: dict[str, Array]
     """Recorded with each step."""
-
-
-class Batch(NamedTuple):
-    """Transitions on the learner's device, [B, ...]."""
-
-    observation: Tensors
-    next_observation: Tensors
-    action: Tensor
-    reward: Tensor
-    discount: Tensor
-    weight: Tensor
 
 
 class Footprint(NamedTuple):
@@ -64,12 +44,17 @@ class Footprint(NamedTuple):
     entries: int = 0
     """The most that its dictionaries hold. Each step adds one at most."""
     entry_bytes: int = 0
+    extras_bytes: int = 0
+    """Of one step."""
 
 
 class Model(Protocol):
     """Observations have a leading batch axis. Values are in the scale of learning."""
 
-    def greedy(self, observation: Observation) -> Array: ...
+    def greedy(self, observation: Observation) -> Array:
+        """Raises `InputError` if the action depends on earlier steps too."""
+
+    def greedy_policy(self, envs: int) -> GreedyPolicy: ...
 
     def values(self, observation: Observation) -> Array:
         """[B]: max Q."""
@@ -77,11 +62,11 @@ class Model(Protocol):
     def q_values(self, observation: Observation) -> Array:
         """[B, actions], with −inf where the mask forbids."""
 
-    def chooser(self) -> nn.Module:
-        """`greedy` on tensors, for export. If there is none, `InputError` gives the reason."""
+    def exportable(self) -> nn.Module:
+        """`greedy` on tensors. If there is none, `InputError` gives the reason."""
 
     def observe(self, observation: Mapping[str, Tensor]) -> None:
-        """Updates the running normalisation. The learner calls it with all that it samples."""
+        """Updates the running normalisation."""
 
     def is_due(self) -> bool:
         """Whether enough has changed to be worth publishing now."""
@@ -91,6 +76,8 @@ class Model(Protocol):
 
         It does not wait for a GPU: the copies are whole once that has caught up.
         """
+
+    def is_finite(self, changes: Changes) -> bool: ...
 
     def receive(self, changes: Changes) -> None:
         """Takes arrays that were published. They are read-only."""
@@ -128,40 +115,27 @@ class Trainer(Protocol):
 
 
 class ReplayTrainer(Trainer, Protocol):
-    def update(self, batch: Batch, env_steps: int) -> Tensor:
-        """One update. Returns each item's error, without waiting for the device."""
+    def observe(self, observation: Mapping[str, Tensor]) -> None:
+        """Updates the running normalisation. The learner calls it with all that it samples."""
 
-
-Step = Callable[[Batch], tuple[Tensor, ...]]
-
-
-class CapturableTrainer(ReplayTrainer, Protocol):
-    def step(self, batch: Batch) -> tuple[Tensor, ...]:
-        """The part of `update` that a graph can replay: the same calls on the same tensors."""
-
-    def update(self, batch: Batch, env_steps: int, step: Step | None = None) -> Tensor:
-        """Moves the schedules, calls `step` in place of its own, and does the periodic work."""
+    def update(self, batch: Batch, env_steps: int) -> Tensor | None:
+        """One update. Returns new priorities, without waiting for the device."""
 
 
 class EpisodeTrainer(Trainer, Protocol):
-    def learn(self, episodes: Episodes, env_steps: int) -> None:
+    def learn(self, episodes: EpisodeRows, env_steps: int) -> None:
         """Learns from whole episodes. With no replay, that counts as one update."""
 
 
-class Agent(Protocol):
-    Settings: ClassVar[type[AgentSettings]]
-    actions: ClassVar[tuple[str, ...]]
-    """The kinds of action that it can take: "discrete", "continuous"."""
-    is_capturable: ClassVar[bool]
-    """Whether its trainer is a `CapturableTrainer`."""
+class Builder(Protocol):
     spec: AgentSpec
     data_spec: DataSpec
+    why_eager: str | None
+    """Why no graph can hold its update, as a clause. If None, its trainer is a `ModuleTrainer`."""
 
-    def __init__(self, spec: AgentSpec) -> None: ...
-
-    def model(self, device: torch.device = CPU) -> Model: ...
+    def model(self, device: torch.device = CPU, only_acts: bool = False) -> Model: ...
 
     def behaviour(self, model: Any, envs: int, rng: np.random.Generator) -> BehaviourPolicy:
-        """`model` is one that this agent made."""
+        """`model` is one that this builder made."""
 
-    def trainer(self, model: Any, settings: LearnerSettings) -> Trainer: ...
+    def trainer(self, model: Any, for_graph: bool = False) -> Trainer: ...

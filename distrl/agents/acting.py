@@ -1,0 +1,157 @@
+"""Acting through a `PolicyModule`: arrays in and out, and each env's state between steps."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distrl import seeds
+from distrl.agent import Agent, AgentSpec, PolicyModule, Position, Step, Tensors
+from distrl.agents.builder import Q_BEST, Q_TAKEN, Decision, GreedyPolicy
+from distrl.agents.checks import call, described, mistake, require_rows
+from distrl.agents.model import TorchModel
+from distrl.arrays import EXTRAS, MASK, Array, Observation, prefixed
+from distrl.errors import InputError, RunError
+from distrl.networks.devices import as_tensors
+from distrl.networks.state import to_arrays
+
+
+class PolicyModel(TorchModel[PolicyModule]):
+    def __init__(self, policy: PolicyModule, device: torch.device, spec: AgentSpec) -> None:
+        super().__init__(policy, device, policy.saved_only)
+        self._name, self._actions = spec.settings.name, spec.codec.actions
+
+    @torch.inference_mode()
+    def greedy(self, observation: Observation) -> Array:
+        step = Stateless(self.module)(as_tensors(observation, self.device))
+        return self._action(step, observation)
+
+    def greedy_policy(self, envs: int) -> GreedyPolicy:
+        state = self.initial_state(envs)
+
+        @torch.inference_mode()
+        def act(observation: Observation, playing: Array, first: Array) -> Array:
+            self.restart(state, first)
+            some = {name: values[playing] for name, values in state.items()}
+            _, action = self.step(observation, some, None)
+            for name, values in some.items():
+                state[name] = state[name].to(values.dtype)
+                state[name][playing] = values
+            return action
+
+        return act
+
+    def values(self, observation: Observation) -> Array:
+        return self._optional("value", observation)
+
+    def q_values(self, observation: Observation) -> Array:
+        if self._actions.kind != "discrete" and hasattr(self.module, "value"):
+            raise InputError("q_values is for discrete actions. Use value, which is the best Q.")
+        return self._optional("q_values", observation)
+
+    def exportable(self) -> nn.Module:
+        return Stateless(self.module)
+
+    def initial_state(self, envs: int) -> Tensors:
+        state = call(self.module.initial_state, envs, returns=dict)
+        for name, values in state.items():
+            require_rows(self.module.initial_state, name, values, envs)
+        return {name: values.to(self.device, copy=True) for name, values in state.items()}
+
+    def restart(self, state: Tensors, first: Array) -> None:
+        """Gives the envs that begin an episode their initial state."""
+        if state and first.any():
+            for name, values in self.initial_state(len(first)).items():
+                kept = state[name].clone()
+                kept[first] = values[first].to(kept.dtype)
+                state[name] = kept
+
+    def step(
+        self, observation: Observation, state: Tensors, explore: Tensor | None
+    ) -> tuple[Step, Array]:
+        """Also gives the action as an array, and moves `state` on."""
+        policy, names = self.module, state.keys() | ()
+        step = call(policy, as_tensors(observation, self.device), state, explore, returns=Step)
+        action = self._action(step.action, observation)
+        if step.state is not None:
+            if not isinstance(step.state, dict) or step.state.keys() != names:
+                remedy = "Give a dict with the keys that initial_state gives."
+                raise mistake(policy, f"gave {described(step.state)} as the state", remedy)
+            for name, values in step.state.items():
+                require_rows(policy, f"state[{name!r}]", values, len(action))
+            state.update(step.state)
+        return step, action
+
+    def _action(self, tensor: Any, observation: Observation) -> Array:
+        policy, size = self.module, self._actions.size
+        count, is_index = len(next(iter(observation.values()))), self._actions.kind == "discrete"
+        shape = (count,) if is_index else (count, size)
+        fits = isinstance(tensor, Tensor) and tensor.shape == shape
+        if not fits or tensor.is_floating_point() == is_index:
+            remedy = f"Give {'integers' if is_index else 'floats'} of shape {list(shape)}."
+            raise mistake(policy, f"gave {described(tensor)} as the action", remedy)
+        action: Array = tensor.to("cpu", torch.int64 if is_index else torch.float32).numpy()
+        if not is_index:
+            if np.isnan(action).any():
+                raise RunError("the policy gave NaN as an action. Lower learner.lr.")
+        elif action.view(np.uint64).max() >= size:
+            raise mistake(policy, "chose an action that the env lacks", f"Give 0 to {size - 1}.")
+        elif MASK in observation and not observation[MASK][np.arange(count), action].all():
+            remedy = "Pass its scores through distrl.agent.masked."
+            raise mistake(policy, "chose an action that the mask forbids", remedy)
+        return action
+
+    @torch.inference_mode()
+    def _optional(self, method: str, observation: Observation) -> Array:
+        if not hasattr(self.module, method):
+            raise InputError(f"the policy of {self._name} has no values of this kind. Use act.")
+        values = call(getattr(self.module, method), as_tensors(observation, self.device))
+        return to_arrays({method: values})[method]
+
+
+class Stateless(nn.Module):
+    """From observations to the best actions, for a policy that needs nothing else."""
+
+    def __init__(self, policy: PolicyModule) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, observation: Tensors) -> Tensor:
+        first = call(self.policy.initial_state, next(iter(observation.values())).shape[0])
+        step: Step = call(self.policy, observation, dict(first), None, returns=Step)
+        if any(values is not first.get(name) for name, values in (step.state or {}).items()):
+            raise InputError(
+                "this policy carries a state from step to step, so one observation does not decide "
+                "its action. Play it with distrl.evaluate."
+            )
+        return step.action
+
+
+class Behaviour:
+    def __init__(
+        self, agent: Agent, model: PolicyModel, envs: int, rng: np.random.Generator
+    ) -> None:
+        self._agent, self._model, self._state = agent, model, model.initial_state(envs)
+        self._explore = torch.zeros(envs, device=model.device)
+        torch.manual_seed(seeds.draw_seed(rng))
+
+    def follow(self, position: Position) -> None:
+        given = call(self._agent.exploration, position)
+        if np.shape(given) not in ((), (1,), self._explore.shape) or given is None:
+            remedy = "Give a number, or one for each of position.ranks."
+            raise mistake(self._agent.exploration, f"gave {given!r:.60}", remedy)
+        self._explore = torch.empty_like(self._explore).copy_(torch.as_tensor(given))
+
+    @torch.inference_mode()
+    def act(self, observation: Observation, first: Array) -> Decision:
+        model, columns = self._model, {}
+        model.restart(self._state, first)
+        step, action = model.step(observation, self._state, self._explore)
+        for name, values in (step.extras or {}).items():
+            require_rows(model.module, f"extras[{name!r}]", values, len(action))
+        if step.q is not None and step.value is not None:
+            for name, column, values in (("q", Q_TAKEN, step.q), ("value", Q_BEST, step.value)):
+                require_rows(model.module, name, values, len(action), is_flat=True)
+                columns[column] = values.to("cpu", torch.float32).numpy()
+        return Decision(action, columns | prefixed(EXTRAS, to_arrays(step.extras or {})))

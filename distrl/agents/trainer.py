@@ -1,0 +1,140 @@
+"""Training through a `LearnerModule`: its schedules, its periodic work and its saved state."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from distrl.agent import Agent, Batch, EpisodeBatch, LearnerModule, Progress, Target, Update
+from distrl.agents.acting import PolicyModel
+from distrl.agents.checks import call, mistake, require_rows
+from distrl.agents.fused import fused_update
+from distrl.agents.model import observe, parts
+from distrl.arrays import State
+from distrl.networks.network import Network
+from distrl.networks.optimizer import Optimizer
+from distrl.networks.state import load_arrays, load_optimizer_state, optimizer_state, to_arrays
+from distrl.replay.episodes import EpisodeRows
+
+Work = Callable[[Any], Update]
+
+
+class ModuleTrainer:
+    def __init__(self, agent: Agent, model: PolicyModel, for_graph: bool) -> None:
+        self._device, self._batch_size = model.device, agent.learner_settings.batch_size
+        with model.device:
+            module = call(agent.make_learner, model.module, returns=LearnerModule)
+        self.module: LearnerModule = module.to(model.device).train()
+        if module.policy is not model.module:
+            remedy = "Pass on the one that it was given, which is the one that acts."
+            raise mistake(agent.make_learner, "made a learner of another policy", remedy)
+        for network in module.modules():
+            if isinstance(network, Network):
+                network.bf16 = model.bf16
+        self.progress, self._targets = Progress(model.device), parts(module, Target)
+        self.optimizers = _optimizers(module)
+        for optimizer in self.optimizers.values():
+            if isinstance(optimizer, Optimizer):
+                optimizer.lr = self.progress.at(optimizer.schedule)
+                if not for_graph:
+                    optimizer.compile()
+        periods, methods = zip((1, module.update), *module._periodic, strict=True)
+        for period in (*periods, *(target.every for target in self._targets)):
+            if not isinstance(period, int) or period < 1:
+                raise mistake(type(module), f"has a period of {period!r}", "Give a number from 1.")
+        self._periods = periods
+        self.work: list[Work] = [functools.partial(self._run, method) for method in methods]
+        """The update, and then each piece of periodic work. Graphs may take their places."""
+        if not for_graph:
+            self.work[0] = fused_update(agent, module) or self.work[0]
+        self._metrics: dict[str, Tensor | float] = {}
+
+    def observe(self, observation: Mapping[str, Tensor]) -> None:
+        observe(self.module, observation)
+
+    def update(self, batch: Any, env_steps: int, all_due: bool = False) -> Tensor | None:
+        """With `all_due`, it does all the periodic work too."""
+        progress, priorities = self.progress, None
+        progress._move_to(env_steps)
+        if progress.updates == 0:  # The normalisation has just seen its first data.
+            for target in self._targets:
+                target.follow(1.0)
+        for period, work in zip(self._periods, self.work, strict=True):
+            if all_due or (progress.updates + 1) % period == 0:
+                result = work(batch)
+                priorities = priorities if result.priorities is None else result.priorities
+                self._metrics |= result.metrics or {}
+        progress.updates += 1
+        for target in self._targets:
+            if all_due or progress.updates % target.every == 0:
+                target.follow(target.tau)
+        return priorities
+
+    def learn(self, episodes: EpisodeRows, env_steps: int, all_due: bool = False) -> None:
+        batch = EpisodeBatch(episodes, self._batch_size, self._device)
+        self.update(batch, env_steps, all_due)
+        # Only now: the update must judge the steps by the very policy that took them.
+        for part in batch.parts():
+            self.observe(batch.observation(part))
+
+    def metrics(self) -> dict[str, float]:
+        means = [
+            torch.as_tensor(one).float().mean().to(self._device) for one in self._metrics.values()
+        ]
+        return dict(zip(self._metrics, torch.stack(means).tolist() if means else (), strict=True))
+
+    def state_dict(self) -> State:
+        module, own = self.module, self.module.state_dict()
+        return {
+            "updates": self.progress.updates,
+            "module": to_arrays({k: v for k, v in own.items() if not k.startswith("policy.")}),
+            "optimizers": {k: optimizer_state(v, module) for k, v in self.optimizers.items()},
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.progress.updates, self._metrics = state["updates"], {}
+        load_arrays(self.module, self.module.policy.state_dict(prefix="policy.") | state["module"])
+        for name, optimizer in self.optimizers.items():
+            load_optimizer_state(optimizer, self.module, state["optimizers"][name])
+
+    def _run(self, method: Callable[..., Any], batch: Any) -> Update:
+        priorities, metrics = call(method, batch, self.progress, returns=Update | None) or Update()
+        if priorities is not None and isinstance(batch, Batch):
+            require_rows(method, "priorities", priorities, len(batch.reward), is_flat=True)
+            priorities = priorities.detach().float()
+        detached = {
+            k: v.detach() if isinstance(v, Tensor) else v for k, v in (metrics or {}).items()
+        }
+        return Update(priorities, detached)
+
+
+def _optimizers(module: LearnerModule) -> dict[str, Any]:
+    """By where they are kept: in attributes, also inside lists and dicts."""
+    found, own = {}, set(module.parameters())
+    for place, owner in module.named_modules():
+        for (attribute, *path), value in tree_flatten_with_path(vars(owner))[0]:
+            name = f"{place}.{attribute.key}{keystr(tuple(path))}".lstrip(".")  # type: ignore[attr-defined]
+            if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+                remedy = "Set the rate from progress.env_steps, or use the agent's optimizer."
+                raise mistake(type(module), f"has a scheduler, {name}, which is not saved", remedy)
+            if isinstance(value, Optimizer):
+                trained, buffer = value.parameters, value.values.untyped_storage()
+                if any(one.untyped_storage() is not buffer for one in trained):
+                    remedy = "Give each parameter to one, or use torch.optim."
+                    raise mistake(
+                        type(module),
+                        f"shares parameters between {name} and another optimizer",
+                        remedy,
+                    )
+            elif isinstance(value, torch.optim.Optimizer):
+                trained = [one for group in value.param_groups for one in group["params"]]
+            else:
+                continue
+            if not own.issuperset(trained):
+                remedy = "Keep it in an attribute, as a module or an nn.Parameter."
+                raise mistake(type(module), f"does not hold a tensor that {name} trains", remedy)
+            found[name] = value
+    return found
