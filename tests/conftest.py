@@ -1,3 +1,6 @@
+import gc
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -12,6 +15,19 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_configure():
+    # For the whole session, so that it holds in fixtures that several tests share.
+    for name in ("DISTRL_COMMAND", "RAY_ADDRESS"):
+        os.environ.pop(name, None)
+    # As the command does: at the usual rate, collecting garbage slows imports and ONNX export.
+    gc.set_threshold(50_000)
+
+
+def pytest_collection_modifyitems(items):
+    """The slow tests start first, and the quick ones fill in until all workers end together."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -20,8 +36,6 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("DISTRL_COMMAND", raising=False)
-    monkeypatch.delenv("RAY_ADDRESS", raising=False)
     torch.manual_seed(0)
 
 

@@ -1,15 +1,23 @@
 """Helpers that several test modules use."""
 
+import fcntl
+import io
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import psutil
+import pytest
 
+from distrl import cli
 from distrl.envs.records import Outcome
 from distrl.experiments.display import Silent
 from distrl.replay.writer import ChunkLayout, ChunkWriter
@@ -17,6 +25,7 @@ from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.driver.starts import latest_checkpoint
 from distrl.runtime.inline import Inline
 from distrl.runtime.plan import make_plan
+from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.py"
@@ -52,6 +61,21 @@ def distrl_command(*arguments, **options):
     )
 
 
+def distrl_in_process(*arguments):
+    """As `distrl_command`, without the seconds that a new process takes to import torch."""
+    argv, output, errors = ["distrl", *map(str, arguments)], io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", argv),
+        redirect_stdout(output),
+        redirect_stderr(errors),
+        pytest.raises(SystemExit) as ending,
+    ):
+        cli.main()
+    return subprocess.CompletedProcess(
+        argv, ending.value.code, output.getvalue(), errors.getvalue()
+    )
+
+
 def run_inline(folder, settings=None, env=None, preset="dqn", before=lambda system: None):
     """Trains in one process, from the folder's checkpoint if it has one. Returns all the roles."""
     plan = make_plan(preset, QUICK | (settings or {}), env)
@@ -82,11 +106,39 @@ def chunk_of(values, actor=0, sequence=0):
     return type(chunk)(**vars(chunk) | {"id": chunk.id._replace(sequence=sequence)})
 
 
-def wait_until(condition, seconds=120):
+EXCLUSIVE = {"env.exclusive": True, "actors.sync_every_steps": 7, "stop.steps": 600}
+EXCLUSIVE |= {"eval.every_steps": 200, "eval.episodes": 2}
+
+
+def desktop(folder):
+    """An env class that raises if it exists twice, or if its actor may wait within an episode."""
+
+    class Desktop(tiny.Counter):
+        def __init__(self):
+            super().__init__(((30,),))
+            self.lock = (folder / "screen").open("w")
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+        def step(self, action):
+            # An actor can wait only between rollouts, so an episode must lie within one call.
+            frame = sys._getframe()
+            while frame and frame.f_code.co_name != "play":
+                frame = frame.f_back
+            self.rollout = frame if self.state[2] == 0 else self.rollout
+            assert frame is self.rollout
+            return super().step(action)
+
+        def close(self):
+            self.lock.close()
+
+    return Desktop
+
+
+def wait_until(condition, seconds=200):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.1)
+        time.sleep(0.25)
     return result
 
 
@@ -95,6 +147,17 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+class Ending(NamedTuple):
+    """What a command left, for the tests that share it."""
+
+    status: int
+    output: str
+    errors: str
+    survivors: list[psutil.Process]
+    summary: dict
+    folder: Path
 
 
 class LiveCommand:
@@ -129,24 +192,33 @@ class LiveCommand:
         out, err = self.process.communicate(timeout=30)
         return self.process.returncode, out, err
 
+    def ending(self):
+        return Ending(*self.finish(), self.survivors(), self.summary(), self.folder)
+
     def survivors(self):
         return [process for process in self.family if is_alive(process)]
 
 
-@contextmanager
 def live_command(folder, settings, preset="dqn", prefix=(), **options):
     arguments = words(QUICK | {"runtime": "ray", "run_dir": str(folder)} | settings)
+    return launched([*prefix, *COMMAND, "train", preset, *arguments], folder, **options)
+
+
+@contextmanager
+def launched(arguments, folder, **options):
     process = subprocess.Popen(
-        [*prefix, *COMMAND, "train", preset, *arguments],
+        arguments,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
         **options,
     )
-    command = LiveCommand(folder, process)
     try:
-        yield command
+        yield LiveCommand(folder, process)
     finally:
-        process.kill()
+        # The whole group, since under strace the driver is not the first process.
+        if process.poll() is None:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
         process.communicate()

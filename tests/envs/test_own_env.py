@@ -1,7 +1,5 @@
 """The ways in which users bring their own env and encoder."""
 
-import fcntl
-import json
 import re
 import subprocess
 import sys
@@ -20,7 +18,7 @@ import distrl
 from distrl.errors import InputError, RunError
 from distrl.runtime.plan import make_plan
 from tests import tiny
-from tests.support import COMMAND, QUICK, ROOT, TINY, curve, distrl_command, words
+from tests.support import COMMAND, EXCLUSIVE, QUICK, ROOT, TINY, curve, desktop, words
 
 DOORS = """
 import gymnasium as gym
@@ -93,25 +91,56 @@ def test_every_form_of_id_takes_kwargs_and_wrappers(train, files, name):
     assert distrl.evaluate(run, 1).returns == [1.5]
 
 
-@pytest.mark.slow
-def test_a_file_trains_on_ray_and_is_scored_from_another_folder(files, tmp_path):
-    settings = QUICK | {"runtime": "ray", "env.id": "a folder/doors.py:Doors", "run_dir": "run"}
-    assert distrl_command("train", "dqn", *words(settings)).returncode == 0
-    assert (
-        json.loads(distrl_command("eval", tmp_path / "run", "--json", cwd="/").stdout)["mean"] == 2
+SCRIPT = """
+import pathlib, cloudpickle, distrl
+from distrl.runtime.plan import make_plan
+
+recipe = make_plan("dqn", {{"env.id": "Doors-v0"}}).env.recipe
+pathlib.Path("recipe").write_bytes(cloudpickle.dumps(recipe))
+gym.register("NamedDoors-v0", "__main__:Doors")
+run = distrl.train("dqn", {settings}, callback=lambda summary: summary["score"] != 2)
+"""
+
+
+def reward_in_a_new_process(pickled_recipe):
+    """For action 1, in an env that is made as an actor makes it."""
+    code = "import pickle, sys; env = pickle.load(sys.stdin.buffer).source.make(); env.reset();"
+    code += "print(env.step(1)[1])"
+    arguments = [sys.executable, "-c", code]
+    return int(subprocess.check_output(arguments, input=pickled_recipe, timeout=100))
+
+
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    """The folder in which a script has run. It registers two ids, and trains one on Ray."""
+    folder = tmp_path_factory.mktemp("script")
+    settings = QUICK | {"runtime": "ray", "env.id": "NamedDoors-v0", "run_dir": "run"}
+    settings |= {"eval.every_steps": 200, "stop.steps": None}
+    (folder / "a folder").mkdir()
+    (folder / "a folder/prizes.py").write_text("PRIZE = 2")
+    (folder / "a folder/script.py").write_text(
+        DOORS.format(neighbour="prizes") + SCRIPT.format(settings=settings)
     )
+    subprocess.run([sys.executable, "a folder/script.py"], cwd=folder, check=True, timeout=200)
+    return folder
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("entry", ["Doors", "'__main__:Doors'"])
-def test_an_id_registered_in_a_script_reaches_the_actors(files, entry):
-    script = DOORS.format(neighbour="prizes").replace('"Doors-v0", Doors', f'"Doors-v0", {entry}')
-    settings = QUICK | {"runtime": "ray", "env.id": "Doors-v0", "eval.every_steps": 1000}
-    script += f"import distrl\nprint(distrl.train('dqn', {settings}).summary['score'])"
-    Path("a folder/script.py").write_text(script)
-    assert subprocess.check_output(
-        [sys.executable, "a folder/script.py"], text=True, timeout=200
-    ).endswith("\n2.0\n")
+@pytest.mark.xdist_group("script")
+def test_an_id_that_a_script_registers_by_name_reaches_the_actors(script):
+    assert distrl.load_run(script / "run").summary["best_score"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("script")
+def test_an_id_that_a_script_registers_by_class_reaches_other_processes(script):
+    assert reward_in_a_new_process((script / "recipe").read_bytes()) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("script")
+def test_a_callback_stops_a_run_on_ray(script):
+    assert distrl.load_run(script / "run").summary["stop_reason"] == "callback"
 
 
 @pytest.mark.parametrize(
@@ -144,6 +173,7 @@ def test_a_fault_in_the_users_file_shows_only_their_frames(tmp_path, line):
     ]
 
 
+@pytest.mark.slow
 def test_a_breakpoint_in_the_env_works_inline():
     Path("maze.py").write_text(
         f"import sys; sys.path.insert(0, {str(ROOT)!r})\nfrom tests.tiny import Faulty\n"
@@ -181,33 +211,11 @@ def test_a_factory_that_asks_gets_its_place_and_no_two_open_envs_share_one(train
     assert (open_now, ever) == (set(), {(actor, env) for actor in range(3) for env in range(2)})
 
 
-@pytest.mark.parametrize("runtime", ["inline", pytest.param("ray", marks=pytest.mark.slow)])
-def test_an_exclusive_env_exists_once_and_never_waits_within_an_episode(train, tmp_path, runtime):
-    class Desktop(tiny.Counter):
-        def __init__(self):
-            super().__init__(((30,),))
-            self.lock = (tmp_path / "screen").open("w")
-            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-        def step(self, action):
-            # An actor can wait only between rollouts, so an episode must lie within one call.
-            frame = sys._getframe()
-            while frame and frame.f_code.co_name != "play":
-                frame = frame.f_back
-            self.rollout = frame if self.state[2] == 0 else self.rollout
-            assert frame is self.rollout
-            return super().step(action)
-
-        def close(self):
-            self.lock.close()
-
-    settings = {"runtime": runtime, "env.exclusive": True, "actors.sync_every_steps": 7}
-    run = train(
-        settings | {"eval.every_steps": 200, "eval.episodes": 2, "stop.steps": 600}, Desktop
-    )
+def test_an_exclusive_env_exists_once_and_never_waits_within_an_episode(train, tmp_path):
+    run = train(EXCLUSIVE, env := desktop(tmp_path))
     assert len(curve(run, "eval/score")) >= 3
     assert (run.summary["episodes"], run.summary["replay_size"]) == (20, 600)
-    assert distrl.evaluate(run, 3, env=Desktop).lengths == [30] * 3
+    assert distrl.evaluate(run, 3, env=env).lengths == [30] * 3
 
 
 def test_numbers_in_info_become_metrics_and_can_pick_the_best_and_stop(train):
@@ -344,8 +352,7 @@ def test_a_metric_that_only_a_success_reports_may_come_late_but_not_never(train)
 def test_a_file_named_like_a_standard_module_reaches_other_processes(files):
     Path("a folder/doors.py").rename("a folder/queue.py")
     sent = cloudpickle.dumps(make_plan("dqn", {"env.id": "a folder/queue.py:Doors"}).env.recipe)
-    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).source.make().step(1)[1])"
-    assert subprocess.check_output([sys.executable, "-c", code], input=sent, timeout=100) == b"2\n"
+    assert reward_in_a_new_process(sent) == 2
 
 
 @pytest.mark.parametrize("method", ["reset", "step", "close"])

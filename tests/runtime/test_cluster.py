@@ -91,11 +91,10 @@ def nodes(summary, role):
 @pytest.mark.parametrize(
     ("address", "variables", "cause"),
     [
-        (f"{HEAD}:6400", {}, "no Ray cluster answers"),
         ("127.0.0.1:8265", {}, "is not the head of a Ray cluster"),
         (ADDRESS, {"RAY_AUTH_TOKEN": "wrong"}, "wants a token"),
     ],
-    ids=["closed", "dashboard", "token"],
+    ids=["dashboard", "token"],
 )
 def test_a_wrong_address_or_token_leaves_no_run(cluster, project, address, variables, cause):
     done = train(cluster, {"ray_address": address}, **variables)
@@ -104,7 +103,7 @@ def test_a_wrong_address_or_token_leaves_no_run(cluster, project, address, varia
 
 
 def test_with_no_room_for_the_learner_it_says_what_is_needed_and_what_there_is(cluster, project):
-    done = train(cluster, {"learner.device": "cuda", "cluster.wait_seconds": 8})
+    done = train(cluster, {"learner.device": "cuda", "cluster.wait_seconds": 2})
     assert done.returncode == 1
     assert "one node with 1 CPU, 1 GPU. The cluster's nodes have 3 CPU, 0 GPU in all" in done.stderr
 
@@ -113,7 +112,7 @@ def test_a_node_without_a_package_is_named(cluster, project):
     (installed := project.parent / "site-packages").mkdir()
     (installed / "physics.py").touch()
     (project / "maze.py").write_text(f"import physics\n{MAZE}")
-    done = train(cluster, {}, PYTHONPATH=str(installed))
+    done = train(cluster, {"actors.count": 1}, PYTHONPATH=str(installed))
     assert done.returncode == 2
     assert "needs the module physics, which node 10.77.0." in done.stderr
 

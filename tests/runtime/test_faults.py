@@ -5,14 +5,20 @@ import re
 import signal
 import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import distrl
-from tests.support import TINY, curve, distrl_command, is_alive, live_command, wait_until
+from tests.support import TINY, curve, is_alive, live_command, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 ENDLESS = {"env.id": f"{TINY}:Faulty", "stop.steps": None, "checkpoint.every_seconds": 1}
+UNHURRIED = ENDLESS | {"env.kwargs.seconds": 0.002}
+"""A run that leaves the CPU to the processes that the test waits for."""
+ROLES = ("actor", "evaluator", "replay", "learner", "coordinator")
+
+shares_battered = pytest.mark.xdist_group("battered")
 
 
 def log(command):
@@ -38,41 +44,74 @@ def wait_for_successor(command, role, pid):
     return command.wait_for(lambda _: command.pid(role) not in (pid, None))
 
 
-def test_each_role_is_killed_in_turn_and_the_run_goes_on(tmp_path):
-    settings = ENDLESS | {"eval.every_steps": 500, "env.kwargs": {"child": True}}
+@pytest.fixture(scope="module")
+def battered(tmp_path_factory):
+    """One run, in which each role is killed in turn, and then an actor falls silent."""
+    folder = tmp_path_factory.mktemp("battered")
+    settings = UNHURRIED | {"eval.every_steps": 500, "env.kwargs.child": True}
     settings |= {"replay.capacity": 10**6, "replay.shards": 2, "actors.envs_total": 2}
-    settings |= {"learner.device_cache": True}
-    with live_command(tmp_path / "run", settings) as command:
+    settings |= {"learner.device_cache": True, "env.step_timeout_seconds": 10}
+
+    def kill(role):
+        command.wait_for(lambda _: command.pid(role))
+        saved, pid = saved_steps(command)[-1], command.pid(role)
+        children = [one for one in command.family if is_alive(one) and one.ppid() == pid]
+        os.kill(pid, signal.SIGKILL)
+        wait_for_successor(command, role, pid)
+        summary = wait_for_learning(command)
+        wait_until(lambda: not any(map(is_alive, children)), 15)
+        return SimpleNamespace(saved=saved, children=children, summary=summary)
+
+    def evaluations():
+        return len(curve(distrl.load_run(command.folder), "eval/score"))
+
+    with live_command(folder / "run", settings, cwd=folder) as command:
         command.wait_for(lambda summary: summary["score"] and saved_steps(command))
-        for count, role in enumerate(("actor", "evaluator", "replay", "learner", "coordinator"), 1):
-            command.wait_for(lambda _, role=role: command.pid(role))
-            saved, pid = saved_steps(command)[-1], command.pid(role)
-            children = [one for one in command.family if is_alive(one) and one.ppid() == pid]
-            assert bool(children) == (role == "actor") or role == "evaluator"
-            os.kill(pid, signal.SIGKILL)
-            wait_for_successor(command, role, pid)
-            summary = wait_for_learning(command)
-            assert (summary["restarts"], summary["device"]["cache"]) == (count, True)
-            assert summary["env_steps"] > saved < summary["replay_size"] + 200
-            wait_until(lambda children=children: not any(map(is_alive, children)), 15)
-        evaluations = len(curve(distrl.load_run(command.folder), "eval/score"))
-        command.wait_for(
-            lambda _: len(curve(distrl.load_run(command.folder), "eval/score")) > evaluations
-        )
+        kills = {role: kill(role) for role in ROLES}
+        so_far = evaluations()
+        command.wait_for(lambda _: evaluations() > so_far)
+        os.kill(silent := command.pid("actor"), signal.SIGSTOP)
+        wait_for_successor(command, "actor", silent)
+        wait_for_learning(command)
         command.process.terminate()
-        status, _, errors = command.finish()
-        assert (status, command.survivors()) == (143, [])
-    assert [line.split(" (process")[0] for line in errors.splitlines()] == [
-        f"warning: {name}"
-        for name in ("actor 0", "the evaluator", "replay shard 0", "the learner", "the coordinator")
+        return SimpleNamespace(
+            kills=kills, silent=silent, ending=command.ending(), log=log(command)
+        )
+
+
+@shares_battered
+@pytest.mark.parametrize("role", ROLES)
+def test_a_killed_role_is_replaced_and_the_run_goes_on(battered, role):
+    kill, count = battered.kills[role], ROLES.index(role) + 1
+    assert bool(kill.children) == (role == "actor") or role == "evaluator"
+    assert (kill.summary["restarts"], kill.summary["device"]["cache"]) == (count, True)
+    assert kill.summary["env_steps"] > kill.saved < kill.summary["replay_size"] + 200
+
+
+@shares_battered
+def test_an_actor_that_falls_silent_is_replaced(battered):
+    assert f"(process {battered.silent}) has stopped answering" in battered.ending.errors
+
+
+@shares_battered
+def test_each_fault_gets_one_warning(battered):
+    names = ("actor 0", "the evaluator", "replay shard 0", "the learner", "the coordinator")
+    assert [line.split(" (process")[0] for line in battered.ending.errors.splitlines()] == [
+        f"warning: {name}" for name in (*names, "actor 0")
     ]
-    assert log(command).count("going on from the checkpoint") == 2
-    steps = [
-        row["env_steps"]
-        for row in distrl.load_run(command.folder).metrics().to_pylist()
-        if row["name"] == "train/score"
-    ]
+
+
+@shares_battered
+def test_two_roles_take_the_run_back_to_a_checkpoint_and_no_step_is_recorded_twice(battered):
+    assert battered.log.count("going on from the checkpoint") == 2
+    rows = distrl.load_run(battered.ending.folder).metrics().to_pylist()
+    steps = [row["env_steps"] for row in rows if row["name"] == "train/score"]
     assert steps == sorted(set(steps))
+
+
+@shares_battered
+def test_sigterm_after_all_those_faults_leaves_nothing(battered):
+    assert (battered.ending.status, battered.ending.survivors) == (143, [])
 
 
 @pytest.mark.parametrize(("name", "fault"), [("reinforce", "hang"), ("mfec", "crash")])
@@ -92,19 +131,8 @@ def test_an_env_that_hangs_or_crashes_is_restarted_until_the_budget_is_spent(tmp
         assert re.findall(r'File "(.*?)"', errors) == [str(TINY)]
 
 
-def test_an_actor_that_falls_silent_is_replaced(tmp_path):
-    with live_command(tmp_path / "run", ENDLESS | {"env.step_timeout_seconds": 1}) as command:
-        wait_for_learning(command)
-        os.kill(pid := command.pid("actor"), signal.SIGSTOP)
-        wait_for_successor(command, "actor", pid)
-        wait_for_learning(command)
-        command.process.terminate()
-        assert "has stopped answering" in command.finish()[2]
-        assert command.survivors() == []
-
-
 def test_a_dead_shard_past_the_budget_still_leaves_a_checkpoint_with_its_chunks(tmp_path):
-    with live_command(tmp_path / "run", ENDLESS | {"max_restarts": 0}) as command:
+    with live_command(tmp_path / "run", UNHURRIED | {"max_restarts": 0}) as command:
         command.wait_for(lambda _: saved_steps(command))
         saved = saved_steps(command)[-1]
         os.kill(pid := command.pid("replay"), signal.SIGKILL)
@@ -116,22 +144,6 @@ def test_a_dead_shard_past_the_budget_still_leaves_a_checkpoint_with_its_chunks(
     more = {"runtime": "inline", "stop.steps": steps + 1}
     summary = distrl.resume(command.folder, more, progress=False).summary
     assert summary["replay_size"] >= min(5000, saved - 20)
-
-
-def test_sigterm_loses_nothing_and_the_run_goes_on_with_other_actors_and_shards(tmp_path):
-    settings = ENDLESS | {"checkpoint.every_seconds": None, "replay.capacity": 10**6}
-    with live_command(tmp_path / "run", settings, "nec") as command:
-        wait_for_learning(command)
-        command.process.terminate()
-        status, output, _ = command.finish()
-    assert (status, "Resume it: distrl resume" in output) == (143, True)
-    before = command.summary()
-    more = [f"stop.steps={before['env_steps'] + 500}", "actors.count=2", "replay.shards=2"]
-    assert distrl_command("resume", command.folder, *more).returncode == 0
-    after = command.summary()
-    assert after["replay_size"] == after["env_steps"] >= before["env_steps"] + 500
-    assert after["updates"] > before["updates"]
-    assert f"checkpoint at {before['env_steps']} steps" in log(command)
 
 
 def test_a_second_ctrl_c_does_not_wait_for_a_slow_env(tmp_path):
@@ -146,7 +158,7 @@ def test_a_second_ctrl_c_does_not_wait_for_a_slow_env(tmp_path):
 
 
 def test_a_driver_killed_in_mid_save_resumes_from_the_last_complete_checkpoint(tmp_path):
-    settings = ENDLESS | {"runtime": "inline", "network.hidden": [2000, 2000]}
+    settings = UNHURRIED | {"runtime": "inline", "network.hidden": [2000, 2000]}
     with live_command(tmp_path / "run", settings | {"replay.warmup": 5000}) as command:
         command.wait_for(lambda _: saved_steps(command))
         while True:

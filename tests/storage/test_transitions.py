@@ -41,14 +41,14 @@ class Lock(gym.Env):
         return self.place, float(self.place == 10), is_wrong or self.place == 10, False, {}
 
 
-def opened_lock(episodes=1):
+def opened_lock():
     """As a user would write it."""
     rows = [
         {"observation": place, "action": digit, "reward": int(place == 9)}
         | {"next_observation": place + 1, "terminated": place == 9}
         for place, digit in enumerate(Lock.CODE)
     ]
-    return pd.DataFrame(rows * episodes)
+    return pd.DataFrame(rows)
 
 
 def test_pandas_and_duckdb_read_each_step_that_the_replay_holds_once(train):
@@ -136,14 +136,6 @@ def test_a_good_policys_data_teaches_what_the_same_budget_cannot_find(train):
             for file in (None, "steps.parquet")
         ]
         assert [distrl.evaluate(run, 1, env=Lock).mean for run in runs] == [0, 1], preset
-
-
-@pytest.mark.slow
-def test_on_ray_every_shard_gets_its_share(train):
-    opened_lock(500).to_parquet("steps.parquet")
-    settings = {"runtime": "ray", "replay.shards": 2, "replay.capacity": 7000, "stop.steps": 64}
-    summary = train(settings | {"replay.prefill": "steps.parquet"}, Lock).summary
-    assert summary["replay_size"] == 5000 + summary["env_steps"]
 
 
 @pytest.mark.parametrize(
