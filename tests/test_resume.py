@@ -15,7 +15,7 @@ from distrl.agents import registry
 from distrl.errors import InputError, RunError
 from distrl.storage import files
 from tests import tiny
-from tests.support import QUICK, ROOT, distrl_command, run_inline, words
+from tests.support import QUICK, ROOT, distrl_in_process, run_inline, words
 
 OWN = {
     "dqn": {"replay.capacity": 700, "replay.shards": 2},
@@ -271,15 +271,14 @@ def test_snapshots_are_numbered_policies_and_all_are_kept(train):
     assert len(set(values)) == 4
 
 
-@pytest.mark.slow
 def test_the_commands_start_continue_and_leave_a_finished_run_alone():
     command = ["train", "dqn", *words(QUICK | RUN), "--resume"]
-    assert distrl_command(*command).returncode == 0
+    assert distrl_in_process(*command).returncode == 0
     summary = Path("run/summary.json").read_text()
-    again = distrl_command(*command)
+    again = distrl_in_process(*command)
     assert (again.returncode, "has reached stop.steps" in again.stdout) == (0, True)
     assert Path("run/summary.json").read_text() == summary
-    assert distrl_command("resume", "run", "stop.steps=900").returncode == 0
+    assert distrl_in_process("resume", "run", "stop.steps=900").returncode == 0
     assert distrl.load_run("run").summary["replay_size"] >= 900
 
 

@@ -94,6 +94,7 @@ def test_every_space_is_learned_and_the_policy_acts_in_a_new_process(train):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["thousands", "mixed scales"])
 def test_the_default_preset_learns_at_any_scale_thanks_to_normalisation(name):
     def learned(normalize):

@@ -52,6 +52,7 @@ def test_the_curve_fits_its_width():
     assert sparkline([]) == ""
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_the_live_display():
     ours, theirs = pty.openpty()
     settings = QUICK | {"eval.every_steps": 500, "run_dir": "[red] run"}

@@ -11,7 +11,7 @@ import distrl
 from distrl import machine
 from distrl.experiments.sweeps.grid import jobs_of, split_values
 from distrl.experiments.sweeps.shares import Shares, share_out
-from tests.support import COMMAND, QUICK, TINY, distrl_command, wait_until, words
+from tests.support import COMMAND, QUICK, TINY, distrl_in_process, wait_until, words
 
 SMALL = words(QUICK | {"env.id": f"{TINY}:Faulty", "stop.steps": 200, "max_restarts": 0})
 
@@ -75,16 +75,17 @@ def test_cores_memory_and_gpus_are_shared_out(monkeypatch, capsys):
     assert machine.cores() == 1
 
 
-@pytest.mark.slow
 def test_a_dry_run_prints_commands_that_a_shell_can_run():
-    done = distrl_command("sweep", *small("network.hidden=[4,4],[8]"), "--out", "a $b", "--dry-run")
+    done = distrl_in_process(
+        "sweep", *small("network.hidden=[4,4],[8]"), "--out", "a $b", "--dry-run"
+    )
     first, second = map(shlex.split, done.stdout.splitlines())
     assert (first[:2], second[-1], Path("a $b").exists()) == (
         ["distrl", "train"],
         "--resume",
         False,
     )
-    assert distrl_command(*first[1:]).returncode == 0
+    assert distrl_in_process(*first[1:]).returncode == 0
     assert len(list(Path("a $b").glob("*/seed-0/summary.json"))) == 1
 
 
@@ -105,14 +106,14 @@ def test_a_sweep_outlasts_a_failure_and_a_signal_and_resumes():
         assert first.wait(60) == 130
     assert summary("null")["status"] == "interrupted"
     steps = summary("null")["env_steps"] + 1000
-    done = distrl_command(*sweep(f"stop.steps={steps}"))
+    done = distrl_in_process(*sweep(f"stop.steps={steps}"))
     assert done.returncode == 1
     assert "1 of 2 failed" in done.stdout
     assert 'env.kwargs={"fault": null}' in done.stdout
     assert (summary("null")["status"], summary("null")["env_steps"] >= steps) == ("finished", True)
     log = Path("out/dqn+env.kwargs.fault=null/seed-0/train.log").read_text()
     assert f"checkpoint at {steps - 1000} steps" in log
-    other = distrl_command(*sweep("agent.gamma=0.5"))
+    other = distrl_in_process(*sweep("agent.gamma=0.5"))
     assert (other.returncode, "Give another --out" in other.stderr) == (2, True)
 
 

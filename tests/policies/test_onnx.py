@@ -64,6 +64,8 @@ def by_name(observation, name=""):
     return {k: v for key, one in pairs for k, v in by_name(one, f"{name}.{key}").items()}
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("onnx")
 @pytest.mark.parametrize("case", CASES)
 def test_onnxruntime_acts_as_the_policy_does(train, case):
     preset, settings, env = CASES[case]
@@ -94,6 +96,8 @@ def test_dictionaries_are_refused_with_the_reason(train, preset):
         export_onnx(policy, Path("policy.onnx"))
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("onnx")
 def test_an_own_encoder_is_exported_unless_it_branches_on_values(train):
     Path("onnx_eyes.py").write_text(
         "from torch import nn\n"

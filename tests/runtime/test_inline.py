@@ -42,6 +42,7 @@ def test_it_leaves_the_callers_torch_alone(train):
     assert torch.get_num_threads() == 1
 
 
+@pytest.mark.slow
 def test_neither_inline_training_nor_a_policy_imports_ray():
     code = (
         f"import sys, distrl; run = distrl.train('cartpole', {QUICK | {'stop.steps': 200}});"
