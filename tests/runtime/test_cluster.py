@@ -112,7 +112,7 @@ def test_a_node_without_a_package_is_named(cluster, project):
     (installed := project.parent / "site-packages").mkdir()
     (installed / "physics.py").touch()
     (project / "maze.py").write_text(f"import physics\n{MAZE}")
-    done = train(cluster, {"actors.count": 1}, PYTHONPATH=str(installed))
+    done = train(cluster, {"actors.count": 1}, PYTHONPATH=f"{installed}:{ROOT}")
     assert done.returncode == 2
     assert "needs the module physics, which node 10.77.0." in done.stderr
 
