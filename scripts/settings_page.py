@@ -13,7 +13,8 @@ INTRODUCTION = """# Settings
 
 <!-- Written by scripts/settings_page.py. Change the definitions, not this page. -->
 
-A config is a YAML or JSON file, or a preset's name, with `KEY=VALUE` on top:
+A config is a YAML or JSON file, a preset's name or [your own agent](own-agent.md), with
+`KEY=VALUE` on top:
 
 ```yaml
 extends: dqn              # a preset, or a path relative to this file
@@ -27,7 +28,8 @@ replay.capacity: 1e6      # keys may be dotted
   `env.kwargs.size=9`, `agent.epsilon.end=0.01`.
 - `learner.lr`, `replay.beta`, `agent.epsilon` and `agent.noise_scale` take a number or a schedule,
   `{start, end, steps}`, which moves in a straight line over that many env steps.
-- Changing `agent.name` drops the `agent` settings inherited for the other agent.
+- Changing `agent.name` drops the `agent` settings inherited for the other agent, unless the new
+  one is a subclass of it.
 - A *step* is one decision in one env. A *score* is a whole episode's undiscounted, unclipped
   return. The first `stop` setting that is reached ends the run, and `null` turns one off.
 

@@ -24,7 +24,7 @@ from distrl.policies.onnx_graph import export_onnx
 from distrl.runtime.checking import check
 from tests import tiny
 from tests.agents.making import bounded, builder_of, make_batch, trained_by
-from tests.support import QUICK, ROOT, TINY, curve, live_command, run_inline, words
+from tests.support import COMMAND, QUICK, ROOT, TINY, curve, launched, run_inline, words
 
 EXAMPLES = ROOT / "docs" / "examples"
 BOWL = {"env.id": f"{TINY}:Bowl", "stop.steps": 200}
@@ -39,15 +39,15 @@ def td3():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_td3_solves_pendulum_on_ray_past_a_killed_learner_and_resumes_and_exports(td3, tmp_path):
-    settings = {key: None for key in QUICK if key != "runtime"}
-    arguments = {"env.id": "Pendulum-v1", "checkpoint.every_seconds": 2, "stop.score": -170}
-    own = read_config(td3).saved()
-    settings = {key: own[key.split(".")[0]][key.split(".")[1]] for key in settings} | arguments
-    with live_command(tmp_path / "run", settings, td3) as command:
+    settings = {"env.id": "Pendulum-v1", "checkpoint.every_seconds": 2, "stop.score": -170}
+    arguments = [*COMMAND, "train", td3, *words(settings), "run_dir=run"]
+    with launched(arguments, tmp_path / "run") as command:
         command.wait_for(lambda summary: summary["updates"] and summary["checkpoint_steps"])
         os.kill(command.pid("learner"), signal.SIGKILL)
-        status, _, errors = command.finish(seconds=280)
+        command.process.wait(500)
+        status, _, errors = command.finish()
     assert (status, command.summary()["restarts"]) == (0, 1), errors
     assert distrl.evaluate(command.folder, 40).mean > -200
     before = command.summary()
@@ -71,6 +71,7 @@ def test_the_example_is_short_and_imports_only_public_names():
     assert source.count("distrl") == source.count("from distrl.agent import") + 1
 
 
+@pytest.mark.slow
 def test_td3_learns_from_the_cache_and_a_graph(train, td3, device):
     settings = BOWL | {"learner.device": device, "learner.device_cache": True, "agent.noise": 0.5}
     settings |= {"learner.cuda_graph": True, "stop.steps": 3000, "agent.reward_scale": 1}

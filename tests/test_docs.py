@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import distrl.agent
 from distrl.config import presets
 from distrl.runtime.plan import make_plan
 from tests.support import ROOT
@@ -42,6 +43,22 @@ def test_the_guides_config_and_encoder_work():
         "Eyes"
         in make_plan("cartpole", {"network.encoder": "guide_eyes.py:Eyes"}).footprint.description
     )
+
+
+def test_the_guide_to_agents_quotes_its_examples_and_names_all_that_is_public():
+    examples = "".join(file.read_text() for file in (ROOT / "docs/examples").glob("*.py"))
+    quoted = {line for block in blocks("own-agent.md", "python") for line in block.splitlines()}
+    assert quoted <= set(examples.splitlines())
+    page = (ROOT / "docs/own-agent.md").read_text().lower()
+    assert {name for name in distrl.agent.__all__ if name.lower() not in page} == set()
+
+
+def test_every_file_that_the_architecture_names_exists():
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 20
+    assert [
+        one for one in named if not (ROOT / "distrl" / one).exists() and not (ROOT / one).exists()
+    ] == []
 
 
 @pytest.mark.parametrize(

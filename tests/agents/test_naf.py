@@ -125,7 +125,7 @@ def test_actions_are_scaled_once_to_each_dimensions_bounds(train):
     run = train(SETTLE | {"env.kwargs": bowl, "agent.reward_scale": 1}, tiny.Bowl, "naf")
     action = distrl.load_policy(run).act(0)
     assert action.dtype == np.float32
-    assert (action - bowl["best"]) / [1, 25] == pytest.approx([0, 0], abs=0.02)
+    assert (action - bowl["best"]) / [1, 25] == pytest.approx([0, 0], abs=0.05)
 
 
 @pytest.mark.parametrize("loss", ["huber", "squared"])

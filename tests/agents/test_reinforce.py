@@ -177,4 +177,5 @@ def test_it_learns_continuous_actions_within_their_bounds(train):
     settings["agent.initial_std"] = 0.15
     action = distrl.load_policy(train(settings, tiny.Bowl, "reinforce")).act(0)
     assert spaces.Box(np.float32(bowl["low"]), np.float32(bowl["high"])).contains(action)
-    assert (action - bowl["best"]) / [1, 25] == pytest.approx([0, 0], abs=0.06)
+    # It starts 0.3 off. Over seeds, it ends between 0.02 and 0.08 off.
+    assert (action - bowl["best"]) / [1, 25] == pytest.approx([0, 0], abs=0.1)

@@ -98,7 +98,18 @@ from distrl.runtime.plan import make_plan
 recipe = make_plan("dqn", {{"env.id": "Doors-v0"}}).env.recipe
 pathlib.Path("recipe").write_bytes(cloudpickle.dumps(recipe))
 gym.register("NamedDoors-v0", "__main__:Doors")
-run = distrl.train("dqn", {settings}, callback=lambda summary: summary["score"] != 2)
+
+
+class Steep(distrl.agents.Dqn):
+    class Settings(distrl.agents.Dqn.Settings):
+        steepness: float = 2.0
+
+    def loss(self, error):
+        return self.settings.steepness * error.square()
+
+
+run = distrl.train("dqn", {settings}, agent=Steep, callback=lambda summary: summary["score"] != 2)
+assert distrl.load_policy(run).act(0) == 1
 """
 
 
@@ -127,7 +138,7 @@ def script(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("script")
-def test_an_id_that_a_script_registers_by_name_reaches_the_actors(script):
+def test_an_id_and_an_agent_that_a_script_defines_reach_the_other_roles(script):
     assert distrl.load_run(script / "run").summary["best_score"] == 2
 
 

@@ -46,6 +46,17 @@ class Plain(nn.Linear):
     def __init__(self, observation_space):
         super().__init__(observation_space.shape[0], 8)
 """
+AGENT = """
+from distrl.agents import Dqn
+
+
+class Steep(Dqn):
+    class Settings(Dqn.Settings):
+        steepness: float = 1.0
+
+    def loss(self, error):
+        return self.settings.steepness * error.square()
+"""
 SETTINGS = {"runtime": "ray", "env.id": "maze.py:Maze", "actors.count": 2, "stop.steps": 1000}
 
 
@@ -75,6 +86,7 @@ def project(hidden, request, monkeypatch):
     (folder / "rules.py").write_text("def is_right(action, door):\n    return action == door\n")
     (folder / "pay.txt").write_text("3")
     (folder / "encoder.py").write_text(ENCODER)
+    (folder / "steep.py").write_text(AGENT)
     monkeypatch.chdir(folder)
     return folder
 
@@ -134,6 +146,7 @@ def test_a_node_with_another_distrl_is_named(cluster, project, tmp_path):
 def test_a_submitted_job_trains_with_its_learner_on_the_stable_node(cluster, project):
     settings = QUICK | SETTINGS | {"run_dir": str(project / "run"), "eval.every_steps": 500}
     settings |= {"cluster.stable_labels.tier": "stable", "network.encoder": "encoder.py:Plain"}
+    settings |= {"agent.name": "steep.py:Steep", "agent.steepness": 2}
     submit = [RAY, "job", "submit", "--address=http://127.0.0.1:8265", "--working-dir=.", "--"]
     done = cluster.run(*submit, "distrl", "train", "dqn", *words(settings))
     assert done.returncode == 0, done.stdout

@@ -11,12 +11,19 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from torch.utils._pytree import tree_leaves
 
 import distrl
 from distrl.experiments.reports.report import write_report
+from distrl.experiments.sweeps.grid import jobs_of
+from distrl.roles.learner import Learner
+from distrl.roles.weights import LocalStore
+from distrl.runtime.driver.starts import latest_checkpoint
 from distrl.runtime.plan import make_plan
+from distrl.storage.checkpoints import statefile
+from distrl.storage.checkpoints.manager import CheckpointManager
 from distrl.storage.transitions.export import export_replay
-from tests.support import QUICK, ROOT
+from tests.support import QUICK, ROOT, distrl_in_process, words
 
 FIXTURES = ROOT / "tests" / "fixtures"
 SMALL = QUICK | {"env.id": "CartPole-v1", "network.hidden": [8], "stop.steps": 160}
@@ -58,8 +65,9 @@ def stored(request):
     return Path(shutil.copytree(FIXTURES / request.param, "run"))
 
 
-def test_there_is_a_fixture_of_each_agent():
-    assert {f"format-1/{name}" for name in RUNS} <= set(STORED)
+def test_there_is_a_fixture_of_each_agent_in_each_format():
+    versions = range(1, statefile.FORMAT_VERSION + 1)
+    assert {f"format-{version}/{name}" for version in versions for name in RUNS} <= set(STORED)
 
 
 def test_a_stored_policy_acts_as_it_did(stored):
@@ -88,6 +96,43 @@ def test_a_stored_run_is_read_and_resumes_with_all_that_it_had(stored, capsys):
     assert run.metrics()[: len(metrics)] == metrics
     assert f"checkpoint at {before['env_steps']} steps" in (stored / "train.log").read_text()
     assert capsys.readouterr().err == ""
+
+
+def resumed_learner(stored):
+    plan = make_plan(stored / "config.yaml")
+    start = latest_checkpoint(plan, stored, print)
+    return Learner(plan.learner, LocalStore(), None, None, state=start.learner).state_dict()
+
+
+def test_a_resumed_learner_holds_every_number_that_was_stored(stored):
+    def numbers(state):
+        """Less zeros, which pad format 1's buffers, and counts, which each parameter now has."""
+        arrays = [one.ravel() for one in tree_leaves(state) if np.ndim(one)]
+        values = np.concatenate(arrays, dtype=float)
+        return np.sort(values[values != 0])
+
+    saved = CheckpointManager(stored, print).newest().learner
+    np.testing.assert_array_equal(numbers(resumed_learner(stored)), numbers(saved))
+
+
+def test_format_1s_moments_reach_their_own_weights_of_a_convolution_too():
+    stored = Path(shutil.copytree(FIXTURES / "format-1/dqn-grid", "run"))
+    known, learner = json.loads((stored / "known.json").read_text()), resumed_learner(stored)
+    state = learner["trainer"]["optimizers"]["optimizer"]
+    for slot, moments in known["moments"].items():
+        found = {
+            name.removeprefix("policy.network."): one[slot].tolist() for name, one in state.items()
+        }
+        assert found == moments
+    assert {int(one["steps"]) for one in state.values()} == {learner["updates"]}
+
+
+def test_a_sweep_that_a_release_began_goes_on():
+    shutil.copytree(FIXTURES / "format-1/dqn", "out/dqn/seed-0")
+    (job,) = jobs_of(["dqn", *words(SMALL | RUNS["dqn"] | {"stop.steps": 300})], 1, Path("out"))
+    assert job.changes == ("stop.steps=300",)
+    assert distrl_in_process(*job.arguments).returncode == 0
+    assert "checkpoint at 16" in (job.run_dir / "train.log").read_text()
 
 
 if __name__ == "__main__":
