@@ -146,10 +146,18 @@ class Transfer:
             return np.empty(shape, dtype)
         return torch.empty(shape, dtype=as_dtype(dtype), pin_memory=True).numpy()
 
-    def write(self, target: Tensor, array: Array) -> None:
-        """No update that is under way may use `target`."""
-        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-            target.copy_(as_tensor(array))
+    @contextmanager
+    def writing(self, target: Tensor) -> Iterator[memoryview]:
+        """Gives the bytes to fill `target` with. No update that is under way may use it."""
+        host = (
+            torch.empty(target.shape, dtype=target.dtype, pin_memory=True)
+            if target.is_cuda
+            else target
+        )
+        yield host.numpy().data.cast("B")
+        if self._stream is not None:
+            with torch.cuda.stream(self._stream):
+                target.copy_(host)
 
     def send(self, *groups: dict[str, Array]) -> list[dict[str, Tensor]]:
         sent = [{name: self._copy(array) for name, array in group.items()} for group in groups]

@@ -43,13 +43,14 @@ class Blocks:
         ]
         return Blocks.join(blocks, shape, dtype)
 
-    def open(self, block: int) -> Array:
-        """The frames of one block."""
-        raw = lz4.block.decompress(self.data[self.bounds[block] : self.bounds[block + 1]])
-        return np.frombuffer(raw, self.dtype).reshape(-1, *self.frame_shape)
+    def opened(self) -> Iterator[bytes]:
+        """The frames of each block in turn."""
+        data = self.data.data
+        return (lz4.block.decompress(data[a:b]) for a, b in pairwise(self.bounds.tolist()))
 
     def unpack(self) -> Array:
-        return np.concatenate([self.open(block) for block in range(len(self.bounds) - 1)])
+        frames = np.frombuffer(bytearray().join(self.opened()), self.dtype)
+        return frames.reshape(-1, *self.frame_shape)
 
 
 @dataclass(frozen=True)
@@ -95,21 +96,6 @@ class Unpacker:
         ]
         list(self._map(lambda job: _copy_runs(job[0], job[1], frames), jobs))
         return frames
-
-    def pieces(self, blocks: Blocks, most_bytes: int) -> Iterator[Array]:
-        """All the frames in order, a few blocks at a time."""
-        shape, dtype, count = blocks.frame_shape, blocks.dtype, len(blocks.bounds) - 1
-        frame_bytes = math.prod(shape) * np.dtype(dtype).itemsize
-        step = max(1, most_bytes // (frames_per_block(shape, dtype) * frame_bytes))
-        data, bounds = blocks.data.data, blocks.bounds.tolist()
-        for first in range(0, count, step):
-            edges = pairwise(bounds[first : first + step + 1])
-            opened = [lz4.block.decompress(data[start:end]) for start, end in edges]
-            frames = self._allocate((sum(map(len, opened)) // frame_bytes, *shape), dtype)
-            out, at = frames.view(np.uint8).data.cast("B"), 0
-            for raw in opened:
-                out[at : (at := at + len(raw))] = raw
-            yield frames
 
 
 def _copy_runs(blocks: Blocks, runs: Array, frames: Array) -> None:

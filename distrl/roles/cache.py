@@ -4,7 +4,6 @@ import dataclasses
 import math
 import threading
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -15,11 +14,11 @@ from torch import Tensor
 from distrl.arrays import MASK, Array, Observation
 from distrl.envs.codec import Codec
 from distrl.networks.devices import Transfer, as_dtype
-from distrl.replay.frames import Blocks, Unpacker
+from distrl.replay.frames import Blocks
 from distrl.replay.samples import AGES, ROWS, CacheState, NewRows, Sample, ShardStatus
 
 PIECE_BYTES = 2**22
-"""Frames are unpacked and copied so many bytes at a time."""
+"""Frames cross to a GPU so many bytes at a time."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,6 @@ class DeviceCache:
 
     def __init__(self, spec: CacheSpec, device: torch.device, transfer: Transfer) -> None:
         self.spec, self._transfer = spec, transfer
-        self._unpacker = Unpacker(allocate=transfer.allocate)
         self._rings = {
             key: torch.empty(
                 spec.shards * spec.rows, _nbytes(*one), dtype=torch.uint8, device=device
@@ -97,10 +95,7 @@ class DeviceCache:
                 lambda: all(one[shard].outlast(rows, size) for one in self._lent)
             )
         for key, frames in new.frames.items():
-            ring, row = self._rings[key][shard * size : (shard + 1) * size], new.sent.start
-            for piece in self._pieces(frames):
-                self._write(ring, row % size, piece)
-                row += len(piece)
+            self._write(self._rings[key][shard * size : (shard + 1) * size], new.sent, frames)
         self._held[shard] = rows
 
     def located(self, sample: Sample) -> Sample:
@@ -146,16 +141,19 @@ class DeviceCache:
         for ring in self._rings.values():
             ring.data = ring.new_empty(0)
 
-    def _pieces(self, frames: Array | Blocks) -> Iterable[Array]:
-        return (
-            self._unpacker.pieces(frames, PIECE_BYTES) if isinstance(frames, Blocks) else [frames]
-        )
-
-    def _write(self, ring: Tensor, place: int, frames: Array) -> None:
-        rows, head = frames.reshape(len(frames), -1).view(np.uint8), len(ring) - place
-        self._transfer.write(ring[place : place + len(rows)], rows[:head])
-        if len(rows) > head:
-            self._transfer.write(ring[: len(rows) - head], rows[head:])
+    def _write(self, ring: Tensor, rows: range, frames: Array | Blocks) -> None:
+        """Each block is copied as soon as it is unpacked, while it is in the CPU's cache."""
+        blocks = frames.opened() if isinstance(frames, Blocks) else iter([frames.tobytes()])
+        row, rest, step = rows.start, memoryview(b""), max(1, PIECE_BYTES // ring.shape[1])
+        while row < rows.stop:
+            piece = ring[row % len(ring) :][: min(step, rows.stop - row)]
+            with self._transfer.writing(piece) as out:
+                while out:
+                    rest = rest or memoryview(next(blocks))
+                    size = min(len(out), len(rest))
+                    out[:size] = rest[:size]
+                    out, rest = out[size:], rest[size:]
+            row += len(piece)
 
 
 class _Rows(NamedTuple):
