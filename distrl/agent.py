@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 from torch import Tensor, nn
 
 from distrl.arrays import MASK, Array
@@ -137,6 +137,8 @@ class Agent:
     class Settings(AgentSettings):
         """The fields of a subclass become the `agent.*` settings."""
 
+        model_config = ConfigDict(validate_default=True)
+
     actions: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
     preset: ClassVar[Mapping[str, Any]] = {}
     """The settings that a run starts from when the agent itself is given as the config."""
@@ -148,7 +150,7 @@ class Agent:
         cls.capturable = vars(cls).get("capturable", False)
 
     def __init__(self, spec: AgentSpec) -> None:
-        self._spec = spec
+        self._spec, self._optimizers = spec, list[Optimizer]()
         self.settings: Any = spec.settings
         self.learner_settings = spec.learner
         self.action_size = spec.codec.actions.size
@@ -177,7 +179,8 @@ class Agent:
 
     def optimizer(self, parameters: Iterable[Tensor], lr: Schedule | None = None) -> Optimizer:
         """One that follows the `learner` settings. No parameter may be in two."""
-        return Optimizer(parameters, self._spec.learner, lr)
+        self._optimizers.append(Optimizer(parameters, self._spec.learner, lr))
+        return self._optimizers[-1]
 
 
 class TdSettings(Agent.Settings):
@@ -194,6 +197,11 @@ class TdSettings(Agent.Settings):
     tau: Annotated[Positive, Field(le=1)] | None = 0.005
     """The target network's soft step after each update. Setting it turns an inherited
     `target_every_updates` off. If both are set, a soft step takes the place of each copy."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        if set(cls.alternatives) & set(cls.__annotations__) == {"target_every_updates"}:
+            raise TypeError("with a default for target_every_updates, give tau one too: None")
 
     @model_validator(mode="after")
     def _target_moves(self) -> Self:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from distrl.arrays import EXTRAS, Array, under
 from distrl.config.values import Linear, value_at
+from distrl.errors import InputError
 from distrl.networks.devices import as_tensors
 from distrl.networks.encoders import Tensors
 from distrl.replay.episodes import EpisodeRows
@@ -29,6 +30,15 @@ class Batch(NamedTuple):
     importance: Tensor
     """[B]: multiplies each loss, to make up for prioritized sampling."""
     extras: Tensors = {}  # noqa: RUF012
+
+    def mean(self, losses: Tensor) -> Tensor:
+        """Of each transition's loss, [B], weighted by `importance`."""
+        if losses.shape != self.importance.shape:
+            raise InputError(
+                f"the agent's loss has shape {list(losses.shape)}. Give one number for each "
+                f"transition: {list(self.importance.shape)}."
+            )
+        return (self.importance * losses).mean()
 
 
 class EpisodeBatch:

@@ -32,7 +32,7 @@ def main() -> None:
         frames = torch.from_numpy(np.zeros((2, STACK, *part.shape), part.dtype))
         fused.backward(fused.forward({part.key: frames}))
         optimizer.compile()
-        optimizer.step()
+        optimizer.descend()
 
 
 if __name__ == "__main__":

@@ -13,8 +13,20 @@ import torch
 from torch import nn
 
 import distrl
-from distrl.agent import Agent, Episodes, LearnerModule, PolicyModule, Step, Transitions, Update
-from distrl.agents import Dqn, Naf, dqn
+from distrl.agent import (
+    Agent,
+    Episodes,
+    LearnerModule,
+    PolicyModule,
+    Schedule,
+    Step,
+    TdSettings,
+    Transitions,
+    Update,
+    value_at,
+)
+from distrl.agents import Dqn, Naf, Reinforce, dqn
+from distrl.agents.acting import Stateless
 from distrl.agents.fused import fused_update
 from distrl.agents.registry import read_config
 from distrl.cli.findings import in_words
@@ -398,6 +410,43 @@ def test_periodic_work_comes_after_every_so_many_updates_and_may_give_the_priori
             "does not hold a tensor",
             "class Td3Learner",
         ),
+        (
+            "critic_optimizer.minimize(loss)",
+            "critic_optimizer.step()",
+            "backward(loss) first",
+            "critic_optimizer.step()",
+        ),
+        (
+            "action).mean()\n",
+            "action.detach()).mean()\n",
+            "does not depend on any",
+            "self.policy_optimizer.minimize",
+        ),
+        (
+            "self.target_policy = ",
+            "self.spare = [Target(policy)]\n        self.target_policy = ",
+            "nn.ModuleList",
+            "class Td3Learner",
+        ),
+        (
+            "self.critics = C",
+            "agent.optimizer(policy.parameters())\n        self.critics = C",
+            "hides an",
+            "class Td3Learner",
+        ),
+        ('metrics={"policy_loss": loss}', "metrics=loss", "Give a dict", "def update_policy"),
+        (
+            "value_at(self.settings.noise, position.env_steps)",
+            "'lots'",
+            "Give a number",
+            "def exploration",
+        ),
+        (
+            "    def best(",
+            "    def value(self, x):\n        return self.best(x)\n\n    def best(",
+            "as its result",
+            "def value",
+        ),
         ("self.every(settings.policy_delay", "self.every(0", "a period of 0", "class Td3Learner"),
     ],
 )
@@ -429,3 +478,45 @@ def test_an_action_that_the_mask_forbids_never_reaches_the_env(train):
 
     with pytest.raises(InputError, match=r"mask forbids.*distrl\.agent\.masked"):
         train({"env.kwargs.source": "info"}, tiny.Masked, agent=Unmasked)
+
+
+@pytest.mark.parametrize("base", [Dqn, Reinforce])
+def test_a_loss_that_is_already_a_mean_is_refused(train, base):
+    class Averaging(base):
+        def loss(self, *given):
+            return super().loss(*given).mean()
+
+    with pytest.raises(InputError, match="one number for each"):
+        train(env=tiny.Noise, preset=base.__name__.lower(), agent=Averaging)
+
+
+def test_defaults_of_settings_are_read_as_a_config_is():
+    class Settings(TdSettings):
+        noise: Schedule = {"start": 1, "end": 0, "steps": 10}  # noqa: RUF012
+
+    assert value_at(Settings(name="").noise, 5) == 0.5
+    with pytest.raises(TypeError, match="give tau one too"):
+
+        class Hard(TdSettings):
+            target_every_updates: int = 100
+
+
+def test_a_state_that_is_written_into_the_given_dict_is_a_state_too():
+    class Writing(Counting):
+        def forward(self, observation, state, explore):
+            state["age"] = state["age"] + 1
+            return Step(state["age"].long())
+
+    with pytest.raises(InputError, match="carries a state"):
+        Stateless(Writing())({"observation": torch.zeros(1, 1, 3)})
+
+
+def test_a_metric_of_no_items_is_left_out_and_an_edited_learner_is_told_so(train, td3):
+    source = Path("td3.py").read_text().replace('"value": q', '"none": q[:0]')
+    Path("td3.py").write_text(source)
+    run = train(BOWL, preset=td3)
+    assert (curve(run, "learner/none"), bool(curve(run, "learner/loss"))) == ([], True)
+    Path("td3.py").write_text(source.replace("self.target_policy", "self.renamed"))
+    del sys.modules["td3"]
+    with pytest.raises(InputError, match=r"Td3Learner .* no longer fits.*init_from"):
+        distrl.resume(run, {"stop.steps": 400}, progress=False)

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from distrl import seeds
 from distrl.agent import Agent, AgentSpec, PolicyModule, Position, Step, Tensors
 from distrl.agents.builder import Q_BEST, Q_TAKEN, Decision, GreedyPolicy
-from distrl.agents.checks import call, described, mistake, require_rows
+from distrl.agents.checks import call, described, mistake, named, require_rows
 from distrl.agents.model import TorchModel
 from distrl.arrays import EXTRAS, MASK, Array, Observation, prefixed
 from distrl.errors import InputError, RunError
 from distrl.networks.devices import as_tensors
+from distrl.networks.graphs import unvalidated_distributions
 from distrl.networks.state import to_arrays
 
 
@@ -46,8 +47,8 @@ class PolicyModel(TorchModel[PolicyModule]):
         return self._optional("value", observation)
 
     def q_values(self, observation: Observation) -> Array:
-        if self._actions.kind != "discrete" and hasattr(self.module, "value"):
-            raise InputError("q_values is for discrete actions. Use value, which is the best Q.")
+        if self._actions.kind != "discrete" and not hasattr(self.module, "q_values"):
+            raise InputError("q_values is for discrete actions. Use value, or act.")
         return self._optional("q_values", observation)
 
     def exportable(self) -> nn.Module:
@@ -71,7 +72,7 @@ class PolicyModel(TorchModel[PolicyModule]):
         self, observation: Observation, state: Tensors, explore: Tensor | None
     ) -> tuple[Step, Array]:
         """Also gives the action as an array, and moves `state` on."""
-        policy, names = self.module, state.keys() | ()
+        policy, names = self.module, set(state)
         step = call(policy, as_tensors(observation, self.device), state, explore, returns=Step)
         action = self._action(step.action, observation)
         if step.state is not None:
@@ -106,7 +107,10 @@ class PolicyModel(TorchModel[PolicyModule]):
     def _optional(self, method: str, observation: Observation) -> Array:
         if not hasattr(self.module, method):
             raise InputError(f"the policy of {self._name} has no values of this kind. Use act.")
-        values = call(getattr(self.module, method), as_tensors(observation, self.device))
+        values = call(bound := getattr(self.module, method), as_tensors(observation, self.device))
+        require_rows(
+            bound, "its result", values, len(next(iter(observation.values()))), method == "value"
+        )
         return to_arrays({method: values})[method]
 
 
@@ -119,8 +123,9 @@ class Stateless(nn.Module):
 
     def forward(self, observation: Tensors) -> Tensor:
         first = call(self.policy.initial_state, next(iter(observation.values())).shape[0])
-        step: Step = call(self.policy, observation, dict(first), None, returns=Step)
-        if any(values is not first.get(name) for name, values in (step.state or {}).items()):
+        with unvalidated_distributions():
+            step: Step = call(self.policy, observation, given := dict(first), None, returns=Step)
+        if any(values is not first.get(name) for name, values in (step.state or given).items()):
             raise InputError(
                 "this policy carries a state from step to step, so one observation does not decide "
                 "its action. Play it with distrl.evaluate."
@@ -138,20 +143,22 @@ class Behaviour:
 
     def follow(self, position: Position) -> None:
         given = call(self._agent.exploration, position)
-        if np.shape(given) not in ((), (1,), self._explore.shape) or given is None:
+        numbers = np.asarray(given)
+        if numbers.shape not in ((), (1,), self._explore.shape) or numbers.dtype.kind not in "biuf":
             remedy = "Give a number, or one for each of position.ranks."
             raise mistake(self._agent.exploration, f"gave {given!r:.60}", remedy)
-        self._explore = torch.empty_like(self._explore).copy_(torch.as_tensor(given))
+        self._explore = torch.empty_like(self._explore).copy_(torch.tensor(numbers))
 
     @torch.inference_mode()
     def act(self, observation: Observation, first: Array) -> Decision:
         model, columns = self._model, {}
         model.restart(self._state, first)
         step, action = model.step(observation, self._state, self._explore)
-        for name, values in (step.extras or {}).items():
+        extras = named(model.module, "extras", step.extras)
+        for name, values in extras.items():
             require_rows(model.module, f"extras[{name!r}]", values, len(action))
         if step.q is not None and step.value is not None:
             for name, column, values in (("q", Q_TAKEN, step.q), ("value", Q_BEST, step.value)):
                 require_rows(model.module, name, values, len(action), is_flat=True)
                 columns[column] = values.to("cpu", torch.float32).numpy()
-        return Decision(action, columns | prefixed(EXTRAS, to_arrays(step.extras or {})))
+        return Decision(action, columns | prefixed(EXTRAS, to_arrays(extras)))

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -38,6 +38,12 @@ def require_rows(method: Any, name: str, value: Any, rows: int, is_flat: bool = 
     if not isinstance(value, Tensor) or value.shape[: None if is_flat else 1] != (rows,):
         shape = f"[{rows}]" if is_flat else f"[{rows}, ...]"
         raise mistake(method, f"gave {described(value)} as {name}", f"Give a tensor of {shape}.")
+
+
+def named(method: Any, field: str, value: Any) -> Mapping[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise mistake(method, f"gave {described(value)} as {field}", "Give a dict, by name.")
+    return value or {}
 
 
 def described(value: Any) -> str:

@@ -139,7 +139,7 @@ class QLearner(LearnerModule):
 
     def update(self, batch: Batch, progress: Progress) -> Update:
         error, q = self.agent.error(self.policy, self.target, batch)
-        loss = (batch.importance * self.agent.loss(error)).mean()
+        loss = batch.mean(self.agent.loss(error))
         self.optimizer.minimize(loss)
         norm = self.optimizer.gradient_norm
         return Update(error, {"loss": loss, "value": q, "gradient_norm": norm})

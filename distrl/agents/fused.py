@@ -52,7 +52,7 @@ def fused_update(agent: Agent, learner: Any) -> Callable[[Batch], Update] | None
             gradient = clipped * batch.importance.numpy() / size
             online.backward(derivative * gradient[:, None])
             loss = float(gradient.dot(error - clipped / 2))
-        optimizer.step()
+        optimizer.descend()
         norm = optimizer.gradient_norm
         metrics = {"loss": loss, "value": torch.from_numpy(value), "gradient_norm": norm}
         return Update(torch.from_numpy(error), metrics)

@@ -105,7 +105,8 @@ class NafPolicy(PolicyModule):
         value, mean, lower = self.quadratic(observation)
         noise = torch.randn_like(mean)
         if self._settings.noise == "ou":
-            noise = state["noise"] = noise + (1 - self._settings.ou_theta) * state["noise"]
+            noise = noise + (1 - self._settings.ou_theta) * state["noise"]
+            state = {"noise": noise}
         elif self._settings.noise == "precision":
             noise = torch.linalg.solve_triangular(lower.mT, noise[..., None], upper=True)[..., 0]
         action = mean.addcmul(explore.unsqueeze(1), noise).clamp_(-1, 1)
@@ -132,6 +133,6 @@ class NafLearner(LearnerModule):
 
     def update(self, batch: Batch, progress: Progress) -> Update:
         error, value = self.agent.error(self.policy, self.target, batch)
-        self.optimizer.minimize(loss := (batch.importance * self.agent.loss(error)).mean())
+        self.optimizer.minimize(loss := batch.mean(self.agent.loss(error)))
         metrics = {"loss": loss, "value": value, "gradient_norm": self.optimizer.gradient_norm}
         return Update(error, metrics)

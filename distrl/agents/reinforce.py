@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from distrl import InputError
 from distrl.agent import (
     Agent,
     Count,
@@ -138,6 +139,8 @@ class PolicyGradient(LearnerModule):
                 ratio = (log_prob.detach() - batch.extras["log_prob"][part]).exp()
                 advantage = advantage * ratio.clamp(max=1)
             loss = self.agent.loss(log_prob, entropy, advantage)
+            if loss.shape != log_prob.shape:
+                raise InputError("the agent's loss must give one number for each step.")
             if settings.baseline:
                 loss = loss + td_loss(outputs[:, -1] - returns[part].float(), "huber")
             self.optimizer.backward(loss.sum() / len(returns))

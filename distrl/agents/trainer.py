@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from distrl.agent import Agent, Batch, EpisodeBatch, LearnerModule, Progress, Target, Update
 from distrl.agents.acting import PolicyModel
-from distrl.agents.checks import call, mistake, require_rows
+from distrl.agents.checks import call, described, mistake, named, require_rows
 from distrl.agents.fused import fused_update
 from distrl.agents.model import observe, parts
 from distrl.arrays import State
@@ -25,9 +26,13 @@ Work = Callable[[Any], Update]
 class ModuleTrainer:
     def __init__(self, agent: Agent, model: PolicyModel, for_graph: bool) -> None:
         self._device, self._batch_size = model.device, agent.learner_settings.batch_size
+        agent._optimizers.clear()
         with model.device:
             module = call(agent.make_learner, model.module, returns=LearnerModule)
-        self.module: LearnerModule = module.to(model.device).train()
+        self.module: LearnerModule = module.train()
+        # Moving a recurrent layer, even to where it is, would take it out of its optimiser.
+        if any(one.device.type != model.device.type for one in module.state_dict().values()):
+            module.to(model.device)
         if module.policy is not model.module:
             remedy = "Pass on the one that it was given, which is the one that acts."
             raise mistake(agent.make_learner, "made a learner of another policy", remedy)
@@ -36,11 +41,12 @@ class ModuleTrainer:
                 network.bf16 = model.bf16
         self.progress, self._targets = Progress(model.device), parts(module, Target)
         self.optimizers = _optimizers(module)
-        for optimizer in self.optimizers.values():
-            if isinstance(optimizer, Optimizer):
-                optimizer.lr = self.progress.at(optimizer.schedule)
-                if not for_graph:
-                    optimizer.compile()
+        self._own_optimizers = list(agent._optimizers)
+        self._check_optimizers()
+        for optimizer in self._own_optimizers:
+            optimizer.lr = self.progress.at(optimizer.schedule)
+            if not for_graph:
+                optimizer.compile()
         periods, methods = zip((1, module.update), *module._periodic, strict=True)
         for period in (*periods, *(target.every for target in self._targets)):
             if not isinstance(period, int) or period < 1:
@@ -81,6 +87,7 @@ class ModuleTrainer:
             self.observe(batch.observation(part))
 
     def metrics(self) -> dict[str, float]:
+        self._check_optimizers()
         means = [
             torch.as_tensor(one).float().mean().to(self._device) for one in self._metrics.values()
         ]
@@ -96,39 +103,53 @@ class ModuleTrainer:
 
     def load_state_dict(self, state: State) -> None:
         self.progress.updates, self._metrics = state["updates"], {}
-        load_arrays(self.module, self.module.policy.state_dict(prefix="policy.") | state["module"])
-        for name, optimizer in self.optimizers.items():
-            load_optimizer_state(optimizer, self.module, state["optimizers"][name])
+        module = self.module
+        try:
+            load_arrays(module, module.policy.state_dict(prefix="policy.") | state["module"])
+            for name, optimizer in self.optimizers.items():
+                load_optimizer_state(optimizer, module, state["optimizers"][name])
+        except (RuntimeError, KeyError, AttributeError) as error:
+            what = f"no longer fits the checkpoint ({str(error).splitlines()[-1].strip():.200})"
+            remedy = "Undo the change, or start a new run with init_from."
+            raise mistake(type(module), what, remedy) from None
+
+    def _check_optimizers(self) -> None:
+        for optimizer in self._own_optimizers:
+            if optimizer not in self.optimizers.values():
+                remedy = "Keep it in an attribute, a list or a dict."
+                raise mistake(type(self.module), "hides an optimizer, which is not saved", remedy)
+            if not optimizer.holds_parameters():
+                what = "shares parameters between optimizers, or has moved them"
+                raise mistake(type(self.module), what, "Give each to one, or use torch.optim.")
 
     def _run(self, method: Callable[..., Any], batch: Any) -> Update:
         priorities, metrics = call(method, batch, self.progress, returns=Update | None) or Update()
         if priorities is not None and isinstance(batch, Batch):
             require_rows(method, "priorities", priorities, len(batch.reward), is_flat=True)
             priorities = priorities.detach().float()
-        detached = {
-            k: v.detach() if isinstance(v, Tensor) else v for k, v in (metrics or {}).items()
-        }
+        detached: dict[str, Tensor | float] = {}
+        for name, value in named(method, "metrics", metrics).items():
+            if not isinstance(value, Tensor | Real):
+                raise mistake(method, f"gave {described(value)} as {name}", "Give numbers.")
+            detached[name] = value.detach() if isinstance(value, Tensor) else float(value)
         return Update(priorities, detached)
 
 
 def _optimizers(module: LearnerModule) -> dict[str, Any]:
     """By where they are kept: in attributes, also inside lists and dicts."""
-    found, own = {}, set(module.parameters())
+    found, own, modules = {}, set(module.parameters()), set(module.modules())
     for place, owner in module.named_modules():
         for (attribute, *path), value in tree_flatten_with_path(vars(owner))[0]:
             name = f"{place}.{attribute.key}{keystr(tuple(path))}".lstrip(".")  # type: ignore[attr-defined]
             if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
                 remedy = "Set the rate from progress.env_steps, or use the agent's optimizer."
                 raise mistake(type(module), f"has a scheduler, {name}, which is not saved", remedy)
+            is_suspect = owner in (module, module.policy) or isinstance(value, Target)
+            if isinstance(value, torch.nn.Module) and is_suspect and value not in modules:
+                remedy = "Keep it in an nn.ModuleList or an nn.ModuleDict."
+                raise mistake(type(owner), f"has a module, {name}, which is not saved", remedy)
             if isinstance(value, Optimizer):
-                trained, buffer = value.parameters, value.values.untyped_storage()
-                if any(one.untyped_storage() is not buffer for one in trained):
-                    remedy = "Give each parameter to one, or use torch.optim."
-                    raise mistake(
-                        type(module),
-                        f"shares parameters between {name} and another optimizer",
-                        remedy,
-                    )
+                trained = value.parameters
             elif isinstance(value, torch.optim.Optimizer):
                 trained = [one for group in value.param_groups for one in group["params"]]
             else:

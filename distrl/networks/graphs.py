@@ -5,7 +5,7 @@ the address of a tensor. A replay overwrites the results of the one before.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
 import torch
@@ -14,6 +14,17 @@ T = TypeVar("T")
 
 WARMUP_CALLS = 2
 """Libraries make their handles and workspaces in the first, which a capture does not allow."""
+
+
+@contextlib.contextmanager
+def unvalidated_distributions() -> Iterator[None]:
+    """By default `torch.distributions` reads its arguments' values, which no graph can hold."""
+    kind = torch.distributions.Distribution
+    before, kind._validate_args = kind._validate_args, False
+    try:
+        yield
+    finally:
+        kind._validate_args = before
 
 
 class Graph(Protocol):

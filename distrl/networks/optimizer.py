@@ -12,7 +12,6 @@ from torch import Tensor
 
 from distrl.config.settings import LearnerSettings
 from distrl.config.values import Linear, value_at
-from distrl.errors import InputError
 
 ALIGNMENT = 16
 """Each tensor starts on a cache line."""
@@ -33,9 +32,12 @@ class Optimizer:
         lr: float | Linear | None = None,
     ) -> None:
         self._settings, self._adam = settings, settings.optimizer == "adam"
-        self.parameters = [one for one in dict.fromkeys(parameters) if one.requires_grad]
+        given = list(parameters)
+        if not all(isinstance(one, Tensor) for one in given):
+            raise ValueError("this optimizer takes no groups. Make one for each group")
+        self.parameters = [one for one in dict.fromkeys(given) if one.requires_grad]
         if {one.dtype for one in self.parameters} != {torch.float32}:
-            raise InputError("an optimizer needs float32 parameters to train. Give it some.")
+            raise ValueError("this optimizer needs float32 parameters to train")
         self.schedule = settings.lr if lr is None else lr
         self.lr: Tensor | float = value_at(self.schedule, 0)
         """The trainer keeps it on its schedule. A graph would freeze a float that changes."""
@@ -55,7 +57,7 @@ class Optimizer:
         for slot, moment in zip(("mean_square", "mean"), self._moments, strict=False):
             for parameter, view in self._views(moment).items():
                 self.state[parameter][slot] = view
-        self._has_gradient = False
+        self.has_gradient = False
         self._compiled_adam: Callable[[float], None] | None = None
 
     def minimize(self, loss: Tensor) -> None:
@@ -65,15 +67,25 @@ class Optimizer:
 
     def backward(self, loss: Tensor) -> None:
         """Adds to the gradient that the next `step` descends."""
-        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        write = torch._foreach_add_ if self._has_gradient else torch._foreach_copy_
+        found = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+        if all(one is None for one in found):
+            raise ValueError("the loss does not depend on any parameter of this optimizer")
+        pairs = zip(found, self.parameters, strict=True)
+        gradients = [torch.zeros_like(like) if one is None else one for one, like in pairs]
+        write = torch._foreach_add_ if self.has_gradient else torch._foreach_copy_
         write(list(self.gradients.values()), gradients)
-        self._has_gradient = True
+        self.has_gradient = True
 
     def step(self) -> None:
-        if self._has_gradient:  # Autograd then refuses a loss from before the step.
-            torch.autograd.graph.increment_version(self.parameters)
-        self._has_gradient = False
+        if not self.has_gradient:
+            raise ValueError("call this optimizer's backward(loss) first, and not loss.backward()")
+        # Autograd then refuses a loss from before the step.
+        torch.autograd.graph.increment_version(self.parameters)
+        self.has_gradient = False
+        self.descend()
+
+    def descend(self) -> None:
+        """Takes a step down `gradient`, whoever wrote that."""
         if self._compiled_adam is not None:
             self._compiled_adam(float(self.lr))
             return
@@ -83,6 +95,12 @@ class Optimizer:
         self._steps += 1
         (self._adam_step if self._adam else self._rmsprop_step)(excess)
 
+    def holds_parameters(self) -> bool:
+        """False once something else has moved one, so that a step would miss it."""
+        return all(
+            one.untyped_storage() is self.values.untyped_storage() for one in self.parameters
+        )
+
     def root(self, mean_square: Tensor) -> Tensor:
         """What RMSprop divides a gradient by."""
         if self._settings.epsilon_inside_root:
@@ -90,7 +108,7 @@ class Optimizer:
         return mean_square.sqrt().add_(self._settings.optimizer_epsilon)
 
     def compile(self) -> None:
-        """For Adam on a CPU, makes the whole of `step` one call, which no graph can hold."""
+        """For Adam on a CPU, makes the whole of `descend` one call, which no graph can hold."""
         if not (self._adam and self.values.is_cpu):
             return
         from distrl.networks.fused.adam import adam

@@ -61,6 +61,7 @@ def load_optimizer_state(optimizer: Any, module: nn.Module, state: State) -> Non
         numbered = {index: saved[one] for index, one in enumerate(order) if one in saved}
         optimizer.load_state_dict(optimizer.state_dict() | {"state": numbered})
     else:
+        optimizer.has_gradient = False
         for parameter, slots in optimizer.state.items():
             for slot, tensor in slots.items():
                 tensor.copy_(saved[parameter][slot])

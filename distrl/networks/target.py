@@ -36,8 +36,7 @@ class Target(nn.Module):
             return getattr(super().__getattr__("module"), name)
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        with torch.no_grad():
-            return self.module(*arguments, **keywords)
+        return self.module(*arguments, **keywords)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)

@@ -79,7 +79,8 @@ def _graphs(work: list[Work], example: Batch) -> list[Work]:
     for one in work:
         graph = graphs.KINDS[device.type](device)
         try:
-            results = graph.capture(functools.partial(one, fixed))
+            with graphs.unvalidated_distributions():
+                results = graph.capture(functools.partial(one, fixed))
         except UserCodeError as error:
             raise NotCaptured(f"the capture failed in your code ({_last_line(error)})") from None
         except RuntimeError as error:

@@ -77,8 +77,9 @@ class Learner:
                 self._replay(prefetched.drawn, job.env_steps, interrupted)
         if prefetched.episodes or prefetched.drawn:
             metrics = self.trainer.metrics()
-            for name, value in metrics.items():
-                self._require_finite(name.replace("_", " "), math.isfinite(value))
+            for name in ("loss", "value", "gradient_norm"):
+                self._require_finite(name.replace("_", " "), math.isfinite(metrics.get(name, 0)))
+            metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
             if self._is_ahead and self._is_due(job):
                 self._publish(is_reported=True)
         self._require_finite("policy", not self._publisher.has_diverged)

@@ -31,6 +31,9 @@ def dry_run(plan: Plan) -> None:
         trainer = agent.trainer(model)
         chunk = _played(plan, agent.behaviour(acting, ENVS, np.random.default_rng(0)))
         rows = EpisodeRows([chunk], agent.data_spec.rule, stack)
+        for name, read in (("value", model.values), ("q_values", model.q_values)):
+            if hasattr(model.module, name):
+                read(rows.observation(np.arange(ENVS)))
         for _ in range(2):  # The second update is that of the loaded state.
             if agent.data_spec.replay:
                 batch = _batch(plan, chunk, rows)

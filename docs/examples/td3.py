@@ -100,7 +100,7 @@ class Td3Learner(LearnerModule):
             target = batch.reward + batch.discount * next_q
         q = self.critics(batch.observation, batch.action)
         errors = q - target[:, None]
-        loss = (batch.importance * errors.square().sum(1)).mean()
+        loss = batch.mean(errors.square().sum(1))
         self.critic_optimizer.minimize(loss)
         return Update(priorities=errors.abs().mean(1), metrics={"loss": loss, "value": q})
 

@@ -53,7 +53,7 @@ def test_rmsprops_epsilon_goes_inside_the_root_if_asked(inside, root):
     settings = {"square_decay": 0, "optimizer_epsilon": 16, "epsilon_inside_root": inside}
     optimizer = Optimizer([weight], LearnerSettings(optimizer="rmsprop", lr=1, **settings))
     optimizer.gradient[0] = 3
-    optimizer.step()
+    optimizer.descend()
     assert -weight.item() == pytest.approx(3 / root)
 
 
@@ -65,7 +65,7 @@ def test_the_moments_of_a_dead_unit_never_become_subnormal(kind):
     optimizer.compile()
     optimizer.gradient[0] = 1
     for _ in range(900):
-        optimizer.step()
+        optimizer.descend()
         optimizer.gradient[0] = 0
     (state,) = optimizer.state.values()
     assert state.pop("steps") == 900
