@@ -5,6 +5,7 @@ extends: dqn
 env:
   id: Acrobot-v1
 agent:
+  reward_scale: 1
   loss: squared
   epsilon: ladder
 eval:

@@ -4,6 +4,8 @@
 extends: reinforce
 env:
   id: CartPole-v1
+agent:
+  reward_scale: 1
 eval:
   every_steps: 10_000
   episodes: 48

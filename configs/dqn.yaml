@@ -3,5 +3,6 @@
 # Reaches: the usual marks on CartPole, LunarLander, FrozenLake, Taxi and CliffWalking
 agent:
   name: dqn
+  reward_scale: auto
   tau: 0.02
   epsilon: {start: 1.0, end: 0.05, steps: 30_000}

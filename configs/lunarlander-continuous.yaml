@@ -5,6 +5,7 @@ extends: naf
 env:
   id: LunarLanderContinuous-v3
 agent:
+  reward_scale: 0.1
   gamma: 0.995
   tau: 0.05
 network:

@@ -5,6 +5,7 @@ extends: dqn
 env:
   id: MinAtar/Breakout-v1
 agent:
+  reward_scale: 1
   epsilon: ladder
 network:
   # On a CPU, plain layers learn from more samples than a convolution in the same time.

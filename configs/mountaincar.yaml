@@ -5,6 +5,7 @@ extends: dqn
 env:
   id: MountainCar-v0
 agent:
+  reward_scale: 1
   n_step: 5
   loss: squared
   epsilon: ladder

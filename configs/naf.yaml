@@ -3,7 +3,7 @@
 # Reaches: see its presets pendulum, lunarlander-continuous and reacher
 agent:
   name: naf
-  reward_scale: 0.1
+  reward_scale: auto
   noise_scale: {start: 1.0, end: 0.3, steps: 20_000}
 network:
   hidden: [256, 256]

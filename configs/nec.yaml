@@ -3,6 +3,7 @@
 # Reaches: about 460 on CartPole
 agent:
   name: nec
+  reward_scale: auto
   key_size: 16
   capacity: 20_000
   n_step: 30

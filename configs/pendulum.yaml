@@ -5,6 +5,7 @@ extends: naf
 env:
   id: Pendulum-v1
 agent:
+  reward_scale: 0.1
   tau: 0.02
   noise_scale: {start: 1.0, end: 0.3, steps: 5000}
 network:

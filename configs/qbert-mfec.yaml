@@ -6,6 +6,7 @@ env:
   id: QbertNoFrameskip-v4
   frame_stack: 1
 agent:
+  reward_scale: 1
   gamma: 1
   epsilon: 0.005
 actors:

@@ -3,6 +3,7 @@
 # Reaches: see its preset cartpole-reinforce
 agent:
   name: reinforce
+  reward_scale: auto
   entropy_bonus: 0.01
 network:
   hidden: [64, 64]

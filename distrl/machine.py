@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,6 +32,8 @@ def cores() -> int:
 def free_memory() -> int:
     """Bytes that can still be allocated, within every memory limit."""
     free = [psutil.virtual_memory().available]
+    if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        free.append(cap - psutil.Process().memory_info().vms)
     for group in _groups("memory"):
         limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
         used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")

@@ -97,7 +97,7 @@ def test_its_settings_are_typed_and_its_preset_lies_under_the_overrides(td3):
     config = read_config(td3, ["agent.policy_noise=1e-1", "stop.steps=7"])
     assert (config.agent.policy_noise, config.agent.reward_scale, config.stop.steps) == (
         0.1,
-        0.1,
+        "auto",
         7,
     )
     assert config.agent.name == f"{Path('td3.py').resolve()}:Td3"

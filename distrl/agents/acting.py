@@ -20,7 +20,7 @@ from distrl.networks.state import to_arrays
 
 class PolicyModel(TorchModel[PolicyModule]):
     def __init__(self, policy: PolicyModule, device: torch.device, spec: AgentSpec) -> None:
-        super().__init__(policy, device, policy.saved_only)
+        super().__init__(policy, device, spec.settings, policy.saved_only)
         self._name, self._actions = spec.settings.name, spec.codec.actions
 
     @torch.inference_mode()
@@ -111,7 +111,7 @@ class PolicyModel(TorchModel[PolicyModule]):
         require_rows(
             bound, "its result", values, len(next(iter(observation.values()))), method == "value"
         )
-        return to_arrays({method: values})[method]
+        return self.reward_scale.in_env_units(to_arrays({method: values})[method])
 
 
 class Stateless(nn.Module):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from distrl.agent import AgentSpec, Batch, Position
+from distrl.agents.reward_scale import RewardScale
 from distrl.arrays import Array, Changes, Observation, State
 from distrl.replay.data_spec import DataSpec
 from distrl.replay.episodes import EpisodeRows
@@ -49,7 +50,13 @@ class Footprint(NamedTuple):
 
 
 class Model(Protocol):
-    """Observations have a leading batch axis. Values are in the scale of learning."""
+    """Observations have a batch axis. Values are the env's, times any fixed reward scale."""
+
+    reward_scale: RewardScale
+    """The automatic one. It changes nothing beside a fixed one, which is in the rule of returns."""
+
+    def fit_reward_scale(self, reward: Array, discount: Array, n_step: int) -> None:
+        """The learner calls it with all that it is about to learn from."""
 
     def greedy(self, observation: Observation) -> Array:
         """Raises `InputError` if the action depends on earlier steps too."""

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from distrl.agents.builder import Footprint
+from distrl.agents.reward_scale import BUFFER, RewardScale
 from distrl.arrays import SAVED_ONLY, Array, Changes
+from distrl.config.settings import AgentSettings
 from distrl.networks import devices
 from distrl.networks.encoders import Encoder
 from distrl.networks.network import Network
@@ -23,9 +25,31 @@ M = TypeVar("M", bound=nn.Module)
 class TorchModel(Generic[M]):
     """Publishes and saves the module's whole `state_dict`."""
 
-    def __init__(self, module: M, device: torch.device, saved_only: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        module: M,
+        device: torch.device,
+        settings: AgentSettings,
+        saved_only: tuple[str, ...] = (),
+    ) -> None:
+        if settings.reward_scale == "auto":
+            module.register_buffer(
+                BUFFER, torch.tensor(RewardScale(is_chosen=False), dtype=torch.float64)
+            )
         self.module, self.device, self.bf16 = module.to(device).eval(), device, False
-        self._saved_only = saved_only
+        self._saved_only, self._is_auto = saved_only, settings.reward_scale == "auto"
+        self.reward_scale = RewardScale(is_chosen=not self._is_auto)
+
+    def fit_reward_scale(self, reward: Array, discount: Array, n_step: int) -> None:
+        if self._is_auto:
+            before, self.reward_scale = (
+                self.reward_scale,
+                self.reward_scale.fitted(reward, discount, n_step),
+            )
+            if self.reward_scale != before:
+                self.module.get_buffer(BUFFER).copy_(
+                    torch.tensor(self.reward_scale, dtype=torch.float64)
+                )
 
     def observe(self, observation: Mapping[str, Tensor]) -> None:
         observe(self.module, observation)
@@ -48,7 +72,7 @@ class TorchModel(Generic[M]):
     def receive(self, changes: Changes) -> None:
         if WEIGHTS in changes:
             with torch.inference_mode():  # Acting may have rebound a buffer in that mode.
-                load_arrays(self.module, _joined(changes))
+                self._load(_joined(changes))
 
     def use_precision(self, precision: str, batch_size: int) -> str:
         work, networks = batch_size * self.footprint().multiplications, parts(self.module, Network)
@@ -74,7 +98,13 @@ class TorchModel(Generic[M]):
         return to_arrays(self.module.state_dict())
 
     def load_state_dict(self, state: dict[str, Array]) -> None:
-        load_arrays(self.module, state)
+        self._load(state)
+
+    def _load(self, arrays: dict[str, Array]) -> None:
+        load_arrays(self.module, arrays)
+        if self._is_auto:
+            factor, offset, is_chosen = arrays[BUFFER].tolist()
+            self.reward_scale = RewardScale(factor, offset, bool(is_chosen))
 
 
 def parts(module: nn.Module, kind: type[M]) -> list[M]:

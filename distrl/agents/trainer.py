@@ -25,6 +25,7 @@ Work = Callable[[Any], Update]
 
 class ModuleTrainer:
     def __init__(self, agent: Agent, model: PolicyModel, for_graph: bool) -> None:
+        self._model = model
         self._device, self._batch_size = model.device, agent.learner_settings.batch_size
         agent._optimizers.clear()
         with model.device:
@@ -65,6 +66,10 @@ class ModuleTrainer:
         """With `all_due`, it does all the periodic work too."""
         progress, priorities = self.progress, None
         progress._move_to(env_steps)
+        if isinstance(batch, Batch):
+            batch = batch._replace(
+                reward=self._model.reward_scale.rewards(batch.reward, batch.discount)
+            )
         if progress.updates == 0:  # The normalisation has just seen its first data.
             for target in self._targets:
                 target.follow(1.0)
@@ -80,6 +85,9 @@ class ModuleTrainer:
         return priorities
 
     def learn(self, episodes: EpisodeRows, env_steps: int, all_due: bool = False) -> None:
+        steps, model = episodes.stepped, self._model
+        model.fit_reward_scale(episodes.rewards[steps], episodes.discounts[steps], 1)
+        episodes.rewards = model.reward_scale.rewards(episodes.rewards, episodes.discounts)
         batch = EpisodeBatch(episodes, self._batch_size, self._device)
         self.update(batch, env_steps, all_due)
         # Only now: the update must judge the steps by the very policy that took them.

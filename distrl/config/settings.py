@@ -21,6 +21,8 @@ from distrl.config.values import (
 )
 
 Arguments = dict[str, JsonValue]
+Some = Annotated[Count, Field(le=65_536)]
+Many = Annotated[Count, Field(le=1_000_000)]
 
 
 class EnvSettings(Section):
@@ -62,12 +64,18 @@ class AgentSettings(Section):
     """The algorithm: a built-in one, or your own as `file.py:Class` or `package.module:Class`."""
     gamma: Fraction = 0.99
     """The discount per step."""
-    reward_scale: Positive = 1.0
-    """Multiplies rewards, after clipping. Like clipping, it changes learning and not scores."""
+    reward_scale: Positive | Auto = 1.0
+    """Multiplies rewards, after clipping. Like clipping, it changes learning and not scores. `auto`
+    chooses it from the first rewards, and also offsets the values of a large constant reward."""
     reward_clip: Positive | None = None
     """Clips rewards to plus or minus this."""
     terminal_on_life_loss: bool = False
     """Learns as if a lost Atari life ended the episode. The game goes on."""
+
+    @property
+    def fixed_reward_scale(self) -> float:
+        """With `auto` the replay keeps the env's rewards, and the learner scales them."""
+        return 1.0 if self.reward_scale == "auto" else self.reward_scale
 
 
 class NetworkSettings(Section):
@@ -119,11 +127,11 @@ class NetworkSettings(Section):
 
 
 class ActorSettings(Section):
-    count: Count | Auto = "auto"
+    count: Some | Auto = "auto"
     """Actor processes. `auto` fits the cores."""
-    envs_each: Count | Auto = "auto"
+    envs_each: Some | Auto = "auto"
     """Envs in each actor. `auto` shares out `actors.envs_total`."""
-    envs_total: Count = 16
+    envs_total: Some = 16
     """Envs in the whole run while `actors.envs_each` is `auto`, so that it learns alike on any
     machine."""
     sync_every_steps: Count | Auto = "auto"
@@ -138,7 +146,7 @@ class ReplaySettings(Section):
 
     capacity: Count = 200_000
     """Transitions in all shards together."""
-    shards: Count | Auto = "auto"
+    shards: Some | Auto = "auto"
     """Replay processes. `auto` is one for every 64 actors."""
     warmup: Whole = 2_000
     """Transitions to collect before the first update."""
@@ -187,12 +195,12 @@ class LearnerSettings(Section):
     """The share of a GPU that Ray reserves for the learner."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` takes bf16 where the hardware has it and the network is large enough to gain."""
-    threads: Count | Auto = "auto"
+    threads: Annotated[Count, Field(le=1024)] | Auto = "auto"
     """The learner's CPU threads. `auto` is one for a small network. A large one gets the spare
     cores, and at least two."""
-    batch_size: Count = 256
+    batch_size: Many = 256
     """Transitions in an update."""
-    batches_per_call: Count | Auto = "auto"
+    batches_per_call: Some | Auto = "auto"
     """The most batches sampled at once. `auto` is 64; up to 256 if they are small, and fewer if
     their observations are large and not cached."""
     publish_every_updates: Count | Auto = "auto"
@@ -236,8 +244,9 @@ class EvalSettings(Section):
 
     every_steps: Count | None = 10_000
     """Steps between evaluations; `null` turns them off."""
-    episodes: Count = 10
-    """Episodes in an evaluation."""
+    episodes: Many = 10
+    """Episodes in an evaluation. A result that would be the best, or end the run, is checked on as
+    many fresh episodes, and the lower of the two means counts."""
     epsilon: Fraction = 0.0
     """The probability of a random action in evaluation."""
     metric: str = "score"

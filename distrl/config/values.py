@@ -70,6 +70,8 @@ def options_of(annotation: Any) -> list[Any]:
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
+    if isinstance(value, float) and value.is_integer() and abs(value) >= 2**63:
+        return int(value)  # So that a count is refused for its size, and not for its type.
     if isinstance(value, str):
         for kind in (int, float):
             try:

@@ -130,5 +130,6 @@ def _score(summary: Summary) -> str:
         metric = summary["score_metric"].partition("/")[2]
         waiting = waiting or ("" if metric == "score" else f"it needs info['{metric}']")
         return f"none yet ({waiting})" if waiting else "none yet"
-    score = f"{number(summary['score'])} (best {number(summary['best_score'])})"
+    random = "" if (found := summary.get("random_score")) is None else f", random {number(found)}"
+    score = f"{number(summary['score'])} (best {number(summary['best_score'])}{random})"
     return f"{score}; in training {waiting}" if waiting else score

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from distrl import machine
 from distrl.config import usercode
 from distrl.config.settings import NetworkSettings
 from distrl.envs.codec import Codec, Shape
@@ -131,6 +132,15 @@ class Own(nn.Module):
         return spaces.Dict(boxes) if isinstance(boxes, dict) else boxes
 
 
+def require_memory(parameters: int, setting: str) -> None:
+    """Before they are made, since that could take the whole machine down."""
+    if parameters > 10**6 and 8 * parameters > (free := machine.free_memory()):
+        raise InputError(
+            f"{setting} gives the network {parameters:,} parameters, and the free memory has room "
+            f"for {free // 8:,}. Make it smaller."
+        )
+
+
 def _choose(shape: Shape, settings: NetworkSettings) -> Convolutions:
     side = min(shape[1:])
     if settings.convolutions is not None:
@@ -151,6 +161,7 @@ def _tower(shape: Shape, layers: Convolutions) -> tuple[nn.Module, Shape, int]:
                 f"the image has shrunk to {shape[1]}×{shape[2]} before a convolution of {kernel}×"
                 f"{kernel}. Set network.encoder=auto, fewer network.convolutions, or env.resize."
             )
+        require_memory(shape[0] * channels * kernel**2, "network.convolutions")
         tower.extend([nn.Conv2d(shape[0], channels, kernel, stride), nn.ReLU(inplace=True)])
         patch = shape[0] * kernel**2
         shape = (channels, *((side - kernel) // stride + 1 for side in shape[1:]))

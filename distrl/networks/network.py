@@ -1,11 +1,13 @@
 """The network that agents start from: an encoder, hidden layers and a linear head."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 
 from distrl.config.settings import NetworkSettings
 from distrl.envs.codec import Codec
-from distrl.networks.encoders import Encoder, Tensors
+from distrl.networks.encoders import Encoder, Tensors, require_memory
 
 D2RL_LAYERS = 4
 
@@ -31,6 +33,8 @@ class Network(nn.Module):
         hidden = hidden + hidden[-1:] * (D2RL_LAYERS - len(hidden)) if d2rl else hidden
         self.width = first = self.encoder.width + extra_inputs
         """Of the head's input."""
+        sizes = pairwise([first, *hidden, outputs])
+        require_memory(sum(before * after for before, after in sizes), "network.hidden")
         for index, width in enumerate(hidden):
             self.layers.append(nn.Linear(self.width + (first if d2rl and index else 0), width))
             self.norms.append(nn.LayerNorm(width) if settings.layer_norm else nn.Identity())

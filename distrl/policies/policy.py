@@ -43,7 +43,7 @@ class Policy:
     def value(self, observation: Any, action_mask: Any = None) -> float:
         """The largest Q. Reward scaling is undone; clipping cannot be."""
         value = self._model.values(self._encode(observation, action_mask))[0]
-        return float(value) / self._agent.spec.settings.reward_scale
+        return float(value) / self._agent.spec.settings.fixed_reward_scale
 
     def q_values(self, observation: Any, action_mask: Any = None) -> Array:
         """Q of each discrete action, in order from the first, and −inf where the mask forbids.
@@ -51,7 +51,7 @@ class Policy:
         For MFEC and NEC an action that was never taken has +inf, which `value` leaves out.
         """
         q: Array = self._model.q_values(self._encode(observation, action_mask))[0]
-        return q / self._agent.spec.settings.reward_scale
+        return q / self._agent.spec.settings.fixed_reward_scale
 
     def make_env(self, render_mode: str | None = None) -> gym.Env[Any, Any]:
         """The env, with training's wrappers, resizing and stacking."""
@@ -76,7 +76,21 @@ class Policy:
             raise InputError(
                 f"this policy was trained with action masks. Pass action_mask={where}."
             )
+        for part in self._codec.parts:
+            if not np.isfinite(part.pick(observation)).all():
+                where = f", in `{part.key}`" if part.path else ""
+                raise InputError(
+                    f"the observation holds NaN or infinity{where}. Give finite numbers."
+                )
         return self._codec.encode_stacked(observation, mask)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        others = self._env, self._factory, self._trusted
+        return _unpickled, (self._agent, self._model.state_dict(), *others)
+
+
+def _unpickled(agent: Builder, arrays: dict[str, Array], *others: Any) -> Policy:
+    return Policy(agent, registry.loaded_model(agent, arrays), *others)
 
 
 def load_policy(
@@ -98,6 +112,10 @@ def load_policy(
     try:
         if ":" in (name := header["agent"]["name"]) and not (trusted or agent):
             raise _untrusted([str(name)])
+        if ":" not in name and name not in registry.BUILT_IN:
+            raise InputError(
+                f"{file} is a policy of {name!r:.40}, which this distrl lacks. Upgrade distrl."
+            )
         spec = AgentSpec(
             registry.find(name, agent).Settings.model_validate(header["agent"]),
             NetworkSettings.model_validate(header["network"]),

@@ -38,7 +38,7 @@ def rule_of(settings: AgentSettings, n_step: int = 1) -> ReturnRule:
     return ReturnRule(
         settings.gamma,
         n_step,
-        settings.reward_scale,
+        settings.fixed_reward_scale,
         settings.reward_clip,
         settings.terminal_on_life_loss,
     )

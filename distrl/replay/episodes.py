@@ -17,7 +17,8 @@ class EpisodeRows:
         self._frames = _joined([chunk.plain_frames() for chunk in chunks])
         self.ages = np.concatenate([chunk.ages() for chunk in chunks])
         self.rewards = np.concatenate([rule.rewards(chunk) for chunk in chunks])
-        self._terminals = np.concatenate([rule.terminals(chunk) for chunk in chunks])
+        terminals = np.concatenate([rule.terminals(chunk) for chunk in chunks])
+        self.discounts: Array = rule.gamma * (self.stepped & ~terminals)
 
     def observation(self, rows: Array) -> Observation:
         stacks = stack_rows(rows, self.ages[rows], self._stack)
@@ -28,7 +29,7 @@ class EpisodeRows:
     def returns(self, values: Array) -> Array:
         """Each row's discounted return. A truncated episode goes on with its last row's value."""
         additions = np.where(self.stepped, self.rewards, values).tolist()
-        carries = (self._rule.gamma * (self.stepped & ~self._terminals)).tolist()
+        carries = self.discounts.tolist()
         returns, following = [], 0.0
         for addition, carry in zip(reversed(additions), reversed(carries), strict=True):
             following = addition + carry * following

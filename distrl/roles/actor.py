@@ -9,6 +9,7 @@ import numpy as np
 
 from distrl import seeds
 from distrl.agents.builder import Q_BEST, Q_TAKEN, Builder
+from distrl.agents.reward_scale import RewardScale
 from distrl.arrays import EXTRAS, Array
 from distrl.envs.batch import EnvRecipe
 from distrl.envs.records import Episode, Outcome
@@ -52,7 +53,7 @@ class Actor:
     ) -> None:
         self._spec, self._index, self._insert = spec, index, insert
         env_rng, acting_rng = seeds.stream(spec.seed, seeds.Role.ACTOR, index, restart).spawn(2)
-        model = spec.agent.model(acting_device(spec.device), only_acts=True)
+        self._model = model = spec.agent.model(acting_device(spec.device), only_acts=True)
         model.use_precision(spec.precision, spec.envs)
         self.behaviour = spec.agent.behaviour(model, spec.envs, acting_rng)
         self._follower = Follower(model.receive, store, only_acts=True)
@@ -124,8 +125,8 @@ class Actor:
         chunk, shard, data_spec = self._writer.flush(), None, self._spec.agent.data_spec
         if chunk is not None and data_spec.replay:
             priorities, rule = None, data_spec.rule
-            if Q_TAKEN in chunk.columns:
-                priorities = np.abs(first_errors(chunk, rule)) + self._spec.priority_epsilon
+            if Q_TAKEN in chunk.columns and (scale := self._model.reward_scale).is_chosen:
+                priorities = np.abs(first_errors(chunk, rule, scale)) + self._spec.priority_epsilon
             needed = {
                 name: values
                 for name, values in chunk.columns.items()
@@ -146,10 +147,10 @@ class Actor:
         )
 
 
-def first_errors(chunk: Chunk, rule: ReturnRule) -> Array:
+def first_errors(chunk: Chunk, rule: ReturnRule, scale: RewardScale) -> Array:
     """The TD error of each owned step, from the values that were computed while acting."""
     row, length, reward, discount = rule.windows(chunk)
-    errors: Array = (
-        reward + discount * chunk.columns[Q_BEST][row + length] - chunk.columns[Q_TAKEN][row]
-    )
-    return errors
+    taken, best = chunk.columns[Q_TAKEN][row], chunk.columns[Q_BEST][row + length]
+    if rule.bootstrap is not None:  # Values that enter returns are in the env's units.
+        return np.asarray(scale.factor * (reward - taken))
+    return np.asarray(scale.rewards(reward, discount) + discount * best - taken)

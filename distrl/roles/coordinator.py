@@ -8,6 +8,7 @@ beside the learner, so that the learner's work does not grow with the actors. No
 import bisect
 import dataclasses
 import math
+import statistics
 from dataclasses import dataclass
 
 from distrl.arrays import State
@@ -61,7 +62,7 @@ class Coordinator:
         self.flow: FlowControl = (
             RoundControl(spec.flow) if isinstance(spec.flow, Episodes) else StreamControl(spec.flow)
         )
-        self._counters, self._scores = Counters(), Scores(spec.eval)
+        self._counters, self._scores = Counters(), Scores(spec.eval, self._notify)
         self._scheduler = Scheduler(spec.eval.every_steps, spec.snapshot_every_steps)
         self._weights: Weights | None = None
         self._device: DeviceUse | None = None
@@ -199,12 +200,17 @@ class Coordinator:
         if self._weights is None or (is_ending and self._is_learning):
             return None
         job = self._scheduler.evaluation(self._weights, env_steps, is_last)
-        return job or (Stop.STOP if is_last else None)
+        if job is None:
+            return Stop.STOP if is_last else None
+        best, mark = self._scores.best_score, self._spec.stop.score
+        bar = -math.inf if best is None else best if mark is None else min(best, mark)
+        return dataclasses.replace(job, bar=bar, with_random=not self._scores.random)
 
     def finish_evaluation(self, report: EvaluationReport) -> None:
         self._counters.busy["evaluator"] += report.seconds
         self._counters.env_faults.update(report.env_faults)
         self._scheduler.close_evaluation(is_complete=bool(report.episodes))
+        self._scores.played_at_random(report.random_episodes)
         if report.episodes:
             metrics = self._scores.evaluated(report.episodes, report.job.weights)
             self._counters.log(metrics, report.job.env_steps)
@@ -229,6 +235,8 @@ class Coordinator:
             saved, self._saved = self._saved, None
         elif final and self._saved is not None:
             saved = self._saved._replace(coordinator=self.state_dict())
+        if final and not self.hurried:
+            self._scores.diagnose(is_over=True)
         metrics, env_faults = counters.take_news()
         notices, self._notices = self._notices, []
         return RunStatus(
@@ -240,6 +248,7 @@ class Coordinator:
             training_seconds=seconds if self._ended_at is None else self._ended_at,
             score=self._scores.score,
             best_score=self._scores.best_score,
+            random_score=statistics.fmean(random) if (random := self._scores.random) else None,
             policy_lag=counters.policy_lag,
             shards=list(self.flow.shards),
             busy=dict(counters.busy),
@@ -279,6 +288,9 @@ class Coordinator:
         }
         spent = (name for name, count in used.items() if count >= (getattr(stop, name) or math.inf))
         return next((f"stop.{name}" for name in spent), None)
+
+    def _notify(self, notice: Notice) -> None:
+        self._notices.append(notice)
 
     def _hear(self, report: TrainReport) -> None:
         self.published(report.weights)

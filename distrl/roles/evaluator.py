@@ -1,5 +1,7 @@
 """The evaluator: plays whole episodes greedily, on envs of its own."""
 
+import math
+import statistics
 import time
 from dataclasses import dataclass
 
@@ -14,7 +16,10 @@ from distrl.envs.records import Episode
 from distrl.envs.watchdog import Stopwatch
 from distrl.networks.devices import acting_device
 from distrl.roles.messages import Evaluation, EvaluationReport, Interrupted
+from distrl.roles.scores import metric_of
 from distrl.roles.weights import Follower, Store
+
+RANDOM_EPISODES = 10
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,22 @@ class Evaluator:
     def evaluate(self, job: Evaluation, interrupted: Interrupted) -> EvaluationReport:
         started = time.perf_counter()
         self._follower.follow(job.weights)
-        count, epsilon = self._settings.episodes, self._settings.epsilon
-        episodes = play(self._model, self._envs, count, epsilon, self._rng, interrupted)
+        settings = self._settings
+
+        def played(
+            count: int = settings.episodes, epsilon: float = settings.epsilon
+        ) -> list[Episode]:
+            return play(self._model, self._envs, count, epsilon, self._rng, interrupted)
+
+        def score(some: list[Episode]) -> float:
+            return statistics.fmean(metric_of(one, settings) for one in some) if some else -math.inf
+
+        episodes = played()
+        if episodes and score(episodes) >= job.bar:
+            episodes = min(played(), episodes, key=score)
+        random = played(min(settings.episodes, RANDOM_EPISODES), 1.0) if job.with_random else []
         seconds = time.perf_counter() - started
-        return EvaluationReport(job, episodes, seconds, self._envs.take_faults())
+        return EvaluationReport(job, episodes, seconds, self._envs.take_faults(), random)
 
     def close(self) -> None:
         if self._lent is None:
@@ -83,7 +100,8 @@ def play(
         seen = {key: values[playing] for key, values in envs.observation.items()}
         action = envs.codec.actions.random(rng, envs.count, envs.observation.get(MASK))
         greedy = rng.random(envs.count) >= epsilon
-        action[playing & greedy] = act(seen, playing, envs.first)[greedy[playing]]
+        if epsilon < 1:
+            action[playing & greedy] = act(seen, playing, envs.first)[greedy[playing]]
         for episode in envs.step(action, playing).episodes:
             episodes.append(episode)
             playing[episode.env_index] = to_begin > 0

@@ -17,8 +17,9 @@ from distrl.arrays import State
 from distrl.errors import RunError
 from distrl.networks import devices
 from distrl.roles.capture import NotCaptured, capture
+from distrl.roles.diagnosis import ValueBound
 from distrl.roles.loader import Draw, Drawn, Loader, Prefetched
-from distrl.roles.messages import DeviceUse, Interrupted, TrainJob, TrainReport
+from distrl.roles.messages import DeviceUse, Interrupted, Notice, TrainJob, TrainReport
 from distrl.roles.placement import LearnerSpec, Placement
 from distrl.roles.publisher import Announce, Publisher
 from distrl.roles.weights import Store
@@ -61,6 +62,7 @@ class Learner:
         in_background = has_threads and self._streams_to_gpu
         self._publisher = Publisher(self.model, device, store, announce, in_background)
         self._is_ahead = self._has_graph = False
+        self._noted_scale, self._value_bound = self.model.reward_scale, ValueBound()
 
     def start(self) -> TrainReport:
         self._publisher.publish_now(self.updates)
@@ -80,6 +82,7 @@ class Learner:
             for name in ("loss", "value", "gradient_norm"):
                 self._require_finite(name.replace("_", " "), math.isfinite(metrics.get(name, 0)))
             metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
+            self._take_notes(metrics, prefetched.drawn)
             if self._is_ahead and self._is_due(job):
                 self._publish(is_reported=True)
         self._require_finite("policy", not self._publisher.has_diverged)
@@ -110,6 +113,9 @@ class Learner:
     def _replay(self, drawn: Drawn, env_steps: int, interrupted: Interrupted) -> None:
         trainer, on_device = cast(ReplayTrainer, self.trainer), []
         trainer.observe(drawn.observations)
+        if (rule := self._spec.agent.data_spec.rule).bootstrap is None:  # Else these are returns.
+            fields = drawn.source.fields
+            self.model.fit_reward_scale(fields["reward"], fields["discount"], rule.n_step)
         for batch in drawn:
             if self._placement.graph and not self._has_graph:
                 self._capture(batch, env_steps)
@@ -128,6 +134,18 @@ class Learner:
             )
             self._require_finite("loss", bool(np.isfinite(found).all()))
         self.loader.give_back(drawn, errors)
+
+    def _take_notes(self, metrics: dict[str, float], drawn: Drawn | None) -> None:
+        scale, notices = self.model.reward_scale, self._placement.notices
+        if scale != self._noted_scale:
+            text = f"rewards are scaled by {scale.factor:.4g}, and values offset by "
+            self._noted_scale = scale
+            notices.append(Notice(f"{text}{scale.offset:.6g}."))
+        if drawn is not None and self._spec.agent.data_spec.rule.bootstrap is None:
+            reward, discount = drawn.source.fields["reward"], drawn.source.fields["discount"]
+            value = metrics.get("value", 0.0)
+            if note := self._value_bound.note(value, scale.rewards(reward, discount), discount):
+                notices.append(Notice(note, is_warning=True))
 
     def _capture(self, batch: Batch, env_steps: int) -> None:
         try:
@@ -166,5 +184,5 @@ class Learner:
         if not is_finite:
             raise RunError(
                 f"the learner's {what} is no longer finite, by update {self.updates:,}. "
-                "Lower learner.lr or agent.reward_scale, or set learner.max_grad_norm."
+                "Lower learner.lr, or set agent.reward_scale=auto or learner.max_grad_norm."
             )

@@ -5,6 +5,7 @@ for an actor, a `TrainJob` for the learner, an `Evaluation` for the evaluator.
 """
 
 import enum
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -102,6 +103,10 @@ class TrainReport:
 class Evaluation:
     weights: Weights
     env_steps: int
+    bar: float = math.inf
+    """A score from this up would be the best or end the run, so it must be earned twice."""
+    with_random: bool = False
+    """Whether to play some episodes at random too."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,7 @@ class EvaluationReport:
     """Empty if it was cut short."""
     seconds: float
     env_faults: list[str] = field(default_factory=list)
+    random_episodes: list[Episode] = field(default_factory=list)
 
 
 class Metric(NamedTuple):
@@ -141,6 +147,7 @@ class RunStatus:
     """`seconds`, but it stands still once training has ended."""
     score: float | None = None
     best_score: float | None = None
+    random_score: float | None = None
     policy_lag: float | None = None
     shards: list[ShardStatus] = field(default_factory=list)
     busy: dict[str, float] = field(default_factory=dict)

@@ -1,14 +1,26 @@
 """Turning episodes and the learner's numbers into metrics, and keeping the best weights."""
 
+import functools
+import math
+import statistics
 from collections import defaultdict, deque
+from collections.abc import Callable
 
 from distrl.arrays import State
 from distrl.config.settings import EvalSettings
 from distrl.envs.records import Episode
 from distrl.errors import InputError, did_you_mean
+from distrl.roles import diagnosis
+from distrl.roles.messages import Notice
 from distrl.roles.weights import Weights
 
 LATEST_EPISODES = 100
+MOST_INFO_KEYS = 200
+
+
+def metric_of(episode: Episode, settings: EvalSettings) -> float:
+    metric = settings.metric
+    return episode.score if metric == "score" else episode.info.get(metric, 0.0)
 
 
 class Means:
@@ -30,8 +42,12 @@ class Means:
 class Scores:
     """The run's score comes from evaluations or, if those are off, from training episodes."""
 
-    def __init__(self, settings: EvalSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: EvalSettings, notify: Callable[[Notice], object]) -> None:
+        self._settings, self._notify, self._noted = settings, notify, set[str]()
+        self._metric = functools.partial(metric_of, settings=settings)
+        self._evaluations: list[float] = []
+        self.random: list[float] = []
+        """What random play scored, in each episode."""
         self._info_keys: set[str] = set()
         self._latest: deque[float] = deque(maxlen=max(LATEST_EPISODES, settings.episodes))
         self.score: float | None = None
@@ -50,8 +66,22 @@ class Scores:
     def evaluated(self, episodes: list[Episode], weights: Weights) -> dict[str, float]:
         """Takes an evaluation's episodes, and returns their metrics."""
         means = self._means(episodes)
-        self._scored(sum(map(self._metric, episodes)) / len(episodes), weights)
+        self._scored(score := sum(map(self._metric, episodes)) / len(episodes), weights)
+        if weights.version:
+            self._evaluations = [*self._evaluations[-diagnosis.EVALUATIONS :], score]
+        self.diagnose(is_over=False)
         return {f"eval/{name}": mean for name, mean in means.items()}
+
+    def played_at_random(self, episodes: list[Episode]) -> None:
+        self.random += map(self._metric, episodes)
+
+    def diagnose(self, is_over: bool) -> None:
+        if self.random:
+            error = statistics.pstdev(self.random) / math.sqrt(len(self.random))
+            random = statistics.fmean(self.random)
+            self._note(
+                "random", diagnosis.no_better_than_random(self._evaluations, random, error, is_over)
+            )
 
     def reaches(self, mark: float) -> bool:
         """The first training episodes to end are the shortest, so they alone prove nothing."""
@@ -68,17 +98,23 @@ class Scores:
             "score": self.score,
             "best_score": self.best_score,
             "latest": list(self._latest),
+            "random": list(self.random),
             "info_keys": sorted(self._info_keys),
         }
 
     def load_state_dict(self, state: State) -> None:
         self.score, self.best_score = state["score"], state["best_score"]
         self._latest.extend(state["latest"])
-        self._info_keys = set(state["info_keys"])
+        self._info_keys, self.random = set(state["info_keys"]), state.get("random", [])
 
     def _means(self, episodes: list[Episode]) -> dict[str, float]:
         """An episode that lacks a key of `info` counts 0: many envs report only a success."""
-        self._info_keys.update(key for episode in episodes for key in episode.info)
+        for key in dict.fromkeys(key for episode in episodes for key in episode.info):
+            if len(self._info_keys) < MOST_INFO_KEYS or key == self._settings.metric:
+                self._info_keys.add(key)
+            elif key not in self._info_keys:
+                limit = f"info has had more than {MOST_INFO_KEYS} keys, so new ones are not logged."
+                self._note("info", f"{limit} Give the same keys in every episode.")
         sums = {
             key: sum(one.info.get(key, 0.0) for one in episodes) for key in sorted(self._info_keys)
         }
@@ -86,9 +122,10 @@ class Scores:
         sums["length"] = sum(episode.length for episode in episodes)
         return {name: total / len(episodes) for name, total in sums.items()}
 
-    def _metric(self, episode: Episode) -> float:
-        metric = self._settings.metric
-        return episode.score if metric == "score" else episode.info.get(metric, 0.0)
+    def _note(self, topic: str, text: str) -> None:
+        if text and topic not in self._noted:
+            self._noted.add(topic)
+            self._notify(Notice(text, is_warning=True))
 
     def _scored(self, score: float, weights: Weights | None) -> None:
         metric, known = self._settings.metric, ["score", *sorted(self._info_keys)]

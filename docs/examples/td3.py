@@ -26,7 +26,7 @@ class Td3(Agent):
     actions = ("continuous",)
     capturable = True
     preset: ClassVar = {
-        "agent.reward_scale": 0.1,
+        "agent.reward_scale": "auto",
         "replay.samples_per_insert": 64,
         "eval.every_steps": 5000,
         "stop.steps": 50_000,

@@ -143,7 +143,7 @@ def test_a_round_is_whole_episodes_played_by_the_very_policy_that_learns(tmp_pat
             logs = policy.log_prob(head, torch.tensor(episodes.action[rows]))
             acted = episodes.columns["extras/log_prob"][rows]
             assert logs.tolist() == pytest.approx(acted, abs=1e-5)
-            assert np.array_equal(episodes._terminals[:-1], ~episodes.stepped[1:])
+            assert np.array_equal(episodes.discounts[rows] == 0, ~episodes.stepped[rows + 1])
             rounds.append(len(rows))
             learn(episodes, env_steps)
 

@@ -1,13 +1,16 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import distrl
 from distrl.errors import InputError
 from distrl.policies.policy_file import read_policy
+from tests import tiny
 from tests.support import TINY
 
 
@@ -77,3 +80,26 @@ def test_a_setting_from_a_newer_version_is_not_taken_for_damage(train):
     save_file(stored.arrays, file, {"distrl": json.dumps(stored.header)})
     with pytest.raises(InputError, match="`noisy`, from a newer distrl"):
         distrl.load_policy(file)
+
+
+@pytest.mark.parametrize("env", [tiny.Noise, tiny.three_doors])
+def test_nan_in_an_observation_is_refused_and_blamed(train, env):
+    policy = distrl.load_policy(train({"stop.steps": 10}, env))
+    with pytest.raises(InputError, match=r"^the observation holds NaN or infinity\. Give finite"):
+        policy.act(np.full(env().observation_space.shape, np.nan))
+
+
+@pytest.mark.parametrize("preset", ["dqn", "nec"])
+def test_a_pickled_policy_acts_the_same(train, preset):
+    policy = distrl.load_policy(train({"stop.steps": 200}, tiny.Noise, preset))
+    copy, seen = pickle.loads(pickle.dumps(policy)), np.arange(3.0)
+    assert copy.q_values(seen).tolist() == policy.q_values(seen).tolist()
+    assert copy.make_env().observation_space == tiny.Noise().observation_space
+
+
+def test_a_policy_of_an_agent_that_this_version_lacks_says_so(train):
+    _, header, arrays, _ = read_policy(train({"stop.steps": 10}, tiny.Noise))
+    header["agent"]["name"] = "muzero"
+    safetensors.numpy.save_file(arrays, "new.safetensors", {"distrl": json.dumps(header)})
+    with pytest.raises(InputError, match="of 'muzero', which this distrl lacks"):
+        distrl.load_policy("new.safetensors")

@@ -107,6 +107,7 @@ def test_each_env_of_the_run_has_its_own_rung_of_the_ladder(tmp_path, count):
 
 def test_first_priorities_are_the_td_errors_of_the_weights_acted_on():
     settings = {"agent.n_step": 2, "agent.gamma": 0.5, "replay.priority_epsilon": 0.125}
+    settings["agent.reward_scale"] = 1
     plan = make_plan("dqn", QUICK | settings, lambda: tiny.Counter(ending="truncated"))
     model = plan.agent.model()
     _, sent = play(plan, 60, weights=Weights().updated(0, model.publish(), LocalStore()))

@@ -129,7 +129,8 @@ def test_format_1s_moments_reach_their_own_weights_of_a_convolution_too():
 
 def test_a_sweep_that_a_release_began_goes_on():
     shutil.copytree(FIXTURES / "format-1/dqn", "out/dqn/seed-0")
-    (job,) = jobs_of(["dqn", *words(SMALL | RUNS["dqn"] | {"stop.steps": 300})], 1, Path("out"))
+    job, new = jobs_of(["dqn", *words(SMALL | RUNS["dqn"] | {"stop.steps": 300})], 2, Path("out"))
+    assert "agent.reward_scale=1.0" in new.arguments
     assert job.changes == ("stop.steps=300",)
     assert distrl_in_process(*job.arguments).returncode == 0
     assert "checkpoint at 16" in (job.run_dir / "train.log").read_text()

@@ -55,7 +55,7 @@ class EpisodicModel(TorchModel[Network]):
         settings: EpisodicSettings,
         estimate: Estimate,
     ) -> None:
-        super().__init__(network, device)
+        super().__init__(network, device, settings)
         self._settings, self._estimate = settings, estimate
         self._parts = [part.key for part in codec.parts]
         has_head = isinstance(network.head, torch.nn.Linear)

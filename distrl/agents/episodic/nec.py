@@ -93,8 +93,8 @@ class Descent:
         self.mean_squares = Column((2,), np.float32)
         self.mean_squares.put(np.arange(len(dictionary)), 0.0)
 
-    def step(self, slots: Array, by_keys: Array, by_values: Array, lr: float) -> None:
-        """`slots` are distinct."""
+    def step(self, slots: Array, by_keys: Array, by_values: Array, lr: float, unit: float) -> None:
+        """`slots` are distinct. `by_values` is by values that are measured in `unit`."""
         dictionary, decay = self._dictionary, self._optimizer.square_decay
         key_squares = np.einsum("nd,nd->n", by_keys, by_keys) / by_keys.shape[1]
         squares = np.stack([key_squares, by_values**2], axis=1)
@@ -102,7 +102,7 @@ class Descent:
         self.mean_squares.put(slots, means)
         rates = lr / self._optimizer.root(torch.from_numpy(means)).numpy()
         dictionary.move(slots, dictionary.keys.take(slots) - rates[:, :1] * by_keys)
-        dictionary.values.put(slots, dictionary.values.take(slots) - rates[:, 1] * by_values)
+        dictionary.values.put(slots, dictionary.values.take(slots) - unit * rates[:, 1] * by_values)
 
 
 class NecTrainer:
@@ -117,6 +117,8 @@ class NecTrainer:
         self._metrics: dict[str, float] = {}
 
     def learn(self, episodes: EpisodeRows, env_steps: int) -> None:
+        steps = episodes.stepped
+        self._model.fit_reward_scale(episodes.rewards[steps], episodes.discounts[steps], 1)
         rule = functools.partial(running_return, rate=self._settings.write_rate)
         for action, visits in visits_by_action(episodes, episodes.window_returns()):
             new = self._writers[action].write(visits, rule, refresh_keys=True)
@@ -130,6 +132,7 @@ class NecTrainer:
             for tensor in (keys, batch.action, batch.reward, batch.importance)
         )
         lr = self.optimizer.lr = value_at(self.optimizer.schedule, env_steps)
+        factor = self._model.reward_scale.factor  # The dictionaries keep the env's units.
         errors, by_queries = np.zeros_like(returns), np.zeros_like(queries)
         for action in np.unique(actions).tolist():
             rows, dictionary = (actions == action).nonzero()[0], self._model.dictionaries[action]
@@ -137,16 +140,16 @@ class NecTrainer:
                 continue  # Its first episode is still in the queue.
             slots = dictionary.nearest(queries[rows], self._settings.neighbors)
             kernel = kernel_at(dictionary, queries[rows], slots, self._settings.delta)
-            errors[rows] = kernel.q - returns[rows]
+            errors[rows] = factor * (kernel.q - returns[rows])
             by_queries[rows], *by_entries = kernel.backward(
-                errors[rows] * weights[rows] / len(errors)
+                factor * errors[rows] * weights[rows] / len(errors)
             )
             touched, by_keys, by_values = _summed(slots, *by_entries)
-            self._descents[action].step(touched, by_keys, by_values, lr)
+            self._descents[action].step(touched, by_keys, by_values / factor, lr, 1 / factor)
             self._writers[action].touch(touched)
             self._model.moved += len(touched)
         self.optimizer.minimize((keys * torch.from_numpy(by_queries).to(keys.device)).sum())
-        loss, value = (weights * errors**2).mean() / 2, (errors + returns).mean()
+        loss, value = (weights * errors**2).mean() / 2, (errors + factor * returns).mean()
         self._metrics = {"loss": float(loss), "value": float(value)}
         return torch.from_numpy(errors)
 

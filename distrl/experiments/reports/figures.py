@@ -43,7 +43,7 @@ def scores(groups: list[Group], axis: str) -> bytes:
         for number, group in enumerate(groups):
             _draw_group(panels[envs.index(group.env)], group, axis, number)
         for env, axes in zip(envs, panels, strict=True):
-            own = (run for group in groups if group.env == env for run in group.runs)
+            own = [run for group in groups if group.env == env for run in group.runs]
             metrics = ", ".join(dict.fromkeys(run.summary["score_metric"] for run in own))
             axes.set_title(_wrapped(env), fontsize="medium")
             axes.set(xlabel="steps" if axis == "env_steps" else axis, ylabel=_wrapped(metrics))
@@ -51,6 +51,18 @@ def scores(groups: list[Group], axis: str) -> bytes:
             axes.xaxis.set_major_formatter(EngFormatter(sep="") if axis == "env_steps" else "{x:g}")
             if not axes.lines:
                 axes.text(0.5, 0.5, "no score yet", ha="center", transform=axes.transAxes)
+            random = [one for run in own if (one := run.summary.get("random_score")) is not None]
+            if random and "," not in metrics:
+                axes.axhline(level := float(np.mean(random)), color="grey", linestyle=":")
+                axes.text(
+                    1,
+                    level,
+                    "random ",
+                    ha="right",
+                    va="bottom",
+                    transform=axes.get_yaxis_transform(),
+                    color="grey",
+                )
 
     return _png(groups, len(envs), draw)
 

@@ -16,7 +16,7 @@ _OF_RUN = ("status", "score_metric", "env_steps", "updates", "seconds", "steps_p
 
 def across_seeds(group: Group, key: str) -> tuple[float | None, float | None, float | None]:
     """The interquartile mean of a summary's value, and its interval, over runs that have one."""
-    values = np.array([value for run in group.runs if (value := run.summary[key]) is not None])
+    values = np.array([value for run in group.runs if (value := run.summary.get(key)) is not None])
     if not len(values):
         return None, None, None
     bounds = interval(values)
@@ -26,7 +26,18 @@ def across_seeds(group: Group, key: str) -> tuple[float | None, float | None, fl
 
 def score_rows(groups: list[Group]) -> list[list[str]]:
     """A heading, and a row for each group."""
-    rows = [["group", "final score", "final, by seed", "best score", "steps", "time", "steps/s"]]
+    rows = [
+        [
+            "group",
+            "final score",
+            "final, by seed",
+            "best score",
+            "steps",
+            "time",
+            "steps/s",
+            "random policy",
+        ]
+    ]
     for group in groups:
         final, low, high = across_seeds(group, "score")
         by_seed = [
@@ -43,6 +54,7 @@ def score_rows(groups: list[Group]) -> list[list[str]]:
                 _shown(across_seeds(group, "env_steps")[0]),
                 duration(across_seeds(group, "seconds")[0] or 0),
                 _shown(across_seeds(group, "steps_per_second")[0]),
+                _shown(across_seeds(group, "random_score")[0]),
             ]
         )
     return rows

@@ -20,6 +20,8 @@ _MAY_CHANGE = (
     *("actors.device", "learner.cuda_graph"),
 )
 """When a sweep is run again. Any other change would mix two experiments in one run."""
+_EARLIER_DEFAULTS = {"agent.reward_scale": (1.0, 0.1), "learner.lr": (1e-3,)}
+"""The presets once had these. A sweep that began with them keeps them, in all its runs."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ def jobs_of(words: list[str], seeds: int, out: Path) -> list[Job]:
             varied = [word for word, axis in zip(overrides, axes, strict=True) if len(axis) > 1]
             folder = out / _name([stem if stems.count(stem) == 1 else source, *varied])
             config = read_config(source, overrides)
+            if kept := _kept_defaults(config, overrides, folder):
+                config = read_config(source, overrides := (*overrides, *kept))
             if any(config == other.config for other in variants):
                 raise InputError(f"{' '.join([source, *varied])} repeats another variant. Drop it.")
             variants.append(Variant(source, list(overrides), config, folder))
@@ -102,6 +106,21 @@ def _name(words: list[str]) -> str:
     wanted = "+".join(words)
     name = re.sub(r"[^\w.=+-]+", "_", wanted).lstrip(".-")[:LONGEST_NAME]
     return name if name == wanted else f"{name}-{files.checksum(ascii(wanted).encode())[:6]}"
+
+
+def _kept_defaults(config: Config, overrides: tuple[str, ...], folder: Path) -> list[str]:
+    begun = next(filter(directory.holds_run, sorted(folder.glob("seed-*"))), None)
+    if begun is None:
+        return []
+    saved, wanted = dotted(read_config(begun / filenames.CONFIG).saved()), dotted(config.saved())
+    preset = dotted(read_config("dqn").saved())
+    return [
+        f"{key}={saved[key]}"
+        for key, earlier in _EARLIER_DEFAULTS.items()
+        if wanted[key] == preset[key] != saved[key]
+        and saved[key] in earlier
+        and key not in map(_key, overrides)
+    ]
 
 
 def _changes(job: Job) -> tuple[str, ...]:

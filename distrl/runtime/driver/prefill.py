@@ -48,8 +48,9 @@ def prefilled(plan: Plan, start: Checkpoint) -> Checkpoint:
     if not data_spec.replay:
         return start
     # No value is known yet. Each is drawn soon, and then gets its own priority.
+    most = 1 if plan.config.agent.reward_scale == "auto" else None
     masses = [
-        np.abs(data_spec.rule.windows(chunk).reward).clip(min=1) ** settings.alpha
+        np.abs(data_spec.rule.windows(chunk).reward).clip(1, most) ** settings.alpha
         for chunk in chunks
     ]
     return dataclasses.replace(start, demonstrations=list(zip(chunks, masses, strict=True)))

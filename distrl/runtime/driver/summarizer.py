@@ -55,6 +55,7 @@ class Summarizer:
             "updates_per_second": now.updates / seconds if seconds > 0 else 0.0,
             "score": now.score,
             "best_score": now.best_score,
+            "random_score": now.random_score,
             "score_metric": f"{source}/{config.eval.metric}",
             "policy_lag": now.policy_lag,
             "replay_size": sum(shard.size for shard in now.shards),

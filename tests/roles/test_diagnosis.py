@@ -1,0 +1,83 @@
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import distrl
+from distrl.experiments.formatting import facts
+from distrl.experiments.reports.report import write_report
+from distrl.roles.diagnosis import ValueBound
+from distrl.roles.scores import MOST_INFO_KEYS
+from tests import tiny
+from tests.support import curve
+
+
+@pytest.mark.parametrize("every", [100, 400])
+def test_a_run_that_never_gets_a_reward_says_so_once(train, capsys, every):
+    class Barren(tiny.Constant):
+        def reward(self, action):
+            return 0
+
+    run = train({"eval.every_steps": every, "stop.steps": 1200}, Barren)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "no better than a random policy, which scores 0." in warning
+    assert warning.removeprefix("warning: ") in (run.path / "train.log").read_text()
+
+
+def test_a_run_that_learns_says_nothing_and_shows_the_random_policys_score(train, capsys):
+    class Pays(tiny.Constant):
+        def reward(self, action):
+            return action
+
+    run = train({"eval.every_steps": 200, "env.kwargs.length": 40, "agent.gamma": 0}, Pays)
+    assert capsys.readouterr().err == ""
+    assert (random := run.summary["random_score"]) == pytest.approx(20, abs=3)
+    assert facts(run.summary)["score"] == f"40 (best 40, random {random:.4g})"
+    write_report([str(run.path)], Path("report.html"))
+    assert f">{random:.4g}<" in Path("report.html").read_text()
+
+
+def test_values_past_what_the_rewards_allow_are_told_once():
+    bound, reward, discount = ValueBound(), np.array([0, -2.0]), np.array([1, 0.99])
+    assert bound.note(400, reward, discount) == ""
+    assert "grown to -420, and its rewards allow 200" in bound.note(-420, reward / 2, discount)
+    assert bound.note(9000, reward, discount) == ""
+
+
+def test_a_learner_whose_values_run_away_says_so(train, capsys):
+    class Greedy(distrl.agents.Dqn):
+        def loss(self, error):
+            return -error
+
+    train({"agent.gamma": 0.5, "learner.lr": 0.1}, tiny.Noise, agent=Greedy)
+    assert capsys.readouterr().err.count("the learner's values have grown to") == 1
+
+
+@pytest.mark.parametrize(("lucky", "best"), [({7}, 2), ({0}, 2), ({7, 8}, 100)])
+def test_one_lucky_evaluation_neither_stops_the_run_nor_becomes_the_best(train, lucky, best):
+    class Lucky(tiny.Constant):
+        """The evaluator's episodes pay 2, and then 1, but for the lucky ones."""
+
+        def __init__(self, actor_index):
+            super().__init__(length=1)
+            self.count = itertools.count() if actor_index else itertools.repeat(-1)
+
+        def reward(self, action):
+            number = next(self.count)
+            return 100 if number in lucky else 2 if number < 2 else 1
+
+    run = train({"eval.every_steps": 100, "eval.episodes": 1, "stop.score": 50}, Lucky)
+    assert run.summary["best_score"] == max(curve(run, "eval/score")) == best
+    assert run.summary["stop_reason"] == ("stop.score" if best == 100 else "stop.steps")
+
+
+def test_a_new_key_of_info_in_every_episode_costs_one_warning(train, capsys):
+    class Chatty(tiny.Constant):
+        def step(self, action):
+            return *super().step(action)[:4], {f"order {self.np_random.integers(10**9)}": 1}
+
+    run = train({"env.kwargs.length": 1, "stop.steps": 600}, Chatty)
+    names = {name for name in run.metrics()["name"].to_pylist() if "order" in name}
+    assert len(names) == MOST_INFO_KEYS
+    assert capsys.readouterr().err.count("warning: info has had more than") == 1
