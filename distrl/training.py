@@ -1,7 +1,9 @@
 """Training: from a config, or from a run's checkpoint, to a finished run."""
 
+import contextlib
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from distrl.agents import registry
@@ -12,9 +14,10 @@ from distrl.errors import InputError
 from distrl.experiments import display
 from distrl.experiments.run import Run
 from distrl.roles.coordinator import Coordinator
+from distrl.roles.messages import Notice
 from distrl.runtime import signals
 from distrl.runtime.contract import Runner
-from distrl.runtime.driver import starts
+from distrl.runtime.driver import changes, starts, surroundings
 from distrl.runtime.driver.recorder import Callback, Recorder
 from distrl.runtime.plan import Plan, plan_for
 from distrl.storage import directory, filenames, files
@@ -45,6 +48,7 @@ def train(
     Raises:
         InputError: The settings or the env cannot be used.
         RunError: The run failed. Its policies and checkpoints are kept.
+        SystemExit: SIGTERM or SIGHUP stopped this process's previous run.
     """
     if config is None and agent is not None:
         config = registry.name_of(agent)
@@ -52,18 +56,22 @@ def train(
         raise InputError(
             "train needs a config: a preset or a file. Pass an agent's class as agent=."
         )
-    settings = registry.read_config(config, overrides or (), agent)
-    if resume and settings.run_dir is None:
-        raise InputError("--resume needs to know which run. Add run_dir=FOLDER.")
-    if resume and directory.holds_run(path := Path(str(settings.run_dir)).expanduser()):
-        return _resume(path, overrides or (), env, agent, callback, progress, settings.ray_address)
-    plan = plan_for(settings, env, agent)
-    start = [starts.first_checkpoint(plan)]
-    with (
-        _prepared(plan) as (plan, runner),
-        directory.claim(settings.run_dir, _stem(config)) as path,
-    ):
-        return _run(runner, plan, path, start, [], callback, progress)
+    with _entered() as home:
+        settings = registry.read_config(config, overrides := overrides or (), agent)
+        if resume and settings.run_dir is None:
+            raise InputError("--resume needs to know which run. Add run_dir=FOLDER.")
+        if resume and directory.holds_run(path := home / Path(str(settings.run_dir)).expanduser()):
+            address = settings.ray_address
+            return _resume(path, home, overrides, env, agent, callback, progress, address)
+        plan = plan_for(settings, env, agent)
+        with contextlib.chdir(home):
+            start = [starts.first_checkpoint(plan)]
+        with (
+            surroundings.environment_restored(),
+            _prepared(plan) as (plan, runner),
+            directory.claim(settings.run_dir, _stem(config), home) as path,
+        ):
+            return _run(runner, plan, path, start, [], callback, progress)
 
 
 def resume(
@@ -80,11 +88,26 @@ def resume(
     A run that has finished, and still has reached a `stop` setting, is returned as it is. The other
     arguments are those of `train`.
     """
-    return _resume(Path(path).expanduser(), overrides or (), env, agent, callback, progress)
+    with _entered() as home:
+        folder = Path(path).expanduser()
+        return _resume(folder, home, overrides or (), env, agent, callback, progress)
+
+
+@contextmanager
+def _entered() -> Iterator[Path]:
+    """Gives the current folder, as it is before any of the user's code runs."""
+    signals.exit_if_told()
+    with (
+        surroundings.open_streams(),
+        surroundings.environment_restored(surroundings.SET_BY_LIBRARIES),
+        surroundings.folder_restored() as home,
+    ):
+        yield home
 
 
 def _resume(
     path: Path,
+    home: Path,
     overrides: Overrides,
     env: EnvFactory | None,
     agent: registry.AgentClass,
@@ -92,11 +115,11 @@ def _resume(
     progress: bool,
     ray_address: str | None = None,
 ) -> Run:
-    with directory.reclaim(path) as path:
+    with directory.reclaim(home / path) as path:
         settings = registry.read_config(path / filenames.CONFIG, overrides, agent)
         saved = registry.read_saved(path / filenames.CONFIG, settings.agent.name, agent)
-        starts.refuse_changes(saved, settings)
-        if Path(settings.run_dir or path).expanduser().resolve() != path.resolve():
+        changes.refuse(saved, settings)
+        if (home / Path(settings.run_dir or path).expanduser()).resolve() != path.resolve():
             raise InputError("a run is resumed where it is. Copy its folder, and resume the copy.")
         if settings.env.id is None and env is None:
             raise InputError(
@@ -113,8 +136,13 @@ def _resume(
                 f"init_from={path}."
             )
         place = {"run_dir": str(path), "ray_address": settings.ray_address or ray_address}
-        plan, warnings = plan_for(settings.model_copy(update=place), env, agent), list[str]()
-        start = [starts.latest_checkpoint(plan, path, warnings.append)]
+        # Planning reads the sizes of the checkpoints.
+        plan = files.read(path, lambda _: plan_for(settings.model_copy(update=place), env, agent))
+        warnings = list[str]()
+        changed = changes.between(saved, plan.config)
+        keeps_scores = not changes.outdate_scores(changed)
+        with contextlib.chdir(home):
+            start = [starts.latest_checkpoint(plan, path, warnings.append, keeps_scores)]
         if start[0].coordinator is None and known.get("env_steps"):
             warnings.append("the run had made no checkpoint yet, so it starts again.")
         reached = Coordinator(plan.coordinator, start[0].coordinator).reached()
@@ -123,8 +151,13 @@ def _resume(
                 print(f"{path} has reached {reached}. To go on, raise that or set it to null.")
             return Run(path)
         files.remove_partial(path)
-        with _prepared(plan) as (plan, runner):
-            return _run(runner, plan, path, start, warnings, callback, progress)
+        notices = [Notice(f"{key} changes from {a} to {b}") for key, (a, b) in changed.items()]
+        notices += [Notice(warning, is_warning=True) for warning in warnings]
+        with surroundings.environment_restored(), _prepared(plan) as (plan, runner):
+            if not keeps_scores and (kept := changes.retire_scores(path, start[0])):
+                text = f"scores start afresh with these settings. The best policy so far is {kept}."
+                notices.append(Notice(text, is_warning=True))
+            return _run(runner, plan, path, start, notices, callback, progress)
 
 
 def _stem(config: Source) -> str:
@@ -145,15 +178,15 @@ def _run(
     plan: Plan,
     path: Path,
     start: list[Checkpoint],
-    warnings: list[str],
+    notices: list[Notice],
     callback: Callback | None,
     progress: bool,
 ) -> Run:
     title = f"{plan.config.agent.name} on {plan.env.recipe.source.name}"
     shown = display.choose(path, title) if progress else display.Silent()
     recorder = Recorder(plan, path, start[0], shown, callback)
-    for warning in warnings:
-        recorder.log.alert(warning)
+    for notice in notices:
+        (recorder.log.alert if notice.is_warning else recorder.log.info)(notice.text)
     with signals.stop_requests(recorder.request_stop):
         try:
             runner(plan, recorder, start.pop)

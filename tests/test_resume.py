@@ -1,8 +1,14 @@
 """Stopping and resuming, in one process."""
 
+import io
+import itertools
 import json
+import math
+import os
 import shutil
 from collections import Counter
+from contextlib import contextmanager
+from errno import EIO, EMFILE, ESTALE
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +19,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import distrl
 from distrl.agents import registry
 from distrl.errors import InputError, RunError
+from distrl.policies.policy_file import read_policy
+from distrl.runtime.driver.recorder import Recorder
 from distrl.storage import files
+from distrl.storage.checkpoints.manager import CheckpointManager
 from tests import tiny
-from tests.support import QUICK, ROOT, distrl_in_process, run_inline, words
+from tests.support import QUICK, ROOT, distrl_in_process, live_command, run_inline, words
 
 OWN = {
     "dqn": {"replay.capacity": 700, "replay.shards": 2},
@@ -184,10 +193,10 @@ def test_a_damaged_pack_that_all_need_costs_only_its_own_transitions(train, caps
 def test_with_every_checkpoint_damaged_nothing_is_overwritten(train):
     train(RUN)
     cut_short(checkpoints()[0] / "arrays.safetensors")
-    before = {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
+    before = contents()
     with pytest.raises(InputError, match=r"every checkpoint.*init_from"):
         resume({"stop.steps": 900})
-    assert {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()} == before
+    assert contents() == before
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused(train):
@@ -239,14 +248,188 @@ def test_a_failed_run_saves_and_a_diverged_learner_does_not(train):
 
 def test_a_worse_policy_never_replaces_a_best_one_that_is_newer_than_the_checkpoint(train):
     def paying(length):
-        return {"env.kwargs": {"lengths": [[length]]}, "eval.every_steps": 300}
+        return lambda: tiny.Counter([[length]])
 
-    train(RUN | paying(3))
-    resume(paying(9) | {"stop.steps": 900})
+    train({"run_dir": "run", "stop.steps": 600, "eval.every_steps": 300}, paying(3))
+    resume({"stop.steps": 900}, env=paying(9))
     best = files.checksum(Path("run/best.safetensors"))
     shutil.rmtree(checkpoints()[-1])
-    assert resume(paying(5) | {"stop.steps": 1200}).summary["best_score"] == 9
+    assert resume({"stop.steps": 1200}, env=paying(5)).summary["best_score"] == 9
     assert files.checksum(Path("run/best.safetensors")) == best
+
+
+def lasting(length):
+    return {"env.kwargs": {"lengths": [[length]]}, "eval.every_steps": 100, "eval.episodes": 1}
+
+
+def header(name):
+    return read_policy(f"run/{name}.safetensors").header
+
+
+def test_with_another_env_the_old_best_is_kept_aside_and_no_longer_competes(train):
+    train(RUN | lasting(9) | {"stop.score": 9})
+    old = Path("run/best.safetensors").read_bytes()
+    summary = resume(lasting(3) | {"stop.steps": 300}).summary
+    assert (summary["best_score"], summary["stop_reason"]) == (3, "stop.steps")
+    assert Path("run/best-1.safetensors").read_bytes() == old
+    assert header("best")["score"] == 3
+    assert header("best")["env"]["kwargs"] == header("last")["env"]["kwargs"] == {"lengths": [[3]]}
+    log = Path("run/train.log").read_text()
+    assert "env.kwargs.lengths changes from [[9]] to [[3]]" in log
+    assert "stop.steps changes from 600 to 300" in log
+    # The settings stay changed when the run goes back to a checkpoint from before.
+    shutil.rmtree(checkpoints()[-1])
+    summary = resume({"stop.steps": 400, "env.step_timeout_seconds": 5}).summary
+    assert (summary["best_score"], summary["stop_reason"]) == (3, "stop.steps")
+    assert not Path("run/best-2.safetensors").exists()
+
+
+def test_with_another_metric_the_old_best_no_longer_competes(train):
+    class Long(tiny.Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"hits": 0.5}
+
+    train({"run_dir": "run", "stop.steps": 200} | lasting(9), Long)
+    summary = resume({"eval.metric": "hits", "stop.steps": 400}, env=Long).summary
+    assert (summary["score_metric"], summary["best_score"]) == ("eval/hits", 0.5)
+    assert (header("best-1")["score"], header("best")["score"]) == (9, 0.5)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_after_each_kill_the_steps_agree_with_the_replay(train, monkeypatch, shards):
+    """Many steps lie between a checkpoint's moment and its writing. A copy stands for a kill."""
+    turns = itertools.cycle([False] * 200 + [True])
+    monkeypatch.setattr(Recorder, "due", property(lambda _: next(turns)))
+    settings = {"checkpoint.every_seconds": 1e-6, "stop.steps": None, "replay.shards": shards}
+    settings |= {"agent.n_step": 1, "replay.capacity": 50_000, "replay.samples_per_insert": 0.5}
+    steps = 0
+
+    def copy_once_saved(summary):
+        if (summary["checkpoint_steps"] or 0) > steps and not Path("killed").exists():
+            shutil.copytree("run", "killed")
+            return False
+        return True
+
+    for kills in range(1, 4):
+        train(RUN | settings, resume=True, callback=copy_once_saved)
+        shutil.rmtree("run")
+        saved = CheckpointManager(Path("killed").rename("run"), print).newest()
+        held = sum(pack.end - pack.first for holding in saved.replay for pack in holding.packs)
+        steps = saved.coordinator["env_steps"]
+        # Each of the four envs may have had a step whose window was still open.
+        assert 0 <= steps - held <= 4 * kills < held
+    summary = resume({"stop.steps": steps + 10}).summary
+    assert summary["env_steps"] - summary["replay_size"] == steps - held
+
+
+@pytest.mark.slow
+def test_after_sigkill_the_steps_agree_with_the_replay_and_an_envs_child_holds_no_lock():
+    Path("forking.py").write_text(
+        "import os, time\nfrom tests import tiny\n"
+        "def make():\n"
+        "    if os.fork() == 0:\n"
+        "        os.close(1), os.close(2), time.sleep(100), os._exit(0)\n"
+        "    return tiny.Counter()\n"
+    )
+    settings = {"runtime": "inline", "env.id": "forking.py:make", "stop.steps": None}
+    settings |= {"checkpoint.every_seconds": 0.1, "replay.capacity": 10**6, "agent.n_step": 1}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    with live_command(Path("run"), settings, env=environment) as command:
+        try:
+            command.wait_for(lambda summary: summary["checkpoint_steps"])
+            assert distrl.load_run("run").summary["status"] == "running"
+            with pytest.raises(InputError, match="another command"):
+                resume()
+            command.process.kill()
+            command.process.wait()
+            assert command.survivors()
+            assert distrl.load_run("run").summary["status"] == "failed"
+            summary = resume({"stop.steps": 1}, env=tiny.Counter).summary
+            assert 0 <= summary["env_steps"] - summary["replay_size"] <= 4 < summary["env_steps"]
+        finally:
+            for child in command.survivors():
+                child.kill()
+
+
+@contextmanager
+def failing(monkeypatch, place, number, times=1):
+    """The `place`th opening, listing, renaming or removal in the run's folder fails, and as many
+    later ones of that file as make `times`. Gives the calls so far."""
+    calls = []
+
+    def flaky(real):
+        def call(path=".", *arguments, **options):
+            if f"{os.sep}run{os.sep}" in str(path):
+                calls.append(str(path))
+                is_hit = len(calls) > place and str(path) == calls[place]
+                if is_hit and calls[place:].count(str(path)) <= times:
+                    raise OSError(number, os.strerror(number), str(path))
+            return real(path, *arguments, **options)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "PAUSES", (0, 0))
+        for name in ("open", "listdir", "scandir", "rename", "replace", "unlink"):
+            patch.setattr(os, name, flaky(getattr(os, name)))
+        patch.setattr(io, "open", flaky(io.open))
+        yield calls
+
+
+def test_no_single_error_of_the_disk_harms_a_resume(train, monkeypatch):
+    train(RUN | lasting(3) | {"stop.steps": 100})
+    rows = len(resume({"stop.steps": 200}).metrics())
+    Path("run").rename("stored")
+    for place, number in zip(itertools.count(), itertools.cycle([EIO, ESTALE, EMFILE])):
+        shutil.copytree("stored", "run")
+        with failing(monkeypatch, place, number) as calls:
+            try:
+                run = resume({"stop.steps": 204})
+            except InputError:
+                assert calls[place].endswith("config.yaml")
+                run = resume({"stop.steps": 204})
+        assert run.summary["replay_size"] == run.summary["env_steps"] >= 204, calls[place]
+        assert "checkpoint at 20" in Path("run/train.log").read_text()
+        assert len(run.metrics()) >= rows
+        assert not list(Path("run").rglob("*.damaged"))
+        for folder in reversed(checkpoints()[-2:]):
+            assert CheckpointManager(Path("run"), pytest.fail).newest()
+            shutil.rmtree(folder)
+        shutil.rmtree("run")
+        if place >= len(calls):
+            break
+    assert place > 30
+
+
+def test_a_checkpoint_that_cannot_be_read_is_neither_set_aside_nor_pruned(train, monkeypatch):
+    train(RUN | {"stop.steps": 100})
+    resume({"stop.steps": 200})
+    manager, before = CheckpointManager(Path("run").absolute(), pytest.fail), contents()
+    for action in (manager.newest, lambda: manager.prune(2, [])):
+        with failing(monkeypatch, math.inf, EIO) as calls:
+            action()
+        for place in range(len(calls)):
+            with failing(monkeypatch, place, EIO, math.inf), pytest.raises(RunError, match="read"):
+                action()
+    assert contents() == before
+
+
+def contents():
+    return {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
+
+
+def test_stray_files_are_ignored_and_left_alone(train, capsys):
+    rows = len(train(RUN | {"stop.steps": 100}).metrics())
+    names = ("Thumbs.db", "7", "000009", "000000 (copy).parquet", "._old.arrow", "@eaDir/index")
+    folders = ("metrics", "checkpoints", "checkpoints/chunks")
+    strays = [Path("run", folder, name) for folder in folders for name in names]
+    for file in strays:
+        files.write_text(file, "stray")
+    assert len(distrl.load_run("run").metrics()) == rows
+    resume({"stop.steps": 200})
+    summary = resume({"stop.steps": 300}).summary
+    assert summary["replay_size"] == summary["env_steps"]
+    assert ({file.read_text() for file in strays}, capsys.readouterr().err) == ({"stray"}, "")
 
 
 @pytest.mark.parametrize("name", ["dqn", "nec"])

@@ -56,8 +56,17 @@ class Terminal:
     def __init__(self, console: Console, path: Path, title: str) -> None:
         self._path, self._title = path, title
         self._live = Live(console=console, auto_refresh=False)
+        self._has_closed = False
 
     def show(self, summary: Summary, curve: Curve) -> None:
+        try:
+            if not self._has_closed:
+                self._draw(summary, curve)
+        except OSError:
+            self._has_closed = self._live.console.quiet = True
+            self._live.stop()
+
+    def _draw(self, summary: Summary, curve: Curve) -> None:
         self._live.start()
         table = Table.grid(padding=(0, 2))
         table.add_column(style="dim", no_wrap=True)

@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from distrl.experiments.notebook import as_html
-from distrl.storage import directory, filenames
+from distrl.storage import directory
 
 
 class Run:
@@ -26,7 +25,9 @@ class Run:
 
     def metrics(self) -> pa.Table:
         """Columns `env_steps`, `seconds`, `name` and `value`."""
-        return pq.read_table(self.path / filenames.METRICS)
+        from distrl.storage.metrics import read_metric
+
+        return read_metric(self.path)
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -76,6 +76,7 @@ class StreamControl:
         self.shards = [ShardStatus(index, 0, 0, 0.0, 0, 0) for index in range(plan.shards)]
         self.open_rollouts: dict[int, int] = {}
         """The steps that each was given."""
+        self._steps_under_way = 0
         self._queue: list[Chunk] = []
         self._open_train_jobs: deque[list[Chunk]] = deque()
         """What each took from the queue."""
@@ -98,12 +99,14 @@ class StreamControl:
         self.limiter.samples_per_call = batches * self._plan.batch_size
 
     def open_rollout(self, actor: int, steps_left: float) -> int | None:
-        under_way = sum(self.open_rollouts.values())
+        under_way = self._steps_under_way
         steps = int(min(self._plan.rollout_steps, steps_left - under_way))
         is_full = len(self._queue) >= 2 * self.limiter.actors
         if steps <= 0 or is_full or not self.limiter.may_step(under_way + steps):
             return None
+        self.cancel_rollout(actor)
         self.open_rollouts[actor] = steps
+        self._steps_under_way += steps
         return steps
 
     def close_rollout(self, report: RolloutReport) -> None:
@@ -114,7 +117,7 @@ class StreamControl:
         self._note([report.shard] if report.shard else [])
 
     def cancel_rollout(self, actor: int) -> None:
-        self.open_rollouts.pop(actor, None)
+        self._steps_under_way -= self.open_rollouts.pop(actor, 0)
 
     def open_train_job(self, env_steps: int) -> TrainJob | None:
         batches, chunks, self._queue = self._batches(), self._queue, []
@@ -141,8 +144,10 @@ class StreamControl:
         self._note([])
 
     def state_dict(self) -> State:
+        """`inserted` tells the saver how much of each shard belongs with this moment's counters."""
         waiting = [chunk for chunks in (*self._open_train_jobs, self._queue) for chunk in chunks]
-        return {"queue": [chunk.to_arrays() for chunk in waiting]}
+        inserted = [shard.inserted for shard in self.shards]
+        return {"queue": [chunk.to_arrays() for chunk in waiting], "inserted": inserted}
 
     def load_state_dict(self, state: State) -> None:
         self._queue = list(map(Chunk.from_arrays, state["queue"]))

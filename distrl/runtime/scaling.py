@@ -38,7 +38,11 @@ def request(path: str | os.PathLike[str], actors: int) -> Summary:
 
 def serve(folder: Path, scale: Callable[[int], object]) -> None:
     """Passes each request to `scale`, which refuses one by raising `InputError`."""
-    for asking in sorted(folder.glob(".scale-*.request")):
+    try:
+        requests = sorted(folder.glob(".scale-*.request"))
+    except OSError:
+        return  # They wait for the next time.
+    for asking in requests:
         with contextlib.suppress(OSError, RunError):
             actors, refusal = asking.read_text(), ""
             asking.unlink()

@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and SIGTERM into a request to stop."""
+"""Turning Ctrl-C, SIGTERM and SIGHUP into a request to stop."""
 
 import signal
 import threading
@@ -6,7 +6,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_unanswered: list[int] = []
+"""Signals that asked the whole process to end, and so far have ended only a run."""
+
+
+def heeded() -> list[signal.Signals]:
+    """Under `nohup`, SIGHUP stays ignored."""
+    is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in SIGNALS if not (number == signal.SIGHUP and is_ignored)]
+
+
+def exit_if_told() -> None:
+    """A script that trains in a loop must not answer SIGTERM by starting its next run."""
+    if _unanswered:
+        status, _unanswered[:] = 128 + _unanswered[0], []
+        raise SystemExit(status)
 
 
 @contextmanager
@@ -16,6 +31,8 @@ def stop_requests(request: Callable[[str], None]) -> Iterator[None]:
 
     def handle(number: int, _: FrameType | None) -> None:
         nonlocal seen
+        if number != signal.SIGINT:
+            _unanswered.append(number)
         if not seen:
             seen = True
             request(signal.Signals(number).name)
@@ -24,7 +41,7 @@ def stop_requests(request: Callable[[str], None]) -> Iterator[None]:
 
     with handlers_restored():
         if threading.current_thread() is threading.main_thread():
-            for number in SIGNALS:
+            for number in heeded():
                 signal.signal(number, handle)
         yield
 
@@ -42,7 +59,7 @@ def handlers_restored() -> Iterator[None]:
 
 @contextmanager
 def blocked() -> Iterator[None]:
-    """Holds both signals back. Processes started in the block go on holding them back."""
+    """Holds the signals back. Processes started in the block go on holding them back."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
         yield

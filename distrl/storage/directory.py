@@ -1,6 +1,5 @@
 """The run directory: claiming one, and reading what is in it."""
 
-import fcntl
 import itertools
 import json
 import os
@@ -11,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from distrl.errors import InputError
+from distrl.storage import files, lock
 from distrl.storage.filenames import CONFIG, LOG, OVERWRITTEN, SUMMARY
 
 FORMAT_VERSION = 1
 """Of the summary."""
-_LOCK = ".lock"
 LIVE = ("starting", "running")
 
 Summary = dict[str, Any]
@@ -24,16 +23,19 @@ Curve = list[tuple[int, float]]
 
 
 @contextmanager
-def claim(run_dir: str | None, name: str) -> Iterator[Path]:
-    """A directory for a new run, locked for as long as the block or the process lasts."""
+def claim(run_dir: str | None, name: str, home: Path) -> Iterator[Path]:
+    """A directory for a new run, locked for as long as the block or the process lasts.
+
+    `home` is the absolute folder from which a relative `run_dir` starts.
+    """
     try:
-        path = Path(run_dir).expanduser() if run_dir else _new_folder(name)
+        path = home / Path(run_dir).expanduser() if run_dir else _new_folder(home / "runs", name)
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(
             f"cannot write to {run_dir or 'runs'}: {error.strerror}. Set another run_dir."
         ) from None
-    with _locked(path, "Set another run_dir."):
+    with lock.holding(path, "Set another run_dir."):
         if holds_run(path):
             raise InputError(
                 f"{path} already holds a run. Set another run_dir, or add --resume to continue it."
@@ -44,7 +46,7 @@ def claim(run_dir: str | None, name: str) -> Iterator[Path]:
                     f"{path} already holds {taken}, which a run would overwrite. "
                     "Set another run_dir."
                 )
-        yield path.absolute()
+        yield path
 
 
 @contextmanager
@@ -52,14 +54,17 @@ def reclaim(path: Path) -> Iterator[Path]:
     """The directory of a run that is to be resumed, locked likewise."""
     if not holds_run(path):
         raise InputError(f"{path} is not a run. Give a folder such as runs/NAME.")
-    if not (path / CONFIG).is_file():
+    if not files.read(path / CONFIG, Path.is_file):
         raise InputError(f"{path} has lost its {CONFIG}. Restore it.")
-    with _locked(path, "Stop it first."):
-        yield path.absolute()
+    with lock.holding(path := path.absolute(), "Stop it first."):
+        yield path
 
 
 def holds_run(path: Path) -> bool:
-    return (path / SUMMARY).exists() or ((path / CONFIG).exists() and (path / LOG).exists())
+    def holds(name: str) -> bool:
+        return files.read(path / name, Path.exists)
+
+    return holds(SUMMARY) or (holds(CONFIG) and holds(LOG))
 
 
 def known(path: Path) -> Summary:
@@ -70,29 +75,11 @@ def known(path: Path) -> Summary:
         return {}
 
 
-@contextmanager
-def _locked(path: Path, remedy: str) -> Iterator[None]:
-    try:
-        lock = (path / _LOCK).open("a")
-    except OSError as error:
-        raise InputError(f"cannot write to {path}: {error.strerror}. Use another folder.") from None
-    with lock:
-        for _ in range(10):  # `status` holds the lock for an instant.
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                time.sleep(0.02)
-        else:
-            raise InputError(f"another command is training in {path}. {remedy}")
-        yield
-
-
 def read_summary(path: str | os.PathLike[str]) -> Summary:
-    """`summary.json`. A run that says it is live, though nothing holds its lock, has failed."""
+    """`summary.json`. A run that says it is live, though no driver holds it, has failed."""
     folder = Path(path).expanduser()
     summary = _read_summary(folder)
-    if summary["status"] in LIVE and not _is_locked(folder):
+    if summary["status"] in LIVE and not lock.is_held(folder):
         summary = _read_summary(folder)  # It may have ended in between.
         if summary["status"] in LIVE:
             summary |= {"status": "failed", "error": "its driver died.", "processes": []}
@@ -101,8 +88,10 @@ def read_summary(path: str | os.PathLike[str]) -> Summary:
 
 def _read_summary(folder: Path) -> Summary:
     try:
-        summary: Summary = json.loads((folder / SUMMARY).read_text(encoding="utf-8"))
-    except OSError:
+        summary: Summary = json.loads(files.read(folder / SUMMARY, Path.read_bytes))
+    except files.FileError as error:
+        raise InputError(str(error)) from None
+    except files.MISSING:
         raise InputError(
             f"{folder} is not a run: it has no {SUMMARY}. Give a folder such as runs/NAME."
         ) from None
@@ -115,21 +104,10 @@ def _read_summary(folder: Path) -> Summary:
     return summary
 
 
-def _is_locked(folder: Path) -> bool:
-    try:
-        with (folder / _LOCK).open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:
-        pass
-    return False
-
-
-def _new_folder(name: str) -> Path:
+def _new_folder(runs: Path, name: str) -> Path:
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
-        path = Path("runs") / (stem if attempt == 1 else f"{stem}-{attempt}")
+        path = runs / (stem if attempt == 1 else f"{stem}-{attempt}")
         try:
             path.mkdir(parents=True)
         except FileExistsError:

@@ -4,6 +4,8 @@ CONFIG, SUMMARY, LOG = "config.yaml", "summary.json", "train.log"
 METRICS, TENSORBOARD = "metrics", "tensorboard"
 BEST, LAST, SNAPSHOTS = "best.safetensors", "last.safetensors", "snapshots"
 CHECKPOINTS = "checkpoints"
+OUTDATED = f"{CHECKPOINTS}/outdated-scores.txt"
+"""Says which checkpoints hold scores from before a change of env or metric."""
 
 OVERWRITTEN = (CONFIG, SUMMARY, LOG, METRICS, BEST, LAST, SNAPSHOTS, CHECKPOINTS)
 """A run would overwrite these, or take them for its own."""

@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from distrl.errors import warn
+from distrl.storage import files
 
 SECONDS_BETWEEN_REPEATS = 60.0
 
@@ -18,7 +19,7 @@ class Log(logging.Logger):
     def __init__(self, file: Path) -> None:
         super().__init__("distrl")
         self._warned: dict[str, float] = {}
-        self._handler = _Handler(file, encoding="utf-8")
+        self._handler = files.patiently(lambda: _Handler(file, encoding="utf-8"))
         self._handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self.addHandler(self._handler)
         packages = ("distrl", "torch", "ray", "gymnasium", "numpy")

@@ -44,9 +44,10 @@ class MetricsWriter:
     ) -> None:
         self._folder = run_dir / METRICS
         self._part, self._table = 0, SCHEMA.empty_table()
-        for file in sorted(self._folder.glob("[0-9]*.parquet"), reverse=True):
+        for file in reversed(_parts(run_dir)):
+            contents = files.read(file, Path.read_bytes)
             try:
-                table = pq.read_table(file)
+                table = pq.read_table(pa.BufferReader(contents))
             except (OSError, pa.ArrowException):
                 warn(f"{file} is damaged, so the curves lack its part.")
                 file.rename(file.with_name(f".{file.name}.damaged"))
@@ -57,11 +58,11 @@ class MetricsWriter:
             if len(kept) or not int(file.stem):
                 self._part, self._table = int(file.stem), kept
                 break
-            file.unlink()
+            files.patiently(file.unlink)
         self._write()
         events = run_dir / TENSORBOARD / f"events.out.tfevents.{time.time():.6f}.distrl"
-        events.parent.mkdir(exist_ok=True)
-        self._events = RecordWriter(events.open("ab"))
+        files.patiently(lambda: events.parent.mkdir(exist_ok=True))
+        self._events = RecordWriter(files.patiently(lambda: events.open("ab")))
         self._event(file_version="brain.Event:2")
         # TensorBoard forgets the steps from this one on.
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
@@ -86,16 +87,21 @@ class MetricsWriter:
             self._events.close()
 
     def _write(self) -> None:
-        with files.replacing(self._folder / f"{self._part:06}.parquet") as partial:
-            pq.write_table(self._table, partial)
+        file = self._folder / f"{self._part:06}.parquet"
+        files.write(file, lambda partial: pq.write_table(self._table, partial))
 
     def _event(self, **fields: object) -> None:
         self._events.write(event_pb2.Event(wall_time=time.time(), **fields).SerializeToString())
 
 
-def read_metric(run_dir: Path, name: str) -> pa.Table:
+def read_metric(run_dir: Path, name: str | None = None) -> pa.Table:
+    """The rows of one metric, or of all."""
+    filters = None if name is None else [("name", "=", name)]
     try:
-        return pq.read_table(run_dir / METRICS, filters=[("name", "=", name)], schema=SCHEMA)
+        contents = (pa.BufferReader(files.read(one, Path.read_bytes)) for one in _parts(run_dir))
+        return pa.concat_tables(
+            [pq.read_table(one, filters=filters, schema=SCHEMA) for one in contents]
+        )
     except (OSError, pa.ArrowException):
         raise InputError(f"{run_dir / METRICS} is missing or damaged. Restore it.") from None
 
@@ -103,3 +109,8 @@ def read_metric(run_dir: Path, name: str) -> pa.Table:
 def read_curve(run_dir: Path, name: str) -> Curve:
     table = read_metric(run_dir, name)
     return list(zip(table["env_steps"].to_pylist(), table["value"].to_pylist(), strict=True))
+
+
+def _parts(run_dir: Path) -> list[Path]:
+    """Other programs leave files here too, such as Thumbs.db."""
+    return sorted(files.listed(run_dir / METRICS, r"[0-9]{6}\.parquet"))

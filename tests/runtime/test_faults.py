@@ -86,6 +86,7 @@ def test_a_killed_role_is_replaced_and_the_run_goes_on(battered, role):
     assert bool(kill.children) == (role == "actor") or role == "evaluator"
     assert (kill.summary["restarts"], kill.summary["device"]["cache"]) == (count, True)
     assert kill.summary["env_steps"] > kill.saved < kill.summary["replay_size"] + 200
+    assert kill.summary["replay_size"] < kill.summary["env_steps"] + 200
 
 
 @shares_battered

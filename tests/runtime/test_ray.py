@@ -250,8 +250,8 @@ def from_python(tmp_path_factory):
         pass
 
     def process_state():
-        names = ("HOME", "PYTHONPATH", "PYTHONBREAKPOINT")
-        return [*map(signal.getsignal, (signal.SIGINT, signal.SIGTERM)), *map(os.getenv, names)]
+        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        return [*map(signal.getsignal, numbers), dict(os.environ)]
 
     def train(name, settings, env):
         settings = QUICK | {"runtime": "ray", "run_dir": str(folder / name)} | settings

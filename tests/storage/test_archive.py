@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from distrl.experiments.display import Silent
 from distrl.replay.chunk import ReturnRule
@@ -28,8 +29,8 @@ class Replay:
         self.on_backlog, self._sequence = lambda: None, itertools.count()
 
     @staticmethod
-    def new_shard(index):
-        return Shard(ShardSpec(index, 1000, 0.0, ReturnRule(1.0)))
+    def new_shard(index, capacity=1000):
+        return Shard(ShardSpec(index, capacity, 0.0, ReturnRule(1.0)))
 
     def call(self, index, method, *arguments):
         if method == "backlog":
@@ -75,6 +76,30 @@ def test_a_pull_ends_though_chunks_come_faster_than_they_are_saved():
     replay.shards[0] = replay.new_shard(0)
     replay.archive.restore(0)
     assert replay.held() == set(range(replay.archive.holdings[0].end // 10))
+
+
+def test_a_pull_leaves_the_chunks_that_came_after_its_moment():
+    replay = three_packs()
+    for _ in range(3):
+        replay.insert()
+    replay.archive.pull(0, with_masses=True, until=40)
+    replay.shards[0] = replay.new_shard(0)
+    replay.archive.restore(0)
+    assert replay.held() == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize(("until", "held"), [(20, {6, 7}), (50, {6, 7, 8, 9})])
+def test_newer_chunks_stand_in_for_those_that_were_evicted_unsaved(until, held):
+    replay = Replay(1)
+    replay.shards[0] = replay.new_shard(0, capacity=40)
+    for number in range(10):
+        replay.insert()
+        if number == 0:
+            replay.archive.pull(0)
+    replay.archive.pull(0, with_masses=True, until=until)
+    replay.shards[0] = replay.new_shard(0)
+    replay.archive.restore(0)
+    assert replay.held() == held
 
 
 def test_a_replaced_shard_gets_the_packs_that_are_intact_and_goes_on():

@@ -1,5 +1,12 @@
+import errno
+import fcntl
 import json
+import os
+import shutil
+import socket
+import subprocess
 import threading
+import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -7,9 +14,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import distrl
-from distrl.errors import InputError
+from distrl.errors import InputError, RunError
 from distrl.roles.messages import Metric
-from distrl.storage import metrics
+from distrl.storage import lock, metrics
 from tests import tiny
 from tests.support import curve
 
@@ -85,3 +92,108 @@ def test_a_run_from_a_newer_version_says_so():
     Path("summary.json").write_text('{"status": "finished", "format_version": 2}')
     with pytest.raises(InputError, match="Upgrade distrl"):
         distrl.load_run(".")
+
+
+SHORT = {"run_dir": "run", "stop.steps": 100}
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """The driver works after every step."""
+    monkeypatch.setattr("distrl.runtime.driver.recorder.SECONDS_BETWEEN_STATUSES", 0)
+
+
+@pytest.fixture
+def plain_disk(monkeypatch):
+    def unsupported(*_, **__):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    monkeypatch.setattr(os, "chmod", unsupported)
+
+
+def status():
+    return distrl.load_run("run").summary["status"]
+
+
+def left_running(train):
+    run = train(SHORT, tiny.Counter)
+    (run.path / "summary.json").write_text(json.dumps(run.summary | {"status": "running"}))
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize("fate", ["renamed", "deleted", "replaced"])
+def test_a_run_whose_folder_goes_stops_and_writes_nothing_in_its_place(train, fate):
+    def move(summary):
+        if summary["checkpoint_steps"] and not Path("moved").exists():
+            Path("run").rename("moved")
+            if fate == "deleted":
+                shutil.rmtree("moved")
+            if fate == "replaced":
+                Path("run").mkdir()
+
+    settings = SHORT | {"stop.steps": 2000, "checkpoint.every_seconds": 1e-6}
+    with pytest.raises(RunError, match="run was renamed, deleted or taken over"):
+        train(settings, tiny.Counter, callback=move)
+    assert list(Path().glob("run/*")) == []
+    assert Path("run").exists() == (fate == "replaced")
+    if fate == "renamed":
+        assert distrl.resume("moved", {"stop.steps": 1}, progress=False).summary["replay_size"]
+
+
+@pytest.mark.parametrize("run_dir", ["run", None])
+def test_an_env_that_changes_folder_does_not_move_the_run(train, tmp_path, run_dir):
+    def env():
+        os.chdir(tmp_path / "elsewhere")
+        return tiny.Counter()
+
+    Path("elsewhere").mkdir()
+    run = train(SHORT | {"run_dir": run_dir}, env)
+    assert run.path.parent == tmp_path / ("" if run_dir else "runs")
+    train(SHORT | {"run_dir": "next", "init_from": str(run.path.relative_to(tmp_path))}, env)
+    assert (Path.cwd(), list(Path("elsewhere").iterdir())) == (tmp_path, [])
+
+
+@pytest.mark.usefixtures("eager", "plain_disk")
+def test_without_flock_or_chmod_it_trains_and_is_known_to_live(train):
+    def look(_):
+        with pytest.raises(InputError, match="another command"):
+            distrl.resume("run")
+        seen.append(status())
+        if len(seen) == 1:
+            subprocess.run(["cp", "-r", "run", "copy"], check=True)
+            assert distrl.load_run("copy").summary["status"] == "failed"
+
+    seen = []
+    train(SHORT | {"stop.steps": 8}, tiny.Counter, callback=look)
+    assert (seen[0], seen[-1]) == ("running", "finished")
+
+
+@pytest.mark.usefixtures("plain_disk")
+def test_a_driver_on_another_host_lives_for_as_long_as_it_beats(train, monkeypatch):
+    left_running(train)
+    monkeypatch.setattr(lock, "SECONDS_BETWEEN_BEATS", 0.05)
+    with lock.holding(Path("run").absolute(), ""):
+        monkeypatch.setattr(socket, "gethostname", lambda: "another")
+        assert status() == "running"
+        with pytest.raises(InputError, match="another command"):
+            distrl.resume("run")
+        record = Path("run/.owner").read_bytes()
+    Path("run/.owner").write_bytes(record)
+    assert status() == "running"
+    os.utime("run/.owner", (time.time() - lock.SECONDS_TO_EXPIRE,) * 2)
+    assert status() == "failed"
+    assert distrl.resume("run", {"stop.steps": 200}, progress=False).summary["env_steps"] >= 200
+
+
+def test_a_driver_that_holds_only_an_exclusive_flock_is_alive_and_is_kept_out(train):
+    left_running(train)
+    with Path("run/.lock").open("a") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert status() == "running"
+        with pytest.raises(InputError, match="another command"):
+            distrl.resume("run")
+        fcntl.flock(held, fcntl.LOCK_UN)
+        assert status() == "failed"
+        with lock.holding(Path("run").absolute(), ""), pytest.raises(BlockingIOError):
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,16 +1,38 @@
 """Writing a run's best, last and numbered policies."""
 
+import functools
 import time
 from pathlib import Path
 
 from distrl.agents.registry import blank_model
-from distrl.policies.policy_file import best_score, save_policy
+from distrl.errors import InputError
+from distrl.policies.policy_file import read_policy, save_policy
 from distrl.roles.messages import RunStatus
 from distrl.roles.weights import Follower, Store, Weights
 from distrl.runtime.plan import Plan
+from distrl.storage import files
 from distrl.storage.filenames import BEST, LAST, SNAPSHOTS
 
 SECONDS_BETWEEN_LAST_POLICIES = 10.0
+
+
+def best_score(run_dir: Path) -> float | None:
+    """That of the run's best policy, if an evaluation chose it.
+
+    A file that cannot be read just now looks like a damaged one, which any policy would replace.
+    """
+    for _ in range(2):
+        try:
+            stored = files.read(run_dir / BEST, lambda file: read_policy(file, arrays=False))
+        except InputError:
+            try:
+                files.read(run_dir / BEST, files.checksum)
+            except files.MISSING:
+                break
+        else:
+            score: float | None = stored.header.get("score")
+            return score
+    return None
 
 
 class PolicyWriter:
@@ -40,8 +62,8 @@ class PolicyWriter:
         self._follower = self._follower or Follower(self._model.receive, store)
         for name, (weights, score) in list(self._owed.items()):
             self._follower.follow(weights)
-            plan = self._plan
-            save_policy(self._run_dir / name, plan.agent, self._model, plan.config.env, score)
+            policy = self._plan.agent, self._model, self._plan.config.env, score
+            files.patiently(functools.partial(save_policy, self._run_dir / name, *policy))
             del self._owed[name]
         if last is not None:
             # A policy with large dictionaries is saved more seldom.

@@ -72,6 +72,15 @@ class Recorder:
         self._lives += 1
         return self._lives - 1
 
+    def count_restart(self, cause: str, consequence: str) -> None:
+        self.restarts += 1
+        self._alert(cause, consequence)
+
+    def warn_unsaved(self, cause: str) -> None:
+        """The run ends without the learner's state."""
+        steps = self.checkpoint_steps or 0
+        self._alert(cause, f"No last checkpoint is made, so a resume starts at {steps:,} steps.")
+
     def rescaled(self, plan: Plan) -> None:
         """A resumed run will have the new number of actors too."""
         self._plan = plan
@@ -123,6 +132,9 @@ class Recorder:
         try:
             with self._tolerating(error is not None):
                 self._publish(summary)
+        except files.FolderLost:
+            if error is None:
+                raise
         finally:
             self._metrics.close()
             self.log.close()
@@ -132,6 +144,11 @@ class Recorder:
     def state_dict(self) -> State:
         codec = self._plan.env.recipe.codec.to_json()
         return {"restarts": self.restarts, "lives": self._lives, "codec": codec}
+
+    def _alert(self, cause: str, consequence: str) -> None:
+        """The stack that a cause may end with goes only into the log."""
+        headline = cause.partition("\n")[0].removesuffix(" It is here:")
+        self.log.alert(f"{headline} {consequence}", cause if "\n" in cause else "")
 
     def _go_to(self, start: Checkpoint) -> None:
         then = Coordinator(self._plan.coordinator, start.coordinator).status()
@@ -168,7 +185,7 @@ class Recorder:
         try:
             yield
         except (RunError, OSError) as error:
-            if not tolerates:
+            if not tolerates or isinstance(error, files.FolderLost):
                 raise
             self.log.alert(str(error))
 
@@ -181,7 +198,8 @@ class Recorder:
         try:
             files.write_text(self.path / filenames.SUMMARY, json.dumps(summary, indent=2) + "\n")
         finally:
-            self._display.show(summary, self._curve)
+            with contextlib.suppress(OSError):  # Its terminal may have closed.
+                self._display.show(summary, self._curve)
 
     def _call_back(self, summary: Summary) -> None:
         answer = self._callback(summary) if self._callback else None

@@ -15,8 +15,9 @@ from distrl.roles.messages import RunStatus, Saved
 from distrl.roles.weights import Store
 from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.plan import Plan
-from distrl.storage.checkpoints.archive import Archive, Call
+from distrl.storage.checkpoints.archive import Archive, Call, Holding
 from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
+from distrl.storage.files import FileError, FolderLost
 
 SECONDS_BETWEEN_PULLS = 30.0
 PULLS_PER_REPLAY = 32
@@ -90,6 +91,8 @@ class Saver:
         if saved is not None:
             try:
                 self._save(*self._fetch(saved, store))
+            except FolderLost:
+                raise
             except (DistrlError, OSError) as error:
                 raise RunError(_failure(error)) from error
 
@@ -106,12 +109,13 @@ class Saver:
             self._saved_at = time.monotonic()
             return
         started, replay = time.monotonic(), []
+        inserted = coordinator["pace"].pop("inserted", [])
         if self._settings.replay:
-            for shard in range(self._shards):
-                self._archive.pull(shard, with_masses=True)
+            for shard, until in enumerate(inserted):
+                self._archive.pull(shard, with_masses=True, until=until)
             replay = list(map(copy.copy, self._archive.holdings))
         folder = self._checkpoints.add(Checkpoint(coordinator, learner, replay, run))
-        self._checkpoints.prune(self._settings.keep, replay)
+        self._prune(replay)
         self._saved_at = self._pulled_at = time.monotonic()
         steps, seconds = coordinator["env_steps"], self._saved_at - started
         self._recorder.checkpoint_steps = steps
@@ -119,16 +123,22 @@ class Saver:
             "checkpoint %s, at %d steps, took %.2f s", folder.name, steps, seconds
         )
 
-    def _pull(self, shards: list[int]) -> None:
+    def _pull(self, shards: list[ShardStatus]) -> None:
         self._pulled_at = time.monotonic()
-        for shard in shards:
-            self._archive.pull(shard)
-        self._checkpoints.prune(self._settings.keep, self._archive.holdings)
+        for status in shards:
+            self._archive.pull(status.shard, until=status.inserted)
+        self._prune(self._archive.holdings)
 
-    def _due_pulls(self, shards: list[ShardStatus]) -> list[int]:
+    def _prune(self, held: list[Holding]) -> None:
+        try:
+            self._checkpoints.prune(self._settings.keep, held)
+        except (FileError, OSError) as error:
+            self._recorder.log.alert(f"old checkpoints are left for the next time: {error}")
+
+    def _due_pulls(self, shards: list[ShardStatus]) -> list[ShardStatus]:
         is_late = time.monotonic() - self._pulled_at >= SECONDS_BETWEEN_PULLS
         return [
-            status.shard
+            status
             for status in shards
             if (unsaved := self._unsaved(status)) > 0
             and (is_late or (not self._is_failing and self._is_large(unsaved, status)))
@@ -147,6 +157,8 @@ class Saver:
         try:
             job(*arguments)
             self._is_failing = False
+        except FolderLost:
+            self._is_failing = True  # The recorder ends the run.
         except Exception as error:
             self._is_failing = True
             self._recorder.log.alert(_failure(error), traceback.format_exc())

@@ -9,10 +9,11 @@ from typing import Any, cast
 from distrl.agents import migrations, registry
 from distrl.agents.model import TorchModel
 from distrl.arrays import Array
-from distrl.config.settings import Config
 from distrl.envs.codec import Codec
 from distrl.errors import InputError
-from distrl.policies.policy_file import best_score, read_policy
+from distrl.policies.policy_file import read_policy
+from distrl.runtime.driver import changes
+from distrl.runtime.driver.policy_writer import best_score
 from distrl.runtime.driver.prefill import prefilled
 from distrl.runtime.plan import Plan
 from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
@@ -53,7 +54,9 @@ def _first_weights(plan: Plan) -> Checkpoint:
     return Checkpoint(learner={"model": arrays})
 
 
-def latest_checkpoint(plan: Plan, run_dir: Path, warn: Callable[[str], None]) -> Checkpoint:
+def latest_checkpoint(
+    plan: Plan, run_dir: Path, warn: Callable[[str], None], keeps_scores: bool = True
+) -> Checkpoint:
     """Raises `InputError` if the plan cannot go on from it."""
     checkpoint = CheckpointManager(run_dir, warn).newest()
     if checkpoint is None:
@@ -76,20 +79,11 @@ def latest_checkpoint(plan: Plan, run_dir: Path, warn: Callable[[str], None]) ->
     scores, evaluates = checkpoint.coordinator["scores"], plan.evaluator is not None
     if scores["evaluates"] != evaluates:  # Scores of training and of evaluation cannot be compared.
         scores |= {"score": None, "best_score": None, "latest": []}
-    known = (scores["best_score"], best_score(run_dir) if evaluates else None)
+    if not keeps_scores or changes.has_retired_scores(run_dir, checkpoint):
+        scores |= {"score": None, "best_score": None, "latest": [], "info_keys": []}
+    known = (scores["best_score"], best_score(run_dir) if evaluates and keeps_scores else None)
     scores["best_score"] = max((score for score in known if score is not None), default=None)
     return prefilled(plan, checkpoint)
-
-
-def refuse_changes(before: Config, after: Config) -> None:
-    for group, section in before:
-        for name in getattr(section, "fixed", ()):
-            old, new = getattr(section, name), getattr(getattr(after, group), name)
-            if old != new:
-                raise InputError(
-                    f"{group}.{name} cannot change from {old} to {new}, since the saved state "
-                    "depends on it. Leave it as it was, or start a new run."
-                )
 
 
 def _misfit(plan: Plan, arrays: dict[str, Array]) -> str | None:

@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -52,14 +52,16 @@ class Pulse:
 
 
 @contextmanager
-def beating(coordinator: Handle, key: WorkerId) -> Iterator[None]:
-    """Lets the driver know, from a thread, that this process still runs."""
+def beating(
+    coordinator: Handle, key: WorkerId, trouble: Callable[[float], str | None]
+) -> Iterator[None]:
+    """Lets the driver know, from a thread, that this process still runs, and if it is stuck."""
     done = threading.Event()
 
     def beat() -> None:
         coordinator.beat.remote(key)
         while not done.wait(SECONDS_BETWEEN_BEATS):
-            coordinator.beat.remote(key)
+            coordinator.beat.remote(key, trouble(SECONDS_BETWEEN_BEATS))
 
     threading.Thread(target=beat, daemon=True).start()
     try:

@@ -26,67 +26,95 @@ from distrl.roles.messages import (
     Stop,
 )
 from distrl.roles.placement import LearnerSpec
+from distrl.runtime import signals
 from distrl.runtime.ray.links import Handle, ObjectStore, Pulse, Shards, WorkerId, beating
-from distrl.runtime.signals import SIGNALS
+from distrl.runtime.ray.progress import Progress
 
 
 def act(
-    key: WorkerId, coordinator: Handle, spec: ActorSpec, evaluation: EvaluatorSpec | None
+    key: WorkerId,
+    coordinator: Handle,
+    spec: ActorSpec,
+    patience: float,
+    evaluation: EvaluatorSpec | None,
 ) -> None:
     """With `evaluation`, it also evaluates, on the same env."""
     _host_envs()
     (_, index, restart), store, shards = key, ObjectStore(), Shards(coordinator)
     timeout = spec.recipe.source.settings.step_timeout_seconds
-    with (
-        watching(timeout, functools.partial(coordinator.beat.remote, key)) as stopwatch,
-        contextlib.closing(Actor(spec, index, store, shards.insert, stopwatch, restart)) as actor,
-        beating(coordinator, key),
-    ):
-        evaluator = evaluation and Evaluator(evaluation, store, stopwatch, actor.envs, restart)
-        stopping, hurried = Pulse(coordinator), Pulse(coordinator, hurried=True)
-        report: RolloutReport | EvaluationReport | None = None
-        while (job := ray.get(coordinator.next_job.remote(key, report))) is not Stop.STOP:
-            if isinstance(job, RolloutJob):
-                whole = actor.plays_whole_episodes
-                report = actor.play(job, stopping if whole else _after(job.seconds))
-            else:
-                report = evaluator.evaluate(job, hurried) if job and evaluator else None
-        ray.get(coordinator.report.remote(key, actor.finish()))
+    with watching(timeout, functools.partial(coordinator.beat.remote, key)) as stopwatch:
+        progress = Progress(patience, stopwatch)
+        actor = Actor(spec, index, store, progress.waiting(shards.insert), stopwatch, restart)
+        with contextlib.closing(actor), beating(coordinator, key, progress.trouble):
+            evaluator = evaluation and Evaluator(evaluation, store, stopwatch, actor.envs, restart)
+            stopping = Pulse(coordinator)
+            hurried = progress.stepping(Pulse(coordinator, hurried=True))
+            report: RolloutReport | EvaluationReport | None = None
+            while (job := ray.get(coordinator.next_job.remote(key, report))) is not Stop.STOP:
+                with progress.working():
+                    if isinstance(job, RolloutJob):
+                        ended = stopping if actor.plays_whole_episodes else _after(job.seconds)
+                        report = actor.play(job, progress.stepping(ended))
+                        progress.step()
+                    else:
+                        report = evaluator.evaluate(job, hurried) if job and evaluator else None
+            with progress.working():
+                report = actor.finish()
+            ray.get(coordinator.report.remote(key, report))
 
 
-def evaluate(key: WorkerId, coordinator: Handle, spec: EvaluatorSpec) -> None:
+def evaluate(key: WorkerId, coordinator: Handle, spec: EvaluatorSpec, patience: float) -> None:
     _host_envs()
     timeout = spec.recipe.source.settings.step_timeout_seconds
     with (
         watching(timeout, functools.partial(coordinator.beat.remote, key)) as stopwatch,
         contextlib.closing(Evaluator(spec, ObjectStore(), stopwatch, restart=key[2])) as evaluator,
-        beating(coordinator, key),
+        beating(coordinator, key, (progress := Progress(patience, stopwatch)).trouble),
     ):
-        hurried, report = Pulse(coordinator, hurried=True), None
+        hurried, report = progress.stepping(Pulse(coordinator, hurried=True)), None
         while (job := ray.get(coordinator.next_job.remote(key, report))) is not Stop.STOP:
-            report = evaluator.evaluate(job, hurried) if isinstance(job, Evaluation) else None
+            with progress.working():
+                report = evaluator.evaluate(job, hurried) if isinstance(job, Evaluation) else None
 
 
-def learn(key: WorkerId, coordinator: Handle, spec: LearnerSpec, start: list[State | None]) -> None:
+def learn(
+    key: WorkerId,
+    coordinator: Handle,
+    spec: LearnerSpec,
+    patience: float,
+    start: list[State | None],
+) -> None:
     """`start` holds the first state, which is let go once it is loaded."""
     torch.set_num_threads(spec.threads)
-    draw, announce = Shards(coordinator).draw, coordinator.published.remote
+    progress = Progress(patience)
+    draw, announce = progress.waiting(Shards(coordinator).draw), coordinator.published.remote
     learner = Learner(spec, ObjectStore(), draw, announce, key[2], start.pop(), has_threads=True)
-    with beating(coordinator, key):
-        reported = coordinator.start.remote(learner.start())
-        prefetcher, stopping = Prefetcher(learner, coordinator, key), Pulse(coordinator)
+    with beating(coordinator, key, progress.trouble):
+        with progress.working():
+            report = learner.start()
+        reported, first = coordinator.start.remote(report), report.updates
+        prefetcher = Prefetcher(learner, coordinator, key, progress)
+        stopping = progress.stepping(Pulse(coordinator))
         while (prefetched := prefetcher.take()) is not None:
-            report = learner.learn(prefetched, stopping)
+            with progress.working():
+                report = learner.learn(prefetched, stopping)
+            if report.updates > first:
+                progress.step()
             ray.get(reported)
             reported = coordinator.report.remote(key, report)
         ray.get(reported)
-        ray.get(coordinator.finish_learning.remote(learner.finish()))
+        with progress.working():
+            report = learner.finish()
+        ray.get(coordinator.finish_learning.remote(report))
 
 
 class Prefetcher:
     """Fetches the next train job while the learner works on this one."""
 
-    def __init__(self, learner: Learner, coordinator: Handle, key: WorkerId) -> None:
+    def __init__(
+        self, learner: Learner, coordinator: Handle, key: WorkerId, progress: Progress
+    ) -> None:
+        self._progress = progress
         self._ready: queue.Queue[Prefetched | Exception | None] = queue.Queue(maxsize=1)
         threading.Thread(target=self._fetch, args=(learner, coordinator, key), daemon=True).start()
 
@@ -102,7 +130,8 @@ class Prefetcher:
         try:
             while (job := ray.get(coordinator.next_job.remote(key, None))) is not Stop.STOP:
                 if job is not None:
-                    self._ready.put(learner.loader.fetch(job))
+                    with self._progress.working():
+                        self._ready.put(learner.loader.fetch(job))
                     # Fetching further ahead would only make the priorities staler.
                     self._ready.join()
         except Exception as error:
@@ -117,9 +146,9 @@ def _after(seconds: float) -> Interrupted:
 
 
 def _host_envs() -> None:
-    """This process goes on ignoring SIGINT and SIGTERM, but an env's children must get them."""
+    """This process goes on ignoring the signals to stop, but an env's children must get them."""
     torch.set_num_threads(1)
-    for number in SIGNALS:
+    for number in signals.heeded():
         signal.signal(number, lambda *_: None)
         os.register_at_fork(after_in_child=functools.partial(signal.signal, number, signal.SIG_DFL))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.SIGNALS)

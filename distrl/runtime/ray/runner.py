@@ -59,10 +59,12 @@ def _run_on_cluster(
 def _run(site: Site, plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
     plan, budget = _on_first_gpu(plan), Budget(plan.config)
     supervisor = Supervisor(plan, recorder, budget, site, take_start())
-    while (rollback := supervisor.run()) is not None and not recorder.stop_request:
+    while (rollback := supervisor.run()) is not None:
+        if recorder.stop_request:
+            recorder.warn_unsaved(rollback.cause)
+            return
         budget.spend(rollback.name, rollback.cause)
-        recorder.restarts += 1
-        recorder.log.alert(f"{rollback.cause} The run goes back to its last checkpoint.")
+        recorder.count_restart(rollback.cause, "The run goes back to its last checkpoint.")
         plan = supervisor.plan
         supervisor = Supervisor(plan, recorder, budget, site, _rewound(plan, recorder))
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import pickle
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -29,6 +30,8 @@ from distrl.runtime.ray.links import Handle, WorkerId
 
 LONGEST_WAIT = 2.0
 """Seconds. A caller that got no job by then gets None, and asks again."""
+ASKS_PER_SECOND = 100
+"""So many actors may ask again in a second. With more of them, each waits longer."""
 
 Job = RolloutJob | TrainJob | Evaluation
 Report = RolloutReport | TrainReport | EvaluationReport
@@ -76,7 +79,10 @@ class CoordinatorProcess(RoleProcess):
 
     def __init__(self, spec: CoordinatorSpec, state: State | None) -> None:
         self._coordinator = Coordinator(spec, state)
-        self._changed = asyncio.Event()
+        self._changed, self._shards_changed = asyncio.Event(), asyncio.Event()
+        self._line: OrderedDict[WorkerId, asyncio.Future[Job | Stop]] = OrderedDict()
+        """The actors that wait for a job. Only the first is tried, since all get one answer."""
+        self._actors = spec.actors
         self._shards: list[Handle] = [None] * spec.shards
         self._heard: dict[WorkerId, str | None] = {}
         self._dismissed: set[WorkerId] = set()
@@ -84,7 +90,9 @@ class CoordinatorProcess(RoleProcess):
 
     async def next_job(self, key: WorkerId, report: Report | None) -> Job | Stop | None:
         await self.report(key, report)
-        job = await self._wait_for(lambda: self._job_for(key))
+        if key[0] == "actor":
+            return self._job_for(key) or await self._wait_in_line(key)
+        job = await self._wait_for(lambda: self._job_for(key), self._changed)
         if key[0] == "learner":
             self._announce()
         return job
@@ -121,6 +129,7 @@ class CoordinatorProcess(RoleProcess):
         match key:
             case "actor", index, _:
                 self._coordinator.leave(index)
+                self._serve(key)
             case "evaluator", _, _:
                 self._coordinator.cancel_evaluation()
             case "replay", index, _:
@@ -131,6 +140,7 @@ class CoordinatorProcess(RoleProcess):
         if ("replay", status.shard, status.restart) not in self._dismissed:
             self._shards[status.shard] = handle
             self._coordinator.shard_restored(status)
+            self._shards_changed.set()
             self._announce()
 
     async def count_shards(self) -> int:
@@ -138,7 +148,8 @@ class CoordinatorProcess(RoleProcess):
 
     async def find_shard(self, index: int) -> Handle | Stop | None:
         return await self._wait_for(
-            lambda: self._shards[index] or (Stop.STOP if self._coordinator.stop_reason else None)
+            lambda: self._shards[index] or (Stop.STOP if self._coordinator.stop_reason else None),
+            self._shards_changed,
         )
 
     async def stop(self, reason: str) -> None:
@@ -152,6 +163,10 @@ class CoordinatorProcess(RoleProcess):
     async def status(self, orders: Orders) -> tuple[RunStatus, dict[WorkerId, str | None]]:
         """Also gives the workers that were heard from since the last one."""
         self._coordinator.scale(orders.actors)
+        if orders.actors < self._actors:
+            for key in [key for key in self._line if key[1] >= orders.actors]:
+                self._serve(key)
+        self._actors = orders.actors
         if orders.save:
             self._coordinator.ask_to_save()
         self._coordinator.holds_actors = orders.hold_actors
@@ -168,17 +183,35 @@ class CoordinatorProcess(RoleProcess):
         coordinator = self._coordinator
         return coordinator.next_train_job() if role == "learner" else coordinator.next_evaluation()
 
-    async def _wait_for(self, find: Callable[[], Found | None]) -> Found | None:
+    async def _wait_in_line(self, key: WorkerId) -> Job | Stop | None:
+        turn = self._line[key] = asyncio.get_running_loop().create_future()
+        await asyncio.wait([turn], timeout=max(LONGEST_WAIT, len(self._line) / ASKS_PER_SECOND))
+        self._line.pop(key, None)
+        return turn.result() if turn.done() else None
+
+    def _serve(self, key: WorkerId) -> bool:
+        if key not in self._line or (job := self._job_for(key)) is None:
+            return False
+        self._line.pop(key).set_result(job)
+        return True
+
+    async def _wait_for(
+        self, find: Callable[[], Found | None], changed: asyncio.Event
+    ) -> Found | None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LONGEST_WAIT):
                 while (found := find()) is None:
-                    await self._changed.wait()
+                    changed.clear()
+                    await changed.wait()
                 return found
         return None
 
     def _announce(self) -> None:
+        while self._line and self._serve(next(iter(self._line))):
+            pass
         self._changed.set()
-        self._changed = asyncio.Event()
+        if self._coordinator.stop_reason:
+            self._shards_changed.set()
 
 
 class ShardProcess(RoleProcess):

@@ -5,6 +5,7 @@ runs, even with usage statistics off. Import Ray only through `import_ray`, or a
 """
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -94,7 +95,8 @@ def private_ray(cpus: int, gpu: int | None, store_bytes: int) -> Iterator[Path]:
     `gpu` is the number, as torch counts here, of the one GPU that it may use.
     """
     ray = import_ray()
-    with exclusive_use(ray), _scratch_folder() as scratch:
+    token = {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _token()}
+    with exclusive_use(ray), _environment(token), _scratch_folder() as scratch:
         try:
             _init(ray, scratch, cpus, gpu, store_bytes)
             yield scratch / "session_latest" / "logs"
@@ -108,7 +110,6 @@ def private_ray(cpus: int, gpu: int | None, store_bytes: int) -> Iterator[Path]:
 def _init(ray: Any, scratch: Path, cpus: int, gpu: int | None, store_bytes: int) -> None:
     # This file, in the HOME of Ray's processes, is what skips the metadata requests.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ.setdefault("RAY_AUTH_TOKEN", _token())
     private = _QUIET | _THRIFTY | {"HOME": str(scratch), "RAY_TMPDIR": str(scratch)}
     if gpu is not None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -139,6 +140,7 @@ def _init(ray: Any, scratch: Path, cpus: int, gpu: int | None, store_bytes: int)
     silence(ray)
 
 
+@functools.cache
 def _token() -> str:
     """Ray keeps a process's first token, so the user's own goes first: a cluster may come later."""
     with contextlib.suppress(OSError):
@@ -201,6 +203,6 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
     finally:
         for name, value in before.items():
             if value is None:
-                del os.environ[name]
+                os.environ.pop(name, None)
             else:
                 os.environ[name] = value

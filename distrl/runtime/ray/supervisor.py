@@ -31,6 +31,8 @@ from distrl.storage.checkpoints.manager import Checkpoint
 
 SECONDS_TO_CLOSE = 5.0
 """For actors to send their steps and close their envs, when the run is cut short."""
+SECONDS_FOR_LAST_ANSWER = 20.0
+"""Of a shard's silence, after which a run that is cut short saves without it."""
 SILENCE_BEYOND_STEP = 20.0
 """A step that holds the GIL silences its process, so that has the step's limit and this more."""
 PLAYERS = ("actor", "evaluator")
@@ -87,13 +89,30 @@ class Supervisor:
         self._wind_down(self._recorder.stop_request)
 
     def _wind_down(self, reason: str) -> None:
-        """Tells the roles to stop, and waits a little for players and longer for the learner."""
+        """Tells the roles to stop, and waits a little for players and longer for the others."""
         self._is_ending, started = True, time.monotonic()
-        self._group.coordinator.handle.stop.remote(reason)
-        while working := [worker for worker in self._working() if not worker.entering]:
-            learns = self._group.learner in working and self._latest.latest is not None
-            if time.monotonic() - started > (SECONDS_TO_ANSWER if learns else SECONDS_TO_CLOSE):
-                break
+        group, log = self._group, self._recorder.log
+        group.coordinator.handle.stop.remote(reason)
+        shards = [shard for shard in group.of_role("replay") if shard.is_ready]
+        for shard in shards:
+            shard.call = shard.call or shard.handle.call.remote("status")
+        while True:
+            waited = time.monotonic() - started
+            shards = [shard for shard in shards if shard.call is not None]
+            for shard in shards:
+                if waited + shard.silence > SECONDS_FOR_LAST_ANSWER:  # The learner waits for it.
+                    log.alert(f"{shard.name} does not answer, so its newest steps are not saved.")
+                    shard.call = None
+                    group.remove(shard)
+            working = [worker for worker in self._working() if not worker.entering]
+            learns = group.learner in working and self._latest.latest is not None
+            if learns and waited > SECONDS_TO_ANSWER:
+                self._recorder.warn_unsaved(
+                    f"the learner has not ended its call in {waited:.0f} s."
+                )
+                return
+            if not (learns or shards) and (not working or waited > SECONDS_TO_CLOSE):
+                return
             # A signal may have hit an env's child too. That is no reason not to save.
             with contextlib.suppress(DistrlError):
                 self._watch()
@@ -219,10 +238,7 @@ class Supervisor:
             if trouble := heard.get(worker.key):
                 self._replace(worker, f"in {worker.name}, {trouble}")
             elif worker.silence > self._longest_silence(worker):
-                cause = worker.death(ray.exceptions.GetTimeoutError())
-                if worker is self._group.learner:
-                    raise Rollback(worker.name, cause)
-                self._replace(worker, cause)
+                self._replace(worker, worker.death(ray.exceptions.GetTimeoutError()))
 
     def _longest_silence(self, worker: Worker) -> float:
         """Before its first beat, a process imports the user's code and makes its envs."""
@@ -233,17 +249,15 @@ class Supervisor:
         return step + SILENCE_BEYOND_STEP + making
 
     def _replace(self, worker: Worker, cause: str) -> None:
+        if worker is self._group.learner:
+            raise Rollback(worker.name, cause)
         self._group.remove(worker)
         if self._is_ending:
             return
         if worker.role == "replay" and not self._restores.first_is_done:
             raise Rollback(worker.name, cause)
         self._budget.spend(worker.name, cause)
-        self._recorder.restarts += 1
-        headline = cause.partition("\n")[0].removesuffix(" It is here:")
-        self._recorder.log.alert(
-            f"{headline} It is being replaced.", cause if "\n" in cause else ""
-        )
+        self._recorder.count_restart(cause, "It is being replaced.")
         self._group.start(worker.role, worker.index)
 
     def _log_failure(self, worker: Worker, error: RayError) -> None:

@@ -1,5 +1,6 @@
 """A run's processes: starting and removing them, and keeping the list that the user sees."""
 
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,8 @@ from distrl.runtime.ray.sites import Site
 from distrl.runtime.ray.worker import Worker
 
 SECONDS_TO_MENTION_WAITING = 15.0
+LEAST_PATIENCE = 60.0
+"""Seconds. A step or update has as long as an env's step, and at least this."""
 NICENESS = {"learner": 0, "coordinator": 5, "replay": 5, "actor": 10, "evaluator": 15}
 """When cores are short the learner goes first, since the others wait for it."""
 
@@ -120,9 +123,10 @@ class WorkerGroup:
         ]
         recorder.actors = sum(worker.is_ready for worker in self.of_role("actor"))
 
-    def _set_to_work(self, worker: Worker, loop: Any, *arguments: Any) -> None:
+    def _set_to_work(self, worker: Worker, loop: Any, spec: Any, *arguments: Any) -> None:
+        patience = max(LEAST_PATIENCE, self._plan.config.env.step_timeout_seconds or math.inf)
         worker.call = worker.handle.run.remote(
-            Parcel.of(loop, arguments[0]), worker.key, self.coordinator.handle, *arguments[1:]
+            Parcel.of(loop, spec), worker.key, self.coordinator.handle, patience, *arguments
         )
 
     def _spawn(self, role: str, index: int, restart: int, kind: type, *arguments: Any) -> Worker:

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -64,18 +66,29 @@ class Archive:
         self._folder, self._packed, self._call, self._is_kept = folder, packed, call, is_kept
         self.holdings: list[Holding] = []
 
-    def pull(self, shard: int, with_masses: bool = False) -> None:
+    def pull(self, shard: int, with_masses: bool = False, until: float = math.inf) -> None:
         """Saves the chunks that a shard has taken since the last time. A dead one has none.
 
-        It leaves those that come meanwhile, or with a slow disk it would never end.
+        It leaves those from transition number `until` on, which the run's counters do not include
+        yet. It also leaves those that come meanwhile, or with a slow disk it would never end.
         """
         with contextlib.suppress(ShardGone):
-            backlog = self._pull_pack(shard, with_masses=False)
-            goal = backlog.status.inserted
-            while backlog.chunks and backlog.end < goal:
-                backlog = self._pull_pack(shard, with_masses=False)
+            backlog: Backlog = self._call(shard, "backlog", self.holdings[shard].end, False)
+            status = backlog.status
+            if (first := _first(backlog)) > self.holdings[shard].end:
+                # Unsaved chunks were evicted, so as many newer ones stand in for them.
+                until = math.inf if until >= status.size else first + until
+            until = min(until, status.inserted)
+            self._extend(shard, backlog, until)
+            while backlog.chunks and backlog.end < until:
+                backlog = self._call(shard, "backlog", backlog.end, False)
+                self._extend(shard, backlog, until)
             if with_masses:
-                self._pull_pack(shard, with_masses=True)
+                backlog = self._call(shard, "backlog", sys.maxsize, True)
+                assert backlog.all_masses is not None
+                holding = self.holdings[shard]
+                holding.masses = backlog.all_masses.copy()
+                holding.masses_end = backlog.status.inserted
 
     def restore_all(self, saved: list[Holding], shards: int) -> None:
         """Fills new shards. If they are not the ones that were saved, it deals the chunks anew."""
@@ -133,20 +146,20 @@ class Archive:
         for pack in holding.packs:
             self._call(shard, "restore", list(self._read(holding, pack)))
 
-    def _pull_pack(self, shard: int, with_masses: bool) -> Backlog:
-        backlog: Backlog = self._call(shard, "backlog", self.holdings[shard].end, with_masses)
-        self.holdings[shard] = self._extended(self.holdings[shard], backlog)
-        return backlog
-
-    def _extended(self, holding: Holding, backlog: Backlog) -> Holding:
-        status, packs = backlog.status, holding.packs
-        if backlog.chunks:
-            packs = [*packs, write_pack(self._folder, backlog.chunks, backlog.masses, backlog.end)]
-        packs = [pack for pack in packs if pack.end > status.inserted - status.size]
-        holding = dataclasses.replace(holding, packs=packs, dropped_updates=status.dropped_updates)
-        if backlog.all_masses is not None:
-            holding.masses, holding.masses_end = backlog.all_masses.copy(), status.inserted
-        return holding
+    def _extend(self, shard: int, backlog: Backlog, until: float) -> None:
+        holding, status, chunks = self.holdings[shard], backlog.status, list[Chunk]()
+        packs, end = holding.packs, (first := _first(backlog))
+        for chunk in backlog.chunks:
+            if end < until:
+                chunks.append(chunk)
+                end += chunk.transitions
+        if chunks:
+            new = write_pack(self._folder, chunks, backlog.masses[: end - first], end)
+            packs = [*packs, new] if first <= holding.end else [new]
+            packs = [pack for pack in packs if pack.end > end - status.size]
+        self.holdings[shard] = dataclasses.replace(
+            holding, packs=packs, dropped_updates=status.dropped_updates
+        )
 
     def _read(self, holding: Holding, pack: Pack) -> Iterator[tuple[Chunk, Array]]:
         chunks, masses = read_pack(self._folder, pack)
@@ -154,3 +167,7 @@ class Archive:
         for chunk in chunks:
             yield chunk.repacked(self._packed), masses[start : start + chunk.transitions]
             start += chunk.transitions
+
+
+def _first(backlog: Backlog) -> int:
+    return backlog.end - len(backlog.masses)

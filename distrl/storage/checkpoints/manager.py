@@ -1,5 +1,7 @@
 """A run's numbered checkpoints: adding one, finding the newest that is whole, and clearing up."""
 
+import contextlib
+import functools
 import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -8,6 +10,7 @@ from pathlib import Path
 from distrl.arrays import Array, State
 from distrl.errors import InputError
 from distrl.replay.chunk import Chunk
+from distrl.storage import files
 from distrl.storage.checkpoints import packs
 from distrl.storage.checkpoints.archive import Holding
 from distrl.storage.checkpoints.packs import Pack
@@ -20,6 +23,8 @@ from distrl.storage.checkpoints.statefile import (
     write_state,
 )
 from distrl.storage.filenames import CHECKPOINTS
+
+_NUMBER = r"[0-9]{6,}"
 
 
 @dataclass(frozen=True)
@@ -44,19 +49,20 @@ class CheckpointManager:
         self.folder, self._warn, self._is_read_only = run_dir / CHECKPOINTS, warn, is_read_only
 
     def add(self, checkpoint: Checkpoint) -> Path:
-        numbers = [int(one.stem) for one in self.folder.glob("*") if one.stem.isdecimal()]
+        numbers = [int(one.stem) for one in files.listed(self.folder, rf"{_NUMBER}(\.damaged)?")]
         folder = self.folder / f"{max(numbers, default=0) + 1:06}"
         replay = [holding.state_dict() for holding in checkpoint.replay]
         state = {name: getattr(checkpoint, name) for name in ("coordinator", "learner", "run")}
         try:
             write_state(folder, state | {"replay": replay})
         except BaseException:
+            files.require_own(folder)
             shutil.rmtree(folder, ignore_errors=True)
             raise
         return folder
 
     def holds_any(self) -> bool:
-        return any((folder / MANIFEST).exists() for folder in self._numbered())
+        return any(map(_is_finished, self._numbered()))
 
     def newest(self) -> Checkpoint | None:
         """The newest whole one; failing that, the newest that lacks only some of the replay.
@@ -89,7 +95,7 @@ class CheckpointManager:
         if fallback:
             self._set_aside(damaged[: damaged.index(fallback[0])])
             return self._without(*fallback)
-        if any((folder / MANIFEST).exists() for folder in damaged):
+        if any(map(_is_finished, damaged)):
             raise InputError(
                 f"every checkpoint in {self.folder} is damaged. Restore them from a copy, or start "
                 f"a new run with init_from={self.folder.parent}."
@@ -99,31 +105,32 @@ class CheckpointManager:
 
     def prune(self, keep: int, held: Iterable[Holding]) -> None:
         """Keeps the newest checkpoints, and the packs that they or the live replay need."""
-        numbered = self._numbered()
-        for folder in numbered[:-keep]:
-            (folder / MANIFEST).unlink(missing_ok=True)
-            shutil.rmtree(folder)
+        files.require_own(self.folder)
+        numbered, kept = self._numbered(), list[Path]()
         needed = {pack.checksum for holding in held for pack in holding.packs}
-        for folder in numbered[-keep:]:
-            try:
-                replay = read_manifest(folder)["state"]["replay"]
-            except Damaged:
-                continue
-            needed |= {pack[0] for holding in replay for pack in holding["packs"]}
-        for file in (self.folder / packs.FOLDER).glob("*.arrow"):
+        for folder in reversed(numbered):
+            if len(kept) < keep:
+                with contextlib.suppress(Damaged):  # It must not take the place of a good one.
+                    replay = read_manifest(folder)["state"]["replay"]
+                    needed |= {pack[0] for holding in replay for pack in holding["packs"]}
+                    kept.append(folder)
+            else:
+                files.patiently(functools.partial((folder / MANIFEST).unlink, missing_ok=True))
+                shutil.rmtree(folder, ignore_errors=True)
+        for file in files.listed(self.folder / packs.FOLDER, r"[0-9a-f]{64}\.arrow"):
             if file.stem not in needed:
-                file.unlink()
+                files.patiently(file.unlink)
 
     def _numbered(self) -> list[Path]:
-        found = (folder for folder in self.folder.glob("*") if folder.name.isdecimal())
+        found = (one for one in files.listed(self.folder, _NUMBER) if files.read(one, Path.is_dir))
         return sorted(found, key=lambda folder: int(folder.name))
 
     def _set_aside(self, damaged: list[Path]) -> None:
         for folder in () if self._is_read_only else damaged:
-            if (folder / MANIFEST).exists():
-                folder.rename(folder.with_suffix(".damaged"))
+            if _is_finished(folder):
+                files.patiently(functools.partial(folder.rename, folder.with_suffix(".damaged")))
             else:
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _without(self, folder: Path, checkpoint: Checkpoint, lost: list[Pack]) -> Checkpoint:
         count = sum(pack.end - pack.first for pack in lost)
@@ -133,3 +140,7 @@ class CheckpointManager:
         for holding in checkpoint.replay:
             holding.packs = [pack for pack in holding.packs if pack not in lost]
         return checkpoint
+
+
+def _is_finished(folder: Path) -> bool:
+    return files.read(folder / MANIFEST, Path.exists)

@@ -31,8 +31,10 @@ class Pack(NamedTuple):
         return checkpoints / FOLDER / f"{self.checksum}.arrow"
 
     def is_intact(self, checkpoints: Path) -> bool:
-        file = self.file(checkpoints)
-        return file.is_file() and files.checksum(file) == self.checksum
+        try:
+            return files.read(self.file(checkpoints), files.checksum) == self.checksum
+        except files.MISSING:
+            return False
 
 
 def write_pack(checkpoints: Path, chunks: list[Chunk], masses: Array, end: int) -> Pack:
@@ -51,14 +53,13 @@ def write_pack(checkpoints: Path, chunks: list[Chunk], masses: Array, end: int) 
         writer.write_table(table)
     contents = sink.getvalue()
     pack = Pack(files.checksum(memoryview(contents)), end - len(masses), end)
-    with files.replacing(pack.file(checkpoints)) as partial:
-        partial.write_bytes(contents)
+    files.write(pack.file(checkpoints), lambda partial: partial.write_bytes(contents))
     return pack
 
 
 def read_pack(checkpoints: Path, pack: Pack) -> tuple[list[Chunk], Array]:
     """Its chunks, and the masses of their transitions."""
-    table = pa.ipc.open_file(pack.file(checkpoints).read_bytes()).read_all()
+    table = pa.ipc.open_file(files.read(pack.file(checkpoints), Path.read_bytes)).read_all()
     rows: list[dict[str, Array]] = [{} for _ in range(len(table))]
     for field, column in zip(table.schema, table.columns, strict=True):
         lists, shape = column.chunk(0), json.loads(field.metadata[b"shape"])

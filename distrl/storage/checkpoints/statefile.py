@@ -30,10 +30,12 @@ def write_state(folder: Path, state: State) -> None:
         arrays[name := str(len(arrays))] = np.asarray(value, order="C")
         return {_ARRAY: name}
 
-    contents = {"state": json.loads(json.dumps(state, default=set_aside))}
-    with files.replacing(folder / ARRAYS) as partial:
+    def save(partial: Path) -> str:
         safetensors.numpy.save_file(arrays, partial)
-        contents["arrays_checksum"] = files.checksum(partial)
+        return files.checksum(partial)
+
+    contents = {"state": json.loads(json.dumps(state, default=set_aside))}
+    contents["arrays_checksum"] = files.write(folder / ARRAYS, save)
     manifest = {"format_version": FORMAT_VERSION, "checksum": _checksum(contents), **contents}
     files.write_text(folder / MANIFEST, json.dumps(manifest))
 
@@ -41,11 +43,11 @@ def write_state(folder: Path, state: State) -> None:
 def read_manifest(folder: Path) -> dict[str, Any]:
     """`state`, with stand-ins for its arrays, `arrays_checksum` and `format_version`."""
     try:
-        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        manifest: dict[str, Any] = json.loads(files.read(folder / MANIFEST, Path.read_bytes))
         version, checksum = int(manifest.pop("format_version")), manifest.pop("checksum", None)
-    except FileNotFoundError:
+    except files.MISSING:
         raise Damaged("it was never finished") from None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise Damaged(f"{MANIFEST} cannot be read") from None
     if version > FORMAT_VERSION:
         raise InputError(f"{folder} has format {version}, from a newer distrl. Upgrade distrl.")
@@ -56,14 +58,26 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def read_state(folder: Path) -> State:
     manifest, file = read_manifest(folder), folder / ARRAYS
-    if not file.is_file() or files.checksum(file) != manifest["arrays_checksum"]:
+    try:
+        checksum = files.read(file, files.checksum)
+    except files.MISSING:
+        checksum = None
+    if checksum != manifest["arrays_checksum"]:
         raise Damaged(f"{ARRAYS} fails its checksum")
-    arrays = safetensors.numpy.load_file(file)
+    arrays = files.read(file, _load)
     state: State = json.loads(
         json.dumps(manifest["state"]),
         object_hook=lambda value: arrays[value[_ARRAY]] if _ARRAY in value else value,
     )
     return state | {"format_version": manifest["format_version"]}
+
+
+def _load(file: Path) -> dict[str, Array]:
+    """The file is whole. safetensors takes any that it cannot open for missing."""
+    try:
+        return safetensors.numpy.load_file(file)
+    except (FileNotFoundError, safetensors.SafetensorError) as error:
+        raise OSError(str(error)) from None
 
 
 def _checksum(contents: dict[str, Any]) -> str:
