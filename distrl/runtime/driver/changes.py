@@ -68,7 +68,7 @@ def _is_scoring(key: str) -> bool:
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat = {}
+    flat: dict[str, str] = {}
     for name, value in settings.items():
         if isinstance(value, dict):
             flat |= _flat(value, f"{prefix}{name}.")

@@ -184,7 +184,8 @@ class CoordinatorProcess(RoleProcess):
         return coordinator.next_train_job() if role == "learner" else coordinator.next_evaluation()
 
     async def _wait_in_line(self, key: WorkerId) -> Job | Stop | None:
-        turn = self._line[key] = asyncio.get_running_loop().create_future()
+        turn: asyncio.Future[Job | Stop] = asyncio.get_running_loop().create_future()
+        self._line[key] = turn
         await asyncio.wait([turn], timeout=max(LONGEST_WAIT, len(self._line) / ASKS_PER_SECOND))
         self._line.pop(key, None)
         return turn.result() if turn.done() else None
