@@ -82,9 +82,10 @@ class Segment:
             "scale": np.array([self._scale]),
         }
 
-    def set_members(self, members: Array) -> None:
+    def set_members(self, members: Array, size: int | None = None) -> None:
         faiss = _faiss()
-        self.members, self.size = members, int(np.bitwise_count(members).sum())
+        self.members = members
+        self.size = int(np.bitwise_count(members).sum()) if size is None else size
         self._parameters = faiss.SearchParametersIVF()
         if self.size < self._index.ntotal:
             self._parameters = faiss.SearchParametersIVF(sel=faiss.IDSelectorBitmap(members))
@@ -93,11 +94,13 @@ class Segment:
         return np.unpackbits(self.members, bitorder="little").nonzero()[0]
 
     def drop(self, slots: Array) -> None:
-        if len(slots := slots[slots < 8 * len(self.members)]):
-            bits = np.unpackbits(self.members, bitorder="little")
-            if bits[slots].any():
-                bits[slots] = 0
-                self.set_members(np.packbits(bits, bitorder="little"))
+        """`slots` are distinct."""
+        slots = slots[slots < 8 * len(self.members)]
+        places, bits = slots // 8, (1 << slots % 8).astype(np.uint8)
+        if dropped := int(np.count_nonzero(self.members[places] & bits)):
+            members = self.members.copy()  # The old ones may have been published.
+            np.bitwise_and.at(members, places, ~bits)
+            self.set_members(members, self.size - dropped)
 
     def search(self, queries: Array, count: int, probes: int) -> tuple[Array, Array]:
         """Squared distances and slots, [B, count]. A slot of −1 is padding."""

@@ -28,6 +28,8 @@ class DictionaryWriter:
         self._dictionary, self._capacity = dictionary, capacity
         self._indexer, self._slots = Indexer(dictionary, exact_entries), _Slots(dictionary.hashes)
         self._used, self._clock = Column((), np.int64), 0
+        self._oldest: Array = np.zeros((0, 2), np.int64)
+        """The next slots to evict, each with its last use. One that was used since is skipped."""
         self.touch(np.arange(len(dictionary)))
 
     def write(self, visits: Visits, rule: Rule, refresh_keys: bool) -> Array:
@@ -67,14 +69,29 @@ class DictionaryWriter:
     def load_state_dict(self, state: State) -> None:
         """The dictionary is loaded first."""
         self._used.load(state["used"])
+        self._oldest = self._oldest[:0]
         self._clock, self._slots = state["clock"], _Slots(self._dictionary.hashes)
 
     def _vacate(self, count: int) -> Array:
         size = len(self._dictionary)
-        unused = np.arange(size, min(size + count, self._capacity))
-        if not (evicted := count - len(unused)):
-            return unused
-        return np.append(unused, self._used.rows().argpartition(evicted - 1)[:evicted])
+        slots = np.arange(size, min(size + count, self._capacity))
+        while wanted := count - len(slots):
+            if not len(self._oldest):
+                self._line_up(wanted + size // 16)
+            front, used = self._oldest[: wanted + 256].T
+            places = (self._used.take(front) == used).nonzero()[0][:wanted]
+            self._oldest = self._oldest[places[-1] + 1 if len(places) == wanted else len(front) :]
+            self._used.put(front[places], self._clock + 1)  # Or it could line up again.
+            slots = np.append(slots, front[places])
+        return slots
+
+    def _line_up(self, count: int) -> None:
+        """One pass over all entries serves many writes. Ties go by slot, also after a resume."""
+        used = self._used.rows()
+        last = min(count, len(used)) - 1
+        slots = (used <= np.partition(used, last)[last]).nonzero()[0]
+        slots = slots[used[slots].argsort(kind="stable")]
+        self._oldest = np.stack([slots, used[slots]], axis=1)
 
 
 class _Slots:

@@ -13,6 +13,7 @@ from distrl.agents.episodic.mfec import highest_return, match_or_mean
 from distrl.agents.episodic.nec import running_return
 from distrl.agents.episodic.segment import Segment
 from distrl.agents.episodic.writer import DictionaryWriter, Visits
+from distrl.arrays import under
 from distrl.roles.weights import Follower, LocalStore, Weights
 
 KEYS = np.random.default_rng(0).standard_normal((30_000, 4), np.float32)
@@ -160,9 +161,59 @@ def test_a_write_sends_only_the_blocks_that_it_changed():
     dictionary.publish()
     assert dictionary.publish() == {}
     writer.write(visits([5], [1e6]), highest_return, False)
-    assert list(dictionary.publish()) == ["values/0"]
+    assert list(dictionary.publish()) == ["values/rows/0", "values/patches/0"]
     writer.write(visits([25_000]), highest_return, False)
     assert len(dictionary.publish()["keys/19456"]) == 545
+
+
+def test_a_full_dictionary_sends_and_scans_no_more_than_one_that_is_filling(monkeypatch):
+    (dictionary, writer), rng = filled(8000, 10_000, batch=8000), np.random.default_rng(0)
+    for slots in rng.permutation(8000).reshape(100, -1):
+        writer.touch(slots)  # Evictions then fall all over the dictionary.
+    scanned, rows = [], columns.Column.rows
+    monkeypatch.setattr(columns.Column, "rows", lambda one: scanned.append(one.size) or rows(one))
+
+    def cost(states):
+        dictionary.publish()
+        scanned.clear()
+        sent = 0
+        for batch in np.reshape(states, (-1, 20)):
+            writer.write(visits(batch), highest_return, False)
+            keys = under("keys", dictionary.publish()).values()
+            sent += sum(len(one) for one in keys if np.ndim(one) == 2)
+        return sent, sum(scanned)
+
+    filling, full = cost(range(8000, 10_000)), cost(range(10_000, 12_000))
+    assert full[0] <= filling[0]
+    # Finding hashes takes a pass now and then, and so does finding the oldest entries.
+    assert full[1] <= filling[1] + 5 * 10_000
+
+
+@given(st.lists(st.lists(st.integers(0, 320), max_size=12), max_size=40))
+def test_patches_give_a_follower_the_rows_that_were_written(writes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(columns, "SMALLEST_BLOCK", 4)
+        patch.setattr(columns, "LARGEST_BLOCK", 64)
+        written, copy = (columns.Column((), np.int64) for _ in range(2))
+        for number, rows in enumerate([range(300), *writes]):
+            written.put(np.array(rows, int), number)
+            copy.receive(written.publish())
+            taken = copy.take(np.arange(written.size)[None])[0]
+            assert taken.tolist() == copy.rows().tolist() == written.rows().tolist()
+
+
+def test_evictions_are_the_same_after_a_resume():
+    (dictionary, writer), rng = filled(600, capacity=600), np.random.default_rng(0)
+    for first in range(600, 1500, 30):
+        resumed, its_writer = filled(0, capacity=600)
+        resumed.load_state_dict(dictionary.state_dict())
+        its_writer.load_state_dict(writer.state_dict())
+        touched = rng.choice(600, 100)
+        for one in (writer, its_writer):
+            one.touch(touched)
+            one.write(visits(range(first, first + 30)), highest_return, False)
+        assert_same(resumed, dictionary)
+        np.testing.assert_equal(its_writer.state_dict(), writer.state_dict())
 
 
 @pytest.mark.parametrize("size", [1e-9, 1, 1e9])
