@@ -1,5 +1,6 @@
 """Fetching a file by its URL, into a cache. A URL may end in `#sha256=HEX`."""
 
+import base64
 import contextlib
 import hashlib
 import logging
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from http.client import responses
 from pathlib import Path
 from typing import IO, NamedTuple
-from urllib.parse import unquote, urljoin
+from urllib.parse import unquote, unquote_to_bytes, urljoin
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
@@ -21,15 +22,24 @@ from distrl.storage import files
 
 SECONDS_OF_SILENCE = 30.0
 PIECE_BYTES = 2**18
-# A server that has been silent is not asked again, and none may name a longer wait.
-_RETRY = urllib3.Retry(
-    total=2,
-    read=0,
-    status_forcelist=(429, 500, 502, 503, 504),
-    backoff_factor=0.25,
-    raise_on_status=False,
-    respect_retry_after_header=False,
-)
+LONGEST_WAIT = 10.0
+"""Seconds. A server that asks for a longer one is tried again as if it had named none."""
+_BUSY = (408, 429, 500, 502, 503, 504)
+_BROKEN_LOGIN = r"(?<=://)[^/?#:@\[]*:(?!\d+[/?#]|:)[^@]*[/?#].*@"
+"""A password with a bare /, ? or #, which by the standard would end the host's name."""
+
+
+class _Retry(urllib3.Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        try:
+            seconds = super().parse_retry_after(retry_after)
+        except urllib3.exceptions.InvalidHeader:
+            return 0
+        return seconds if seconds <= LONGEST_WAIT else 0
+
+
+# A server that has been silent is not asked again.
+_RETRY = _Retry(total=2, read=0, status_forcelist=_BUSY, backoff_factor=0.25, raise_on_status=False)
 
 
 class Remote(NamedTuple):
@@ -45,23 +55,33 @@ class Unreachable(InputError):
 
 def shown(url: str) -> str:
     """Without a password or a signature, which must not reach a log."""
-    return re.sub(r"://[^/]*@", "://", re.split(r"[?#]", url)[0])
+    return re.split(r"[?#]", _without_login(url))[0]
+
+
+def _without_login(text: str) -> str:
+    return re.sub(rf"{_BROKEN_LOGIN}|(?<=://)[^/?#]*@", "", text)
 
 
 def fetch(url: str, check: Callable[[Path], object]) -> Path:
     """The cached file. One that `check` refuses, by raising `InputError`, is never kept."""
+    is_web = url.lower().startswith(("http://", "https://"))
+    if is_web and re.match(rf"\w+://{_BROKEN_LOGIN}", url):
+        raise InputError(
+            f"the password for {shown(url)} holds /, ? or #. Write them as %2F, %3F and %23."
+        )
     address, _, fragment = url.partition("#")
     checksum = fragment.lower().removeprefix("sha256=")
     if fragment and not re.fullmatch("sha256=[0-9a-f]{64}", fragment.lower()):
         raise InputError("after a URL's #, give sha256= and the file's 64 hexadecimal digits.")
-    file = _cache() / (checksum or f"url-{files.checksum(address.encode())}")
+    # Even the hash of a password would let it be guessed.
+    public = re.sub(r"(://[^/?#:]*):[^/?#]*@", r"\1@", address)
+    file = _cache() / (checksum or f"url-{files.checksum(public.encode())}")
     note = file.with_suffix(".note")
     known = note.read_text(encoding="utf-8") if note.is_file() else ""
     held, _, stamp = (checksum or known).partition(" ")
     is_cached = file.is_file() and files.checksum(file) == held
     if is_cached and checksum:
         return file
-    is_web = address.lower().startswith(("http://", "https://"))
     try:
         remote = _open_web(address) if is_web else _open_other(address)
         with contextlib.closing(remote.stream):
@@ -108,9 +128,12 @@ def _open_web(address: str) -> Remote:
         log.setLevel(level)
     if answer.status >= 300:
         answer.close()
-        kind = Unreachable if answer.status >= 500 else InputError
+        kind = Unreachable if answer.status >= 500 or answer.status in _BUSY else InputError
         status = f"{answer.status} {responses.get(answer.status, '')}".strip()
-        raise kind(f"{name} answered {status}. Check the URL.")
+        remedy = "Try again later" if answer.status in _BUSY else "Check the URL"
+        if answer.status == 401:
+            remedy = "Give a valid login in the URL, as user:password@ before the host"
+        raise kind(f"{name} answered {status}. {remedy}.")
     size = answer.length_remaining
     stamp = answer.headers.get("ETag") or answer.headers.get("Last-Modified")
     return Remote(answer, size, stamp and f"{stamp} {size}")
@@ -124,10 +147,14 @@ def _get(address: str, redirects: int) -> urllib3.BaseHTTPResponse:
         login = unquote(urllib3.util.parse_url(proxy).auth or "") or None
         headers = urllib3.make_headers(proxy_basic_auth=login)
         pool = urllib3.ProxyManager(proxy, proxy_headers=headers)
+    own = {"User-Agent": "distrl"}
+    if url.auth:
+        secret = unquote_to_bytes(url.auth if ":" in url.auth else f"{url.auth}:")
+        own["Authorization"] = f"Basic {base64.b64encode(secret).decode()}"
     answer = pool.request(
         "GET",
-        address,
-        headers={"User-Agent": "distrl"},
+        url._replace(auth=None).url,
+        headers=own,
         timeout=urllib3.Timeout(connect=SECONDS_OF_SILENCE / 3, read=SECONDS_OF_SILENCE),
         retries=_RETRY,
         redirect=False,
@@ -137,7 +164,11 @@ def _get(address: str, redirects: int) -> urllib3.BaseHTTPResponse:
     )
     if redirects and (location := answer.get_redirect_location()):
         answer.close()
-        return _get(urljoin(address, location), redirects - 1)
+        moved = urllib3.util.parse_url(urljoin(address, location))
+        # The login goes to no other server, and never from HTTPS to HTTP.
+        if moved.netloc == url.netloc and moved.scheme in (url.scheme, "https"):
+            moved = moved._replace(auth=moved.auth or url.auth)
+        return _get(moved.url, redirects - 1)
     return answer
 
 
@@ -150,9 +181,10 @@ def _open_other(address: str) -> Remote:
     except (FileNotFoundError, IsADirectoryError):
         raise InputError(f"there is no file at {shown(address)}. Check the URL.") from None
     except (ImportError, ValueError) as error:
-        raise InputError(f"cannot open {shown(address)}: {error}") from None
+        raise InputError(f"cannot open {shown(address)}: {_without_login(str(error))}") from None
     except Exception as error:  # Each of fsspec's back ends has errors of its own.
-        raise Unreachable(f"cannot reach {shown(address)} ({error}). Check the URL.") from None
+        cause = _without_login(str(error))
+        raise Unreachable(f"cannot reach {shown(address)} ({cause}). Check the URL.") from None
 
 
 def _copy(remote: Remote, file: Path, name: str) -> str:

@@ -7,6 +7,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import pytest
@@ -21,9 +22,12 @@ class Handler(BaseHTTPRequestHandler):
         self.server.asked.append(name := self.path.partition("?")[0])
         self.server.login = self.headers["Proxy-Authorization"]
         body = self.server.files.get(name)
-        if self.server.troubles:
+        self.server.logins.append(self.headers["Authorization"])
+        if self.server.wanted_login not in (None, self.headers["Authorization"]):
+            self.send_response(401)
+        elif self.server.troubles:
             self.send_response(self.server.troubles.pop())
-            self.send_header("Retry-After", "3600")
+            self.send_header("Retry-After", self.server.wait)
         elif name in self.server.moves:
             self.send_response(302)
             self.send_header("Location", self.server.moves[name])
@@ -52,6 +56,7 @@ def server(train, tmp_path, monkeypatch):
     server.policy = (run.path / "last.safetensors").read_bytes()
     server.files, server.asked, server.cuts = {"/policy": server.policy}, [], False
     server.moves, server.troubles = {"/moved": "/policy", "/loop": "/loop"}, []
+    server.logins, server.wanted_login, server.wait = [], None, "3600"
     server.url, server.closing = f"http://127.0.0.1:{server.server_port}", threading.Event()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
@@ -127,6 +132,39 @@ def test_a_busy_server_is_asked_three_times_whatever_wait_it_names(server):
         answers(f"{server.url}/policy")
     server.troubles = [429, 502]
     assert (answers(f"{server.url}/policy"), len(server.asked)) == ([0, 1, 2], 6)
+
+
+def test_a_passing_refusal_is_retried_after_the_wait_that_it_names(server, monkeypatch):
+    waits = []
+    monkeypatch.setattr("urllib3.util.retry.time", mock.Mock(sleep=waits.append))
+    for status, server.wait in ((429, "2"), (408, "soon"), (503, "3600")):
+        server.troubles = [status]
+        assert answers(f"{server.url}/policy") == [0, 1, 2]
+    assert (len(server.asked), waits) == (6, [2])
+    server.troubles = [429] * 3
+    assert answers(f"{server.url}/policy") == [0, 1, 2]  # From the cache.
+
+
+def test_a_login_goes_to_its_own_server_and_no_other(server):
+    server.wanted_login = f"Basic {base64.b64encode('me:sé/cr@t'.encode()).decode()}"
+    url = server.url.replace("//", "//me:sé%2Fcr@t@")
+    server.moves["/moved"] = f"{server.url}/policy"
+    assert answers(f"{url}/moved") == [0, 1, 2]
+    server.moves["/away"] = f"http://localhost:{server.server_port}/policy"
+    with pytest.raises(distrl.InputError, match=r"401 Unauthorized\. Give a valid login"):
+        answers(f"{url}/away")
+    assert server.logins == [server.wanted_login] * 3 + [None]
+
+
+@pytest.mark.parametrize("sign", "/?#")
+def test_a_password_that_breaks_the_url_is_not_shown(sign):
+    with pytest.raises(distrl.InputError, match=r"for http://127.0.0.1/policy holds .* %2F"):
+        answers(f"http://me:se{sign}cret@127.0.0.1/policy")
+
+
+@pytest.mark.parametrize("url", ["http://a:80/b@c", "http://[::1]/b@c", "zip://a::s3://b/c@d"])
+def test_an_at_sign_in_a_path_is_no_login(url):
+    assert downloads.shown(url) == url
 
 
 def test_no_secret_reaches_a_message_or_the_callers_log(server, caplog):
