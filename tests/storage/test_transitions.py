@@ -1,5 +1,8 @@
 """`export --replay`, and `replay.prefill`, which takes such a file."""
 
+import contextlib
+import functools
+from decimal import Decimal
 from pathlib import Path
 
 import duckdb
@@ -10,10 +13,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
 
 import distrl
+from distrl.envs.codec import Bounds, Choices, Codec, Part
 from distrl.runtime.driver.starts import first_checkpoint
 from distrl.runtime.plan import make_plan
+from distrl.storage.transitions import reading
 from distrl.storage.transitions.export import export_replay
 from tests import tiny
 from tests.support import QUICK, TINY
@@ -147,6 +154,9 @@ def test_a_good_policys_data_teaches_what_the_same_budget_cannot_find(train):
         (lambda t: t.assign(action="left"), "column `action` holds .*string"),
         (lambda t: t.assign(reward=np.inf), "column `reward` holds NaN or infinity"),
         (lambda t: t.assign(reward=[1.0] * 9 + [None]), "column `reward` has missing values"),
+        (lambda t: t.assign(reward=1e300), "column `reward` holds a number too large"),
+        (lambda t: t.assign(reward=b"1"), "column `reward` holds .*binary"),
+        (lambda t: t.assign(Truncated=0, TRUNCATED=1), "two columns named `Truncated` and `TRUN"),
         (lambda t: t.assign(terminated=2), "column `terminated` holds values other"),
         (lambda t: t.assign(next_observation=11), "column `next_observation` holds a value outs"),
         (lambda t: t.assign(observation=0.5), "column `observation` holds 0.5"),
@@ -161,6 +171,140 @@ def test_a_file_that_does_not_fit_is_refused_by_its_column(train, change, cause)
     with pytest.raises(distrl.InputError, match=cause):
         train({"replay.prefill": "steps.parquet"}, Lock)
     assert not Path("runs").exists()
+
+
+PLACE = Part((), "category", (), "uint8", (0,), (11,))
+CODEC = Codec((PLACE,), Choices((), "int64", (0,), (4,)))
+
+
+def clean():
+    """Its fifth step is truncated, which nothing but that column tells."""
+    steps = opened_lock().assign(reward=np.arange(10) * 1.1, truncated=np.arange(10) == 4)
+    return pa.Table.from_pandas(steps.round(1)).replace_schema_metadata()
+
+
+def chunks_of(table=None, place="steps.parquet", codec=CODEC):
+    if table is not None:
+        pq.write_table(table, place)
+    return [chunk.to_arrays() for chunk in reading.TransitionFile(Path(place), codec).chunks()]
+
+
+def with_column(table, name, column):
+    return table.drop_columns([name] * (name in table.column_names)).append_column(name, column)
+
+
+ODD_COLUMNS = [
+    pa.array([value] * 10, kind)
+    for value, kind in [
+        (None, pa.null()),
+        ("a", pa.string()),
+        ("a", pa.dictionary(pa.int8(), pa.string())),
+        (b"a", pa.binary(1)),
+        (b"a" * 16, pa.uuid()),
+        (1, pa.timestamp("ns", "Mars/Olympus")),
+        (1, pa.duration("s")),
+        (2**64 - 1, pa.uint64()),
+        (np.float16(1), pa.float16()),
+        (1e308, pa.float64()),
+        (True, pa.bool_()),
+        (Decimal(10**70), pa.decimal256(76)),
+        ([], pa.list_(pa.null())),
+        ([[Decimal(1)]], pa.large_list(pa.list_(pa.decimal128(3), 1))),
+        ([("a", 1)], pa.map_(pa.string(), pa.int8())),
+        ([{"a": 1}], None),
+        ({"a": {"b": [None]}}, None),
+    ]
+]
+
+
+def test_columns_that_are_not_used_are_not_read():
+    table = clean()
+    for number, column in enumerate(ODD_COLUMNS):
+        table = table.append_column(f"info {number // 2}", column)
+    pq.write_table(table, "odd.parquet")
+    start = pq.read_metadata("odd.parquet").row_group(0).column(6).data_page_offset
+    with Path("odd.parquet").open("r+b") as file:
+        file.seek(start)
+        file.write(b"\xff" * 20)
+    np.testing.assert_equal(chunks_of(place="odd.parquet"), chunks_of(clean()))
+
+
+def test_decimals_are_the_nearest_floats():
+    rewards = [Decimal(str(reward)) for reward in clean()["reward"].to_pylist()]
+    (chunk,) = chunks_of(with_column(clean(), "reward", pa.array(rewards, pa.decimal128(38, 18))))
+    assert chunk["reward"][chunk["owned"]].tolist() == clean()["reward"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    "spell", [str.title, str.upper, " {} ".format, lambda name: name.replace("_o", "O")]
+)
+def test_a_name_may_have_any_case_and_spacing(spell):
+    (chunk,) = chunks_of(clean().rename_columns(list(map(spell, clean().column_names))))
+    assert chunk["truncated"].nonzero()[0].tolist() == [4]
+    np.testing.assert_equal([chunk], chunks_of(clean()))
+
+
+@pytest.mark.parametrize("name", ["truncations", "is_truncated", "TimeLimit.truncated"])
+def test_a_column_that_may_be_an_optional_one_is_named(name, capsys):
+    chunks_of(clean().rename_columns({"truncated": name}))
+    assert f"`{name}` is ignored. If it means `truncated`, rename it" in capsys.readouterr().err
+
+
+def test_narrow_actions_do_not_overflow():
+    codec = Codec((PLACE,), Bounds((1,), "float32", (0.0,), (200.0,)))
+    table = with_column(clean(), "action", pa.array([150] * 10, pa.uint8()))
+    assert chunks_of(table, codec=codec)[0]["action"][0] == 0.5
+
+
+def test_a_folder_is_its_files_end_to_end(monkeypatch):
+    monkeypatch.setattr(reading, "MOST_ROWS", 4)
+    for folder in ("parts/day=1", "parts/_temporary"):
+        Path(folder).mkdir(parents=True)
+    with pytest.raises(distrl.InputError, match=r"holds no \.parquet file"):
+        chunks_of(place="parts")
+    for stray in ("_SUCCESS", "Thumbs.db", "._part-1.parquet", "_temporary/part-1.parquet"):
+        Path("parts", stray).write_text("stray")
+    last = clean()[6:].drop_columns("truncated")
+    last = with_column(last, "action", last["action"].cast(pa.float32()))
+    for number, part in ((1, clean()[:3]), (2, clean()[3:6]), (3, clean()[:0]), (10, last)):
+        pq.write_table(part, f"parts/day=1/part-{number}.parquet")
+    np.testing.assert_equal(chunks_of(place="parts"), chunks_of(clean()))
+    plan = make_plan("dqn", QUICK | {"replay.prefill": "parts"}, Lock)
+    assert [chunk.transitions for chunk, _ in first_checkpoint(plan).demonstrations] == [4, 4, 2]
+    pq.write_table(clean().drop_columns("reward"), "parts/other.parquet")
+    with pytest.raises(distrl.InputError, match=r"in other\.parquet, it has no column `reward`"):
+        chunks_of(place="parts")
+
+
+def test_a_partition_cannot_hide_a_column():
+    pq.write_to_dataset(clean(), "parts", ["truncated"])
+    with pytest.raises(distrl.InputError, match="partitioned by `truncated`"):
+        chunks_of(place="parts")
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from([*clean().column_names, "", "reward.a", "Action"]),
+        st.sampled_from(ODD_COLUMNS),
+        max_size=2,
+    ),
+    st.sampled_from([b"{}", b"{}", b"[]", b"\xff", b'{"format_version": "a"}']),
+)
+def test_any_columns_give_chunks_or_an_input_error(columns, header):
+    table = functools.reduce(lambda old, new: with_column(old, *new), columns.items(), clean())
+    with contextlib.suppress(distrl.InputError):
+        chunks_of(table.replace_schema_metadata({"distrl": header}))
+
+
+@given(st.dictionaries(st.integers(0, 10_000), st.integers(0, 255), min_size=1, max_size=3))
+def test_any_damage_gives_every_row_or_an_input_error(damage):
+    pq.write_table(clean(), file := Path("steps.parquet"), store_schema=False)
+    data = bytearray(file.read_bytes())
+    for place, value in damage.items():
+        data[place * 7919 % len(data)] = value
+    file.write_bytes(data)
+    with contextlib.suppress(distrl.InputError):
+        assert sum(chunk["owned"].sum() for chunk in chunks_of()) == 10
 
 
 def test_dicts_as_structs_and_nested_lists_are_read_as_meant():

@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 SIDES = ("", "next_")
 GROUP_BYTES = 2**26
 """About this much of observations passes through memory at a time."""
+_BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def name_of(part: Part, side: str) -> str:
@@ -32,23 +33,23 @@ def to_column(values: Array, as_bytes: bool = False) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, pa.array(flat))
 
 
-def from_column(column: pa.Array, name: str, shape: Shape) -> Array:
+def from_column(column: pa.Array, name: str, shape: Shape, takes_bytes: bool = False) -> Array:
     """[rows, *shape], from numbers, from lists nested to any depth, or from bytes."""
     rows, wanted = len(column), math.prod(shape)
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if isinstance(column, pa.ExtensionArray):
-        column = column.storage
-    widths = []
-    while not column.null_count and hasattr(column.type, "value_type"):
+    column, widths = _plain(column), []
+    while not column.null_count and _is_list(column.type):
         widths.append(_one_length(pc.list_value_length(column), name))
-        column = column.flatten()
+        column = _plain(column.flatten())
     if column.null_count:
         raise InputError(f"column `{name}` has missing values. Fill them, or drop their rows.")
     kind = column.type
-    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+    if takes_bytes and (kind in _BYTES or pa.types.is_fixed_size_binary(kind)):
+        column = column.cast(pa.large_binary())
         widths.append(_one_length(pc.binary_length(column), name))
         values = np.frombuffer(b"".join(column.to_pylist()), np.uint8)
+    elif pa.types.is_decimal(kind):
+        # Arrow's direct cast does not always give the nearest float.
+        values = column.cast(pa.string()).cast(pa.float64()).to_numpy()
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         values = column.to_numpy(zero_copy_only=False)
     else:
@@ -61,6 +62,16 @@ def from_column(column: pa.Array, name: str, shape: Shape) -> Array:
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise InputError(f"column `{name}` holds NaN or infinity. Drop those rows.")
     return values.reshape(rows, *shape)
+
+
+def _plain(column: pa.Array) -> pa.Array:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    return column.storage if isinstance(column, pa.ExtensionArray) else column
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return hasattr(kind, "value_type") and not pa.types.is_map(kind)
 
 
 def _one_length(lengths: pa.Array, name: str) -> int:

@@ -1,75 +1,58 @@
-"""From a Parquet file of transitions, which anyone may have written, to chunks."""
+"""From a Parquet table of transitions, which anyone may have written, to chunks."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from distrl.arrays import MASK, Array, Observation
+from distrl.arrays import MASK, Array, Observation, prefixed, under
 from distrl.envs.codec import Codec, Part, Shape
-from distrl.errors import InputError, did_you_mean
+from distrl.errors import InputError
 from distrl.replay.chunk import Chunk, ChunkId
-from distrl.storage.transitions.columns import (
-    FORMAT_VERSION,
-    GROUP_BYTES,
-    SIDES,
-    from_column,
-    name_of,
-)
+from distrl.storage.transitions.columns import GROUP_BYTES, SIDES, from_column, name_of
+from distrl.storage.transitions.tables import OPTIONAL, Columns, Table
 
 MOST_ROWS = 2048
 """In a chunk. Shards are dealt whole chunks, and a window ends with its chunk."""
 NO_ACTOR = -1
-_OPTIONAL = ("truncated", "life_lost")
+
+Steps = dict[str, Array]
+"""Encoded rows: their observations under `now` and `then`, and the rest under `steps`."""
 
 
 class TransitionFile:
-    def __init__(self, file: Path, codec: Codec) -> None:
-        self._codec = codec
-        try:
-            self._file = pq.ParquetFile(file)
-        except FileNotFoundError:
-            raise InputError("there is no such file.") from None
-        except (OSError, pa.ArrowException):
-            raise InputError("it is not a Parquet file, or is damaged.") from None
-        header = json.loads((self._file.schema_arrow.metadata or {}).get(b"distrl", "{}"))
-        if header.get("format_version", 1) > FORMAT_VERSION:
-            raise InputError("it is from a newer distrl. Upgrade distrl.")
-        self.rows: int = self._file.metadata.num_rows
+    """A file, or a folder of files that are read as one."""
+
+    def __init__(self, place: Path, codec: Codec) -> None:
+        wanted = [name_of(part, side) for side in SIDES for part in codec.parts]
+        wanted += [f"{side}{MASK}" for side in SIDES if codec.mask_source]
+        self._table = Table(place, [*wanted, "action", "reward", "terminated", *OPTIONAL])
+        self._codec, self.rows = codec, self._table.rows
         if not self.rows:
             raise InputError("it has no rows.")
 
     def chunks(self) -> Iterator[Chunk]:
         rows = min(MOST_ROWS, max(1, GROUP_BYTES // (self._codec.stack * self._codec.frame_bytes)))
-        try:
-            for number, batch in enumerate(self._file.iter_batches(rows)):
-                yield _chunk(_Rows(batch), self._codec, ChunkId(NO_ACTOR, 0, number))
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(f"it is damaged ({str(error).splitlines()[0]:.100}).") from None
+        for number, steps in enumerate(_regrouped(self._steps(rows), rows)):
+            yield _chunk(steps, self._codec, ChunkId(NO_ACTOR, 0, number))
+
+    def _steps(self, rows: int) -> Iterator[Steps]:
+        for file in self._table.files:
+            with self._table.blaming(file):
+                for columns in self._table.batches(file, rows):
+                    yield _encoded(_Rows(columns), self._codec)
 
 
 class _Rows:
-    def __init__(self, batch: pa.RecordBatch) -> None:
-        self._table = pa.Table.from_batches([batch])
-        # A column of structs, as pandas makes of dicts, is read as one column for each key.
-        while any(pa.types.is_struct(field.type) for field in self._table.schema):
-            self._table = self._table.flatten()
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
 
     def numbers(self, name: str, shape: Shape = ()) -> Array:
-        names = self._table.column_names
-        if names.count(name) > 1:
-            raise InputError(f"it has two columns named `{name}`. Keep one.")
-        if name not in names:
-            hint = did_you_mean(name, names) or f" It has: {', '.join(names):.200}."
-            raise InputError(f"it has no column `{name}`.{hint}")
-        return from_column(self._table[name].combine_chunks(), name, shape)
+        return from_column(self._columns[name], name, shape)
 
     def flags(self, name: str, shape: Shape = ()) -> Array:
-        if name in _OPTIONAL and name not in self._table.column_names:
-            return np.zeros(len(self._table), bool)
+        if name not in self._columns:
+            return np.zeros(len(self._columns["reward"]), bool)
         values = self.numbers(name, shape)
         if not np.isin(values, (0, 1)).all():
             raise InputError(f"column `{name}` holds values other than true and false.")
@@ -78,7 +61,8 @@ class _Rows:
     def frames(self, part: Part, side: str, stack: int) -> Array:
         """[rows, stack, *part.shape]."""
         name = name_of(part, side)
-        values = self.numbers(name, (stack, *part.env_shape) if stack > 1 else part.env_shape)
+        shape = (stack, *part.env_shape) if stack > 1 else part.env_shape
+        values = from_column(self._columns[name], name, shape, takes_bytes=True)
         with np.errstate(invalid="ignore", over="ignore"):
             kept = values.astype(part.env_dtype)
         is_lost = ~np.isfinite(kept) if kept.dtype.kind == "f" else kept != values
@@ -94,25 +78,46 @@ class _Rows:
         return frames.reshape(len(values), stack, *part.shape)
 
 
-def _chunk(rows: _Rows, codec: Codec, identity: ChunkId) -> Chunk:
-    """Rows that follow on from each other become one run, so that n-step windows span them."""
+def _encoded(rows: _Rows, codec: Codec) -> Steps:
     now, then = (_observation(rows, codec, side) for side in SIDES)
-    steps = {name: rows.flags(name) for name in ("terminated", *_OPTIONAL)}
+    steps = {name: rows.flags(name) for name in ("terminated", *OPTIONAL)}
     steps["truncated"] &= ~steps["terminated"]
     steps["reward"] = rows.numbers("reward").astype(np.float64)
+    if np.abs(steps["reward"]).max() > np.finfo(np.float32).max:
+        raise InputError("column `reward` holds a number too large for float32. Drop that row.")
     actions = rows.numbers("action", codec.actions.shape)
     try:
-        steps["action"] = codec.actions.encode(actions)
+        # Scaling would overflow a narrow type.
+        with np.errstate(over="ignore"):
+            steps["action"] = codec.actions.encode(actions + np.int64(0))
     except InputError as error:
         raise InputError(f"column `action`: {error}") from None
-
-    follows = ~(steps["terminated"] | steps["truncated"])[:-1]
     for part in codec.parts:
         if not np.array_equal(now[part.key][:, 1:], then[part.key][:, :-1]):
             raise InputError(
                 f"column `{name_of(part, 'next_')}` is not `{name_of(part, '')}` moved on by one "
                 "frame. Give each stack with its oldest frame first."
             )
+    return prefixed("now", now) | prefixed("then", then) | prefixed("steps", steps)
+
+
+def _regrouped(pieces: Iterable[Steps], rows: int) -> Iterator[Steps]:
+    """So many `rows` at a time, wherever files and row groups end. No piece has more."""
+    held: Steps = {}
+    for piece in pieces:
+        held = {key: np.concatenate([held[key], piece[key]]) for key in held} or piece
+        if (count := len(held["steps/reward"])) >= rows:
+            yield {key: values[:rows] for key, values in held.items()}
+            held = {key: values[rows:] for key, values in held.items() if count > rows}
+    if held:
+        yield held
+
+
+def _chunk(rows: Steps, codec: Codec, identity: ChunkId) -> Chunk:
+    """Rows that follow on from each other become one run, so that n-step windows span them."""
+    now, then, steps = (under(group, rows) for group in ("now", "then", "steps"))
+    follows = ~(steps["terminated"] | steps["truncated"])[:-1]
+    for part in codec.parts:
         is_same = now[part.key][1:] == then[part.key][:-1]
         follows &= is_same.all(axis=tuple(range(1, is_same.ndim)))
     begins, ends = np.append(True, ~follows), np.append(~follows, True)
