@@ -1,7 +1,8 @@
 """Merging entries into validated settings."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from distrl.config.entries import SECTIONS, Entries, Entry, Overrides, Source
 from distrl.config.explain import explain
 from distrl.config.settings import AgentSettings, Config
 from distrl.config.values import Section
-from distrl.errors import InputError, did_you_mean
+from distrl.errors import InputError, did_you_mean, first_line
 
 _NAME = ("agent", "name")
 
@@ -36,7 +37,8 @@ def read_config(
         *layers, own = entries.agent_layers(find(name).preset, str(source))
         layers.append([first, *own])
     else:
-        layers = entries.file_layers(entries.find(source))
+        with _following(f"{source}, or its `extends`,"):
+            layers = entries.file_layers(entries.find(source))
     named = [entry for layer in (*layers, last) for entry in layer if entry.key == _NAME]
     if not named:
         raise InputError(
@@ -74,7 +76,21 @@ def _agent_name(entry: Entry, built_in: Mapping[str, Any]) -> str:
         choices = f" The agents are: {', '.join(built_in)}; or your own, as file.py:Class."
         hint = did_you_mean(name, built_in) or choices
         raise InputError(f"agent.name: {name} is not an agent ({entry.where}).{hint}")
-    return usercode.anchored(name, entry.folder)
+    with _following(f"agent.name ({entry.where})"):
+        return usercode.anchored(name, entry.folder)
+
+
+@contextlib.contextmanager
+def _following(what: str) -> Iterator[None]:
+    """A path may be too long, hold a null, or begin with the `~` of no user."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"{what} names a path that cannot be followed ({first_line(error)}). Correct it."
+        ) from None
 
 
 def _merge(layers: list[Entries], kind_of: Callable[[Entry], Any]) -> list[Entry]:
@@ -117,7 +133,8 @@ def _place(tree: dict[str, Any], entry: Entry, sections: dict[str, type[Section]
         if not isinstance(node.get(parent), dict):
             node[parent] = {}
         node = node[parent]
-    node[name] = _with_absolute_files(entry)
+    with _following(f"{'.'.join(entry.key)} ({entry.where})"):
+        node[name] = _with_absolute_files(entry)
 
 
 def _with_absolute_files(entry: Entry) -> Any:

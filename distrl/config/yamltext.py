@@ -10,7 +10,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
-from distrl.errors import InputError
+from distrl.errors import InputError, first_line
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
@@ -37,6 +37,14 @@ class _Constructor(SafeConstructor):
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
+class _JsonConstructor(_Constructor):
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        """`json.dump` writes these numbers as words that YAML would take for text."""
+        if node.value in ("NaN", "Infinity", "-Infinity") and not node.style:
+            return float(node.value)
+        return super().construct_object(node, deep)
+
+
 def read_file(file: Path) -> Document:
     try:
         with file.open("rb") as stream:
@@ -52,10 +60,21 @@ def parse(text: str | bytes, origin: str) -> Document:
     """Reads one YAML 1.2 or JSON document. `origin` names it in errors."""
     try:
         _check_size(text, origin)
-        root = _reader().compose(text)
+        # A `---` with nothing after it begins an empty document.
+        roots = [root for root in _reader().compose_all(text) if not _is_empty(root)]
+        if len(roots) > 1:
+            raise InputError(
+                f"{origin}, line {roots[1].start_mark.line + 1}: a second YAML document begins "
+                "here. Remove the `---` above it, or keep one document."
+            )
         lines: dict[KeyPath, int] = {}
-        _note_lines(root, (), lines, origin)
-        return Document(_reader().load(text), lines)
+        for root in roots:
+            _note_lines(root, (), lines, origin)
+        reader = _reader(_JsonConstructor if origin.lower().endswith(".json") else _Constructor)
+        values = [value for value in reader.load_all(text) if value is not None]
+        return Document(values[0] if values else None, lines)
+    except InputError:
+        raise
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = f"{error.problem}. Check its quotes, brackets and indentation"
@@ -75,8 +94,8 @@ def parse(text: str | bytes, origin: str) -> Document:
             number = text[: error.position].count(b"\n") + 1
             where, problem = f"{origin}, line {number}", "this is not UTF-8. Save it as UTF-8"
         raise InputError(f"{where}: {problem}.") from None
-    except (YAMLError, ValueError, TypeError, AssertionError) as error:
-        raise InputError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
+    except (YAMLError, ValueError, TypeError, AssertionError, LookupError, OverflowError) as error:
+        raise InputError(f"{origin} is not valid YAML: {first_line(error)}.") from None
 
 
 def dump(value: Any) -> str:
@@ -88,10 +107,14 @@ def dump(value: Any) -> str:
     return text.getvalue()
 
 
-def _reader() -> YAML:
+def _reader(constructor: type[SafeConstructor] = _Constructor) -> YAML:
     reader = YAML(typ="safe", pure=True)
-    reader.Constructor = _Constructor
+    reader.Constructor = constructor
     return reader
+
+
+def _is_empty(root: Any) -> bool:
+    return isinstance(root, nodes.ScalarNode) and root.tag == "tag:yaml.org,2002:null"
 
 
 def _check_size(text: str | bytes, origin: str) -> None:

@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,8 @@ def test_a_folders_name_stays_text(name):
         SAMPLE.encode("utf-8-sig"),
         SAMPLE.replace("\n", "\r\n").encode(),
         SAMPLE.encode("utf-16"),
+        f"{SAMPLE}---".encode(),
+        f"---\n# mine\n---\n{SAMPLE}...\n---\n# the end\n---\n".encode(),
         f"\N{BOM}{SAMPLE}".replace("\n", "\r\n").encode("utf-16-be"),
         SAMPLE.replace("\n", "\r").encode(),
         json.dumps(yamltext.parse(SAMPLE, "").value, separators=("\t,\t", ":\t")).encode("utf-16"),
@@ -71,6 +74,11 @@ def test_an_emoji_that_json_escaped_is_one_character():
     assert read(json.dumps({"extends": "dqn", "env.kwargs": kwargs})).env.kwargs == kwargs
 
 
+def test_the_infinity_of_json_dump_is_a_number():
+    text = json.dumps({"number": -math.inf, "text": "Infinity"})
+    assert yamltext.parse(text, "a.json").value == {"number": -math.inf, "text": "Infinity"}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -80,7 +88,7 @@ def test_an_emoji_that_json_escaped_is_one_character():
         ),
         ("gamma: 0.9", r"line 2\). Did you mean agent.gamma\?"),
         ("repaly:\n  capacity: 5", r"repaly is not a setting.*line 2.*replay"),
-        ("seed: 1\nseed: 2", r"seed is given twice \(maze.yaml, lines 2 and 3\). Keep one"),
+        ("seed: 1\nseed: 2", r"^seed is given twice \(maze.yaml, lines 2 and 3\). Keep one"),
         ("stop.steps: 1\nstop:\n  steps: 2", r"stop.steps is given twice.*line 2.*line 4"),
         ("agent:\n\tgamma: 0.9", r"line 3: YAML allows no tab here. Use spaces"),
         ("agent:\n  gamma: 0,99", r"agent.gamma is 0,99 \(maze.yaml, line 3\).*Write 0.99"),
@@ -104,6 +112,8 @@ def test_an_emoji_that_json_escaped_is_one_character():
         ("agent.name: dqm", r"dqm is not an agent.*line 2.*Did you mean dqn"),
         ("env: CartPole-v1", r"env is a group of settings.*env.id"),
         ("seed:\xa01\nrun_dir: a", "no-break space"),
+        ("---\nseed: 1", "line 3: a second YAML document begins here. Remove the `---`"),
+        ("init_from: ~nobody-at-all/a", r"init_from \(maze.yaml, line 2\) names a path that"),
         ("seed: [1", r"maze.yaml, line \d"),
         ("seed: !!python/object/apply:os.getpid []", r"line 2"),
     ],
