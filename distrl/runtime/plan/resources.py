@@ -3,9 +3,12 @@
 from pathlib import Path
 
 from distrl import machine
-from distrl.errors import InputError
+from distrl.errors import InputError, warn
 from distrl.runtime.plan.specs import BYTES_PER_PROCESS, Plan
 from distrl.storage.filenames import CHECKPOINTS
+
+USUAL_SIDE = 84
+"""Pixels. Most tasks are learned from images of this size."""
 
 
 def check_memory(plan: Plan) -> None:
@@ -28,13 +31,21 @@ def check_memory(plan: Plan) -> None:
         other = ", or set replay.storage=disk" if plan.config.replay.storage == "memory" else ""
         raise InputError(
             f"replay needs about {size(plan.replay_memory)} and {size(free)} is free. "
-            f"Lower replay.capacity{other}."
+            f"Lower replay.capacity{other}.{_resize_hint(plan)}"
         )
     free -= plan.replay_memory
     if plan.cache_memory > free:
         raise InputError(
             f"the device cache needs about {size(plan.cache_memory)} and {size(free)} is free. "
             "Lower replay.capacity, or set learner.device_cache=auto."
+        )
+    free -= plan.cache_memory
+    # Episodes may end far short of their limit, so this is no reason to refuse.
+    if plan.episode_memory > free:
+        warn(
+            f"episodes are held in memory until they end. If they last {plan.longest_episode:,} "
+            f"steps, they need up to {size(plan.episode_memory)}, and {size(free)} is free. "
+            f"Lower env.max_episode_steps or actors.envs_total.{_resize_hint(plan)}"
         )
 
 
@@ -47,7 +58,7 @@ def check_disk(plan: Plan) -> None:
         raise InputError(
             f"replay and checkpoints need about {size(needed)} of disk and {size(free_disk)} is "
             "free. Lower replay.capacity, set checkpoint.replay=false, or put run_dir on a larger "
-            "disk."
+            f"disk.{_resize_hint(plan)}"
         )
 
 
@@ -58,3 +69,14 @@ def check_more_actors(count: int) -> None:
             f"{count:,} more actors need about {size(needed)} and {size(free)} is free. "
             "Ask for fewer."
         )
+
+
+def _resize_hint(plan: Plan) -> str:
+    """A sentence, led by a space; empty unless the observations hold large images."""
+    for part in plan.env.recipe.codec.parts:
+        if part.kind == "image" and part.shape[1] * part.shape[2] > USUAL_SIDE**2:
+            return (
+                f" The images are {part.shape[1]}×{part.shape[2]}: "
+                f"env.resize=[{USUAL_SIDE},{USUAL_SIDE}] makes them smaller."
+            )
+    return ""

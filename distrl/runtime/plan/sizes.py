@@ -1,4 +1,4 @@
-"""Estimates of the bytes that a replay takes."""
+"""Estimates of the bytes that a replay takes, and episodes that are held until they end."""
 
 import math
 
@@ -13,20 +13,32 @@ from distrl.roles.flow_control import StreamPlan
 BYTES_PER_ROW = 24
 """A row's action, reward and flags."""
 BYTES_PER_PACKED_ROW = 13
+BYTES_PER_CHUNK = 240
+"""A shard's note of where a chunk lies."""
+BYTES_PER_HELD_ROW = 64
+"""A row's action, reward and flags, and the indices and returns that are worked out for it."""
 CACHE_SLACK = 1.05
 """Rows stay in the device cache a little past their eviction, for the batches that wait."""
 
 
-def rows_each(layout: ChunkLayout, flow: StreamPlan, envs_each: int) -> float:
+def steps_each(env: Probe, flow: StreamPlan, envs_each: int) -> float:
+    """The steps that one env adds to a chunk. Infinite if no episode is ever cut."""
+    if env.recipe.source.settings.exclusive:
+        return math.inf
+    return math.ceil(flow.rollout_steps / envs_each)
+
+
+def rows_each(layout: ChunkLayout, steps: float) -> float:
     """Rows for each transition: its own, the overlap of chunks, and episodes' last observations."""
     overlap = 0 if layout.n_step is None else layout.n_step + layout.stack - 1
-    return 1.05 + overlap / math.ceil(flow.rollout_steps / envs_each)
+    return 1.05 + overlap / steps
 
 
 def cache_spec(codec: Codec, layout: ChunkLayout, flow: StreamPlan, envs_each: int) -> CacheSpec:
     """A ring that proves too small grows, so it starts from no more than two rows a transition."""
     capacity = math.ceil(flow.settings.capacity / flow.shards)
-    rows = CACHE_SLACK * capacity * min(2.0, rows_each(layout, flow, envs_each))
+    each = min(2.0, rows_each(layout, math.ceil(flow.rollout_steps / envs_each)))
+    rows = CACHE_SLACK * capacity * each
     return CacheSpec(codec, flow.shards, capacity, int(rows) + 2 * flow.rollout_steps)
 
 
@@ -34,14 +46,20 @@ def replay_bytes(
     env: Probe, layout: ChunkLayout, flow: StreamPlan, envs_each: int, extras_bytes: int
 ) -> tuple[int, int]:
     """Memory and disk. Compression is measured on the frames that the probe saw."""
+    steps = steps_each(env, flow, envs_each)
+    each = rows_each(layout, steps)
     plain, packed = float(BYTES_PER_ROW + extras_bytes), 0.0
     for key, frames in env.frames.items():
         if key in layout.packed:
             plain += BYTES_PER_PACKED_ROW
-            packed += Blocks.pack(frames).data.nbytes / len(frames)
+            # Frames compress well only beside their neighbours, and a short chunk has few.
+            run = len(frames) if layout.n_step is None else int(min(len(frames), steps * each))
+            runs = (frames[first : first + run] for first in range(0, len(frames), run))
+            packed += sum(Blocks.pack(one).data.nbytes for one in runs) / len(frames)
         else:
             plain += frames[0].nbytes
     capacity = flow.settings.capacity
-    rows = capacity * rows_each(layout, flow, envs_each)
+    rows, chunks = capacity * each, capacity / (steps * envs_each)
     on_disk = int(rows * packed) if flow.settings.storage == "disk" else 0
-    return int(capacity * BYTES_PER_SLOT + rows * (plain + packed)) - on_disk, on_disk
+    total = capacity * BYTES_PER_SLOT + chunks * BYTES_PER_CHUNK + rows * (plain + packed)
+    return int(total) - on_disk, on_disk

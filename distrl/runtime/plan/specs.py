@@ -12,7 +12,7 @@ from distrl.roles.coordinator import CoordinatorSpec
 from distrl.roles.evaluator import EvaluatorSpec
 from distrl.roles.flow_control import StreamPlan
 from distrl.roles.placement import LearnerSpec, batch_bytes
-from distrl.runtime.plan.sizes import rows_each
+from distrl.runtime.plan.sizes import BYTES_PER_HELD_ROW, rows_each, steps_each
 
 BYTES_PER_PROCESS = 200 * 2**20
 
@@ -61,7 +61,34 @@ class Plan:
         """What a device cache takes of the main memory, as it does on a CPU."""
         learner = self.learner
         is_here = learner.device == "cpu" and learner.settings.device_cache is True
-        return learner.cache.nbytes if learner.cache and is_here else 0
+        if not learner.cache or not is_here:
+            return 0
+        # It starts from at most two rows for each transition, and grows.
+        return int(learner.cache.nbytes * max(1, self._rows_each / 2))
+
+    @property
+    def longest_episode(self) -> int:
+        """In steps, where episodes have to end."""
+        return self.config.env.max_episode_steps or self.config.env.cutoff_steps
+
+    @property
+    def episode_memory(self) -> int:
+        """The most that whole episodes take on their way, if all are as long as they may be."""
+        layout, flow, spec = self.actor.layout, self.coordinator.flow, self.coordinator
+        if layout.n_step is not None and not self.config.env.exclusive:
+            return 0
+        row = BYTES_PER_HELD_ROW + self.footprint.entry_bytes + self.footprint.extras_bytes
+        row += self.env.recipe.codec.frame_bytes if layout.has_frames else 0
+        each = spec.envs_each * self.longest_episode
+        if not isinstance(flow, StreamPlan):
+            # The actor's table, the chunks that wait, and the learner's, unpacked and then joined.
+            return (4 + flow.max_lag) * (spec.actors * each + flow.steps) * row
+        each += flow.rollout_steps
+        # The actor's table, the chunk that is cut from it, and that chunk on its way.
+        rows = 3 * min(spec.actors * each, self.config.stop.steps or spec.actors * each)
+        # A shard drops only whole chunks, so it holds two more, and is copied as it grows for them.
+        growth = 0 if layout.packed else self.replay_memory
+        return (rows + 2 * spec.shards * each) * row + growth
 
     @property
     def gpu(self) -> str | None:
@@ -86,7 +113,7 @@ class Plan:
             return 0
         processes = self.processes if self.config.runtime == "ray" else 0
         data = self.dictionary_memory + self.replay_memory + self.cache_memory
-        return processes * BYTES_PER_PROCESS + data
+        return processes * BYTES_PER_PROCESS + data + self.episode_memory
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -99,7 +126,6 @@ class Plan:
         )
 
     def shard(self, index: int, run_dir: Path, restart: int = 0) -> ShardSpec:
-        assert isinstance(self.coordinator.flow, StreamPlan)
         replay, count = self.config.replay, self.coordinator.shards
         return ShardSpec(
             index,
@@ -109,6 +135,12 @@ class Plan:
             stack=self.env.recipe.codec.stack,
             seed=self.config.seed,
             restart=restart,
-            rows_each=rows_each(self.actor.layout, self.coordinator.flow, self.actor.envs),
+            rows_each=self._rows_each,
             folder=run_dir.absolute() / "replay" if replay.storage == "disk" else None,
         )
+
+    @property
+    def _rows_each(self) -> float:
+        flow = self.coordinator.flow
+        assert isinstance(flow, StreamPlan)
+        return rows_each(self.actor.layout, steps_each(self.env, flow, self.actor.envs))
