@@ -45,6 +45,9 @@ def explain(
         keys = [(*path, *key.split(".")) for key in cause.keys]
         what, _, remedy = str(cause).partition(". ")
         return f"{what}{_where(given, *keys)}. {remedy}"
+    if not path:  # Pydantic gives no location for a name that is not valid Unicode.
+        broken = next((one for one in given if not one.key[0].isprintable()), given[-1])
+        return f"{broken.key[0]!a} is not a setting ({broken.where}). Remove it."
     key = path[: 2 if path[0] in SECTIONS else 1]
     entry = _entry(given, path) or _entry(given, key)
     where = f" ({entry.where})" if entry else ""
@@ -52,7 +55,7 @@ def explain(
         return _unknown(entry.key if entry else key, where, agent, agents)
     expected = [_expected(fault) for fault in faults if _path(fault, prefix)[: len(key)] == key]
     name, value = (entry.key, entry.value) if entry else (key, first["input"])
-    shown = json.dumps(value, ensure_ascii=False, default=repr).strip('"')[:80]
+    shown = json.dumps(value, ensure_ascii=False, default=repr, skipkeys=True).strip('"')[:80]
     wanted = ", or ".join(dict.fromkeys(expected))
     return f"{'.'.join(name)} is {shown}{where}, but should {wanted}.{_hint(value, wanted)}"
 

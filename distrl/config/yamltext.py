@@ -32,9 +32,14 @@ class _Constructor(SafeConstructor):
         units = super().construct_scalar(node).encode("utf-16", "surrogatepass")
         return units.decode("utf-16", "surrogatepass")
 
+    def construct_whole(self, node: Any) -> int:
+        """In hexadecimal, a number can be too long for Python to print. That raises here."""
+        return int(str(self.construct_yaml_int(node)))
+
 
 # YAML 1.2 has no dates: `2024-01-31` is text.
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.construct_whole)
 
 
 class _JsonConstructor(_Constructor):

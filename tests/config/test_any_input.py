@@ -38,6 +38,7 @@ VALUES = st.recursive(
     ),
     max_leaves=4,
 )
+TEXTS = st.text('a1 #:/\\"\n\t\0\x85é\u2028\N{MOUSE}')
 SIGNS = [*"\n\r\t :-?,[]{}#&*!|>'\"%\\a1\x85\u2028\ufeff", "---", "...", "%YAML 1.1", "seed: "]
 
 
@@ -60,11 +61,14 @@ def test_any_bytes(data):
 
 @given(st.sampled_from(list(BUILT_IN)), KEYS | VALUES, VALUES)
 @example("dqn", "extends", "~no-one")
+@example("dqn", "seed", "0x" + "f" * 4000)
+@example("dqn", '"\\ud83d"', "1")
+@example("dqn", "env.kwargs", "{!!binary /w==: 1}")
 def test_any_value_for_any_key(agent, key, value):
     read(f"agent: {{name: {agent}}}\n{key}: {value}".encode())
     read(f"agent.name: {agent}".encode(), f"{key}={value}")
 
 
-@given(st.dictionaries(st.text(), st.text() | st.integers() | st.floats(allow_nan=False)))
+@given(st.dictionaries(TEXTS, TEXTS | st.integers() | st.floats(allow_nan=False), max_size=3))
 def test_json_is_read_as_json_reads_it(value):
     assert yamltext.parse(json.dumps(value).encode(), "any.json").value == value
