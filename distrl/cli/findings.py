@@ -4,6 +4,8 @@ from distrl import machine
 from distrl.experiments.formatting import counted, number
 from distrl.runtime.checking import Findings
 
+MOST_KEYS = 20
+
 
 def in_words(findings: Findings) -> dict[str, str]:
     return _env_lines(findings) | _plan_lines(findings) | _notes(findings)
@@ -67,12 +69,16 @@ def _plan_lines(findings: Findings) -> dict[str, str]:
 def _notes(findings: Findings) -> dict[str, str]:
     config, env, notes = findings["config"], findings["env"], {}
     if env["info_keys"]:
-        notes["metrics"] = f"from info: {', '.join(env['info_keys'])}"
+        shown, more = env["info_keys"][:MOST_KEYS], len(env["info_keys"]) - MOST_KEYS
+        notes["metrics"] = f"from info: {', '.join(shown)}" + f" and {more:,} more" * (more > 0)
     if (metric := config["eval"]["metric"]) not in ("score", *env["info_keys"]):
         notes["warning"] = f"eval.metric is {metric}, which no random episode gave"
+    remarks = list(findings["notes"])
     if not env["has_time_limit"]:
-        notes["note"] = (
-            "the env declares no time limit, so evaluation cuts episodes at "
-            f"{config['env']['cutoff_steps']:,} steps. env.max_episode_steps sets one"
+        remarks.append(
+            "The env declares no time limit, so evaluation cuts episodes at "
+            f"{config['env']['cutoff_steps']:,} steps. env.max_episode_steps sets one."
         )
+    for index, remark in enumerate(remarks, 1):
+        notes["note" if len(remarks) == 1 else f"note {index}"] = remark
     return notes

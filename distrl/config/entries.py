@@ -65,7 +65,7 @@ def find(source: Source, folder: Path = Path(), but: Path | None = None) -> Path
         neighbours = [str(Path(source).with_name(near.name)) for near in file.parent.glob("*.y*ml")]
     except (OSError, ValueError):
         neighbours = []
-    hint = did_you_mean(str(source), [*known, *neighbours]) or " `distrl presets` lists them."
+    hint = did_you_mean(str(source), [*known, *neighbours]) + " `distrl presets` lists them."
     raise InputError(f"{source} is neither a config file nor a preset.{hint}")
 
 
@@ -135,15 +135,23 @@ def _read_word(word: str) -> dict[str, Any]:
     return {name: yamltext.parse(text, f"the value of {name}").value}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, name: str = "") -> Any:
     """Python values as YAML would give them: no paths, tuples or NumPy types."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _plain(item, f"{name}.{key}".lstrip(".")) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, name) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    is_argument = name.startswith(("env.kwargs.", "env.wrappers"))
+    if is_argument and not isinstance(plain, str | int | float | None):
+        raise InputError(
+            f"{name} is of type {type(value).__name__}, and settings hold only numbers, text, "
+            "lists and mappings. To pass it as it is, make the env and its wrappers yourself: "
+            "distrl.train(…, env=lambda: MyEnv(data))."
+        )
+    return plain
 
 
 def _flatten(given: Mapping[Any, Any]) -> Iterator[tuple[KeyPath, KeyPath, Any]]:

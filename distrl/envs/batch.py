@@ -1,24 +1,32 @@
 """Several envs as one, in the terms of the rest of distrl."""
 
 import contextlib
-import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from distrl import seeds
 from distrl.arrays import MASK, Array, Observation
-from distrl.envs.codec import Codec
+from distrl.envs.codec import Choices, Codec
+from distrl.envs.confinement import confined
+from distrl.envs.notes import ONE_EACH
 from distrl.envs.records import Episode, Outcome
 from distrl.envs.restarts import Restarter
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.steppers import Loop, Native, Raw, Stepper
 from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
-from distrl.errors import RunError
+from distrl.errors import InputError, RunError, UserCodeError
 
 STEPS_TO_FORGIVE = 100
 """An env's faults are forgiven when it ends an episode or, if it need not, lasts this long."""
+LARGEST_REWARD = float(np.finfo(np.float32).max)
+DEEPEST_INFO = 4
+"""Levels of nested dicts that are searched for numbers. One may hold itself."""
 
 
 @dataclass(frozen=True)
@@ -41,20 +49,30 @@ class EnvRecipe:
     ) -> "EnvBatch":
         stopwatch = stopwatch or Stopwatch()
         restarter = Restarter(count, self.max_restarts, rng.spawn(1)[0])
-        make_vector = functools.partial(self.source.make_vector, count, must_end)
+        # An env that seeds a global stream as it is made would give every process the same.
+        making_rng = rng.spawn(1)[0]
+
+        def make_vector() -> Any:
+            with confined(), seeds.global_streams(making_rng):
+                return self.source.make_vector(count, must_end)
 
         def make(index: int) -> Env:
-            with stopwatch.timing(SECONDS_TO_MAKE):
+            with stopwatch.timing(SECONDS_TO_MAKE), seeds.global_streams(making_rng):
                 return self.source.make(actor_index, index, must_end=must_end)
 
         stepper: Stepper
-        if not self.codec.mask_source and (vector := make_vector()) is not None:
+        is_nested = isinstance(actions := self.codec.actions, Choices) and actions.nest is not None
+        if not (self.codec.mask_source or is_nested) and (vector := make_vector()) is not None:
             stepper = Native(vector, self.codec, stopwatch, restarter, make_vector)
         else:
             with contextlib.ExitStack() as unless_all_are_made:
                 envs = []
                 for index in range(count):
-                    envs.append(make(index))
+                    try:
+                        envs.append(make(index))
+                    except UserCodeError as error:
+                        advice = f"\nThis process already had an instance. {ONE_EACH}"
+                        raise UserCodeError(f"{error}{advice if index else ''}") from None
                     unless_all_are_made.callback(envs[-1].close)
                 unless_all_are_made.pop_all()
             stepper = Loop(envs, self.codec, stopwatch, restarter, make)
@@ -115,14 +133,19 @@ class EnvBatch:
     def step(self, actions: Array, playing: Array | None = None) -> Outcome:
         """An env that is left out of `playing` is of no more use until the next `reset`."""
         playing = self._everyone if playing is None else playing
-        raw = self._stepper.step(self.codec.actions.decode(actions), self.ended, playing)
+        raw = self._stepper.step(actions, self.ended, playing)
         if raw.remade is not None:
             self.ended = self.ended | raw.remade
             self._scores[raw.remade], self._lengths[raw.remade] = 0, 0
         stepped = playing & ~self.ended
         reward = np.where(stepped, raw.reward, 0.0)
-        if not math.isfinite(reward.sum()):
-            raise _not_finite("reward", reward)
+        if not (largest := np.abs(reward).max()) <= LARGEST_REWARD:
+            if not math.isfinite(largest):
+                raise _not_finite("reward", reward)
+            raise InputError(
+                f"the env gave a reward of {reward[np.abs(reward).argmax()]:.3g}, which float32 "
+                "cannot hold. Scale it down in the env."
+            )
         terminated = raw.terminated & stepped
         truncated = raw.truncated & stepped & ~terminated
         life_lost = (raw.lives < self._lives) & stepped
@@ -166,14 +189,26 @@ class EnvBatch:
         return stack
 
 
-def _numbers(info: dict[str, Any]) -> dict[str, float]:
-    numbers = (int, float, np.integer, np.floating, np.bool_)
-    # `score` and `length` are the episode's own.
-    return {
-        f"info_{key}" if key in ("score", "length") else str(key): float(value)
-        for key, value in info.items()
-        if isinstance(value, numbers) and math.isfinite(value)
-    }
+def _numbers(info: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for key, value in info.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            found |= _numbers(value, f"{name}/", depth + 1) if depth < DEEPEST_INFO else {}
+        elif (number := _number(value)) is not None:
+            # `score` and `length` are the episode's own.
+            found[f"info_{name}" if name in ("score", "length") else name] = number
+    return found
+
+
+def _number(value: Any) -> float | None:
+    """What a number, or an array or tensor of one, holds, if sums of it stay finite."""
+    try:
+        value = value.item() if hasattr(value, "item") else value
+        number = float(value) if isinstance(value, Real | Decimal) else math.nan
+    except Exception:
+        return None
+    return number if abs(number) < 1e300 else None
 
 
 def _not_finite(what: str, values: Array) -> RunError:

@@ -2,9 +2,13 @@
 
 import contextlib
 import dataclasses
+import difflib
 import importlib
 import inspect
+import pkgutil
+import re
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -15,12 +19,20 @@ from distrl.errors import InputError, did_you_mean
 
 EnvFactory = Callable[..., gym.Env[Any, Any]]
 
+ONE_AGENT = (
+    "distrl trains one agent. Wrap the env in a gymnasium.Env that plays one of its agents, and "
+    "moves the others itself."
+)
+_HIGHWAY = (
+    "highway-|^(exit|intersection|lane-keeping|merge|parking|racetrack|random-road|roundabout"
+    "|two-way|u-turn)-"
+)
 _FAMILIES = (
-    # What an id contains, the module that registers such ids, and the package that has it.
-    (("ale/", "noframeskip"), "ale_py", "ale-py"),
-    (("minatar/",), "minatar.gym", "minatar"),
-    (("minigrid-", "babyai-"), "minigrid", "minigrid"),
-    (("highway-", "merge-v", "roundabout-v", "intersection-v"), "highway_env", "highway-env"),
+    # A pattern in an id, the module that registers such ids, and the package that has it.
+    ("ale/|noframeskip", "ale_py", "ale-py"),
+    ("minatar/", "minatar.gym", "minatar"),
+    ("minigrid-|babyai-", "minigrid", "minigrid"),
+    (_HIGHWAY, "highway_env", "highway-env"),
 )
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
 """Gymnasium's own families that need more than it installs, by their folder."""
@@ -28,6 +40,8 @@ _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
 
 def find(name: str) -> EnvSpec | EnvFactory:
     """The registered env or the callable that `name` gives. Imports what it names."""
+    if re.match(r"pettingzoo[.:]", name):
+        raise InputError(f"env.id: PettingZoo's envs are for several agents, and {ONE_AGENT}")
     if ":" not in name and not name.endswith(".py"):
         return _registered(name)
     place, attribute = usercode.split_name(name)
@@ -35,13 +49,18 @@ def find(name: str) -> EnvSpec | EnvFactory:
         module = usercode.import_place(place, "env.id")
         names_id = attribute in gym.registry or not attribute.replace(".", "_").isidentifier()
         if names_id and not hasattr(module, attribute):
-            return _registered(attribute)
+            return _registered(attribute, module)
     return usercode.load_callable(name, "env.id")
 
 
 def parameters(maker: EnvSpec | EnvFactory) -> set[str]:
     """The names of the arguments that an env's class or factory declares."""
     return set(_declared(maker) or ())
+
+
+def text_parameters(maker: EnvSpec | EnvFactory) -> set[str]:
+    """Those of them whose default is text."""
+    return {name for name, one in (_declared(maker) or {}).items() if isinstance(one.default, str)}
 
 
 def takes(maker: EnvSpec | EnvFactory, argument: str) -> bool:
@@ -64,17 +83,16 @@ def _load(entry: Any) -> Any:
     return load_env_creator(entry) if isinstance(entry, str) else entry
 
 
-def _registered(name: str) -> EnvSpec:
+def _registered(name: str, module: ModuleType | None = None) -> EnvSpec:
+    """`module` is the one that should have registered it."""
     if name not in gym.registry:
         _register_family(name)
     versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]
     spec = gym.registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
     if spec is None:
-        hint = did_you_mean(name, gym.registry) or (
-            " For your own env, give file.py:Class; for one that a package registers, "
-            "package:Id-v0."
+        raise InputError(
+            f"env.id: {name} is not a Gymnasium id.{_near_ids(name)} {_how_to_name(name, module)}"
         )
-        raise InputError(f"env.id: {name} is not a Gymnasium id.{hint}")
     with usercode.running(f"importing {spec.id}"):
         try:
             entry = _load(spec.entry_point)
@@ -90,9 +108,32 @@ def _registered(name: str) -> EnvSpec:
     return spec
 
 
+def _near_ids(name: str) -> str:
+    """Only the names are compared, since a shared version or namespace makes no two ids alike."""
+
+    def bare(one: str) -> str:
+        return re.sub(r"^.*/|-v\d+$", "", one.lower())
+
+    near = difflib.get_close_matches(bare(name), set(map(bare, gym.registry)), n=1, cutoff=0.8)
+    ids = [one for one in gym.registry if bare(one) in near]
+    return did_you_mean(name, [one for one in ids if one[-3:] == name[-3:]] or ids)
+
+
+def _how_to_name(name: str, module: ModuleType | None) -> str:
+    if module is None:
+        return (
+            f"For your own env, give file.py:Class; for one that a package registers, "
+            f"package:{name}."
+        )
+    inner = [one.name for one in pkgutil.iter_modules(getattr(module, "__path__", []))]
+    likely = next((one for word in ("gymnasium", "gym", "env") for one in inner if word in one), "")
+    example = f", perhaps {module.__name__}.{likely}:{name}" if likely else ""
+    return f"Importing {module.__name__} does not register it. Name the module that does{example}."
+
+
 def _register_family(name: str) -> None:
-    for signs, module_name, package in _FAMILIES:
-        if any(sign in name.lower() for sign in signs):
+    for sign, module_name, package in _FAMILIES:
+        if re.search(sign, name.lower()):
             try:
                 module = importlib.import_module(module_name)
             except ImportError:

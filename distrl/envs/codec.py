@@ -4,7 +4,8 @@ A codec is plain data, so that it is saved with a policy and works without the e
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -16,6 +17,29 @@ from distrl.errors import InputError
 
 Shape = tuple[int, ...]
 Channels = Literal["first", "last", "none"]
+
+
+def converted(array: Array, dtype: Any, name: str) -> Array:
+    """A new array of `dtype`. Floats may be rounded; no other value may change."""
+    if array.dtype == dtype:
+        return array.copy()
+    with np.errstate(all="ignore"):
+        kept = array.astype(dtype, order="C")
+    if kept.dtype.kind == "f":
+        if not np.isinf(kept).any():
+            return kept
+        lost, remedy = np.isinf(kept) & np.isfinite(array), "Scale it down in the env."
+    else:
+        lost = kept != array
+        remedy = (
+            "Return values of that dtype, or give observation_space the dtype and the bounds that "
+            "they really have, such as float32 from 0 to 1."
+        )
+    if lost.any():
+        value = array[lost][0]
+        remedy = remedy if np.isfinite(value) else "Give finite numbers only."
+        raise InputError(f"{name} holds {value}, which {kept.dtype} cannot hold. {remedy}")
+    return kept
 
 
 @dataclass(frozen=True)
@@ -65,18 +89,14 @@ class Part:
         try:
             for step in self.path:
                 observation = observation[step]
-        except (KeyError, IndexError, TypeError):
+        except (LookupError, TypeError, ValueError):
             raise InputError(
                 f"the observation has no part `{self.key}`, which observation_space declares. "
                 "Make them agree."
             ) from None
-        try:
-            array = np.array(observation)
-        except ValueError:
-            array = np.array(None)
-        if array.dtype.kind not in "biuf":
+        if (array := _numbers(observation)) is None:
             raise InputError(
-                f"{self._name} is not an array of numbers. Return what observation_space declares."
+                f"{self.name} is not an array of numbers. Return what observation_space declares."
             )
         return array
 
@@ -88,7 +108,7 @@ class Part:
         if self.shape == (1,) and array.size == math.prod(leading):
             return array.reshape(expected)
         raise InputError(
-            f"{self._name} has shape {array.shape}, and should have {expected} by its space. "
+            f"{self.name} has shape {array.shape}, and should have {expected} by its space. "
             "Make them agree."
         )
 
@@ -98,14 +118,20 @@ class Part:
             given = array.reshape(len(array), -1)
             array = given - np.array(self.starts)
             outside = (array < 0) | (array >= self.sizes)
+            if given.dtype.kind == "f" and (broken := given != np.floor(given)).any():
+                raise InputError(
+                    f"{self.name} holds {given[broken][0]}, which is not a whole number. "
+                    "Return whole numbers, or make that space a Box of floats."
+                )
             if outside.any():
                 raise InputError(
-                    f"{self._name} holds {given[outside][0]}, which is outside its space. "
+                    f"{self.name} holds {given[outside][0]}, which is outside its space. "
                     "Correct observation_space: its size, or its `start`."
                 )
-        elif self.channels == "last":
+            return array.astype(self.dtype)
+        if self.channels == "last":
             array = np.moveaxis(array, -1, 1)
-        return array.astype(self.dtype, order="C").reshape(len(array), *self.shape)
+        return converted(array, self.dtype, self.name).reshape(len(array), *self.shape)
 
     def decode(self, frames: Array) -> Array:
         """The inverse of `encode`."""
@@ -115,9 +141,36 @@ class Part:
             frames = np.moveaxis(frames, 1, -1)
         return frames.reshape(len(frames), *self.env_shape)
 
-    @property
-    def _name(self) -> str:
+    @cached_property
+    def name(self) -> str:
         return f"the observation's `{self.key}`" if self.path else "the observation"
+
+
+@dataclass(frozen=True)
+class Nest:
+    """A Tuple or Dict of actions, or one leaf of that, whose elements lie in a flat row."""
+
+    kind: Literal["tuple", "dict", "array", "index"]
+    items: tuple["Nest", ...] = ()
+    keys: tuple[str | int, ...] = ()
+    shape: Shape = ()
+    dtype: str = "int64"
+
+    def build(self, elements: Iterator[int]) -> Any:
+        if self.kind == "index":
+            return next(elements)
+        if self.kind == "array":
+            return np.fromiter(elements, self.dtype, math.prod(self.shape)).reshape(self.shape)
+        built = tuple([item.build(elements) for item in self.items])
+        return built if self.kind == "tuple" else dict(zip(self.keys, built, strict=True))
+
+    def in_order(self, mask: Any) -> Any:
+        """A mask that is nested as the actions are, with lists in place of its dicts."""
+        if self.kind == "dict" and isinstance(mask, Mapping):
+            mask = [mask.get(key) for key in self.keys]
+        if isinstance(mask, tuple | list) and len(mask) == len(self.items):
+            return [item.in_order(one) for item, one in zip(self.items, mask, strict=True)]
+        return mask
 
 
 @dataclass(frozen=True)
@@ -129,6 +182,8 @@ class Choices:
     starts: tuple[int, ...]
     sizes: tuple[int, ...]
     kind: Literal["discrete"] = "discrete"
+    nest: Nest | None = None
+    """For a Tuple or a Dict. `shape` is then that of the flat row of all its elements."""
 
     @cached_property
     def size(self) -> int:
@@ -147,6 +202,13 @@ class Choices:
         """A new array of the env's own actions, from indices [B]."""
         return self._table[actions]
 
+    def for_envs(self, actions: Array) -> Any:
+        """As `decode`, but each of the B is what an env's `step` takes."""
+        decoded = self.decode(actions)
+        if self.nest is not None:
+            return [self.nest.build(iter(row)) for row in decoded.tolist()]
+        return decoded if self.shape else decoded.tolist()
+
     def encode(self, actions: Array) -> Array:
         """The inverse of `decode`."""
         given = actions.reshape(len(actions), -1)
@@ -157,8 +219,7 @@ class Choices:
 
     def encode_mask(self, mask: Any) -> Array:
         """[size] bools, from one flag per action, or one per value of each element."""
-        nested = isinstance(mask, tuple | list) and len(mask) > 0 and np.ndim(mask[0]) > 0
-        flags = (np.concatenate(mask) if nested else np.ravel(mask)).astype(bool)
+        flags = _flags(self.nest.in_order(mask) if self.nest else mask)
         if len(self.sizes) > 1 and len(flags) == sum(self.sizes):
             offsets = np.cumsum((0, *self.sizes[:-1]))
             allowed: Array = flags[self._indices + offsets].all(axis=1)
@@ -204,6 +265,11 @@ class Bounds:
             scaled = scaled.round()
         return scaled.astype(self.dtype).reshape(len(actions), *self.shape)
 
+    def for_envs(self, actions: Array) -> Any:
+        """As `decode`, but each of the B is what an env's `step` takes."""
+        decoded = self.decode(actions)
+        return decoded.tolist() if decoded.ndim == 1 and decoded.dtype.kind == "i" else decoded
+
     def encode(self, actions: Array) -> Array:
         """The inverse of `decode`."""
         given, (low, high) = actions.reshape(len(actions), -1), self._limits
@@ -228,6 +294,10 @@ class Codec:
     actions: Choices | Bounds
     stack: int = 1
     mask_source: Literal["observation", "info", "method"] | None = None
+    # These two say how the envs of the run were made, and so how to make one for its policy.
+    bypasses_normalizers: bool = field(default=False, compare=False)
+    envs_each: int = field(default=1, compare=False)
+    """How many instances a process is known to hold."""
 
     def encode_stacked(self, observation: Any, mask: Any = None) -> Observation:
         """A batch of one, from an observation of the env that `Policy.make_env` gives."""
@@ -236,7 +306,12 @@ class Codec:
             frames = part.shaped(part.pick(observation), (self.stack,) if self.stack > 1 else ())
             encoded[part.key] = part.encode(frames.reshape(self.stack, *part.env_shape))[None]
         if mask is None and self.mask_source == "observation":
-            mask = observation[MASK][-1] if self.stack > 1 else observation[MASK]
+            try:
+                mask = observation[MASK][-1] if self.stack > 1 else observation[MASK]
+            except (LookupError, TypeError, ValueError):
+                raise InputError(
+                    f"the observation has no `{MASK}`. Give it as the env does."
+                ) from None
         if mask is not None:
             encoded[MASK] = self.encode_mask(mask)[None]
         return encoded
@@ -263,3 +338,23 @@ class Codec:
     @staticmethod
     def from_json(saved: Any) -> "Codec":
         return TypeAdapter(Codec).validate_python(saved)
+
+
+def _numbers(value: Any) -> Array | None:
+    """A new array, if that is what `value` makes."""
+    try:
+        array = np.array(value)
+    except (ValueError, TypeError, OverflowError, RuntimeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def _flags(mask: Any) -> Array:
+    """Flat bools, from an array or from nested lists of arrays of any lengths."""
+    if (array := _numbers(mask)) is not None:
+        return array.ravel().astype(bool)
+    if isinstance(mask, np.ndarray) and mask.dtype == object and mask.ndim:
+        mask = mask.tolist()
+    if not isinstance(mask, tuple | list):
+        raise InputError("the action mask is not an array of flags. Give one for each action.")
+    return np.concatenate([np.zeros(0, bool), *map(_flags, mask)])

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from distrl.arrays import Array
-from distrl.envs.codec import Channels
+from distrl.envs.codec import Channels, converted
 from distrl.envs.spaces import image_channels, leaves
 from distrl.errors import InputError
 
@@ -43,7 +43,7 @@ class PrepareImages(gym.ObservationWrapper[Any, Any, Any]):
                 f"an image has shape {np.shape(value)}, and its space has {space.shape}. "
                 "Make them agree."
             )
-        return self._image(np.asarray(value, space.dtype), channels)
+        return self._image(converted(np.asarray(value), space.dtype, "an image"), channels)
 
     def _space(self, space: spaces.Space[Any]) -> spaces.Space[Any]:
         if isinstance(space, spaces.Dict):

@@ -1,7 +1,9 @@
 """A first look at an env: its spaces, its mask, and whether it keeps the API."""
 
+import contextlib
+import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -10,14 +12,18 @@ from gymnasium import spaces
 from distrl import seeds
 from distrl.arrays import MASK, Observation
 from distrl.config import usercode
-from distrl.envs import steppers
+from distrl.envs import neighbours, normalizers, notes, steppers
 from distrl.envs.batch import EnvBatch, EnvRecipe
-from distrl.envs.codec import Choices, Codec
+from distrl.envs.codec import Choices, Codec, converted
+from distrl.envs.confinement import Within, confined, counting_output, muted
 from distrl.envs.records import Episode
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.spaces import action_codec, observation_parts
 from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
-from distrl.errors import UserCodeError
+from distrl.errors import DistrlError, UserCodeError
+
+LOUD_BYTES, LOUD_STEPS = 10_000, 3
+"""An env that prints so much in each of so many steps is muted."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,9 @@ class Probe:
     has_limit: bool
     frames: Observation
     """Some consecutive frames."""
+    notes: list[str] = field(default_factory=list)
+    """Likely mistakes that do not stop a run, each in whole sentences with its remedy."""
+    has_normalizers: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,29 +48,80 @@ class Trial:
     episodes: list[Episode]
 
 
-def probe(source: EnvSource, seed: int, stopwatch: Stopwatch | None = None) -> Probe:
-    """Makes one env, takes a few random steps in it, and closes it."""
-    rng = seeds.stream(seed, seeds.Role.PLAYER)
-    stopwatch = stopwatch or Stopwatch()
-    with stopwatch.timing(SECONDS_TO_MAKE):
-        env = source.make()
+def probe(
+    source: EnvSource,
+    seed: int,
+    stopwatch: Stopwatch | None = None,
+    *,
+    enumerates: bool = False,
+    in_company: bool = False,
+) -> Probe:
+    """Makes one env, takes a few random steps in it, and closes it. It mutes a loud `source`.
+
+    `enumerates` is as for `action_codec`. With `in_company`, a second env is tried beside it.
+    """
+    rng, stopwatch = seeds.stream(seed, seeds.Role.PLAYER), stopwatch or Stopwatch()
+    remarks = notes.on_arguments(source)
     try:
-        parts = observation_parts(env.observation_space, source.settings.image_layout)
-        actions = action_codec(env.action_space)
-        try:
-            with stopwatch.timing():
-                _, info = steppers.reset(env, seeds.draw_seed(rng))
-        except Exception as error:
-            raise steppers.explain(error, "reset") from None
-        masked = source.settings.use_action_mask and isinstance(actions, Choices)
-        codec = Codec(parts, actions, source.stack, _mask_source(env, info) if masked else None)
-        recipe = EnvRecipe(source, codec)
-        frames = _sample_frames(recipe.around(env, rng, stopwatch), rng)
-        shown = _brief(env.observation_space), _brief(env.action_space)
-        return Probe(recipe, *shown, source.has_limit(env), frames)
-    finally:
-        with stopwatch.timing(), usercode.running("closing the env"):
-            env.close()
+        with confined(), seeds.global_streams(rng.spawn(1)[0]), contextlib.ExitStack() as cleanup:
+            with stopwatch.timing(SECONDS_TO_MAKE):
+                env = source.make()
+            cleanup.callback(_close, env, stopwatch)
+            found = _examine(source, env, rng, stopwatch, enumerates)
+            remarks += found.notes
+            if in_company:
+                first = Within(env, muted) if source.is_muted else env
+                if trouble := neighbours.on_a_second(found.recipe, first, stopwatch):
+                    remarks += trouble
+                    cleanup.pop_all()
+                    with contextlib.suppress(DistrlError):  # The second may have closed them both.
+                        _close(env, stopwatch)
+    except DistrlError as error:
+        if remarks:  # One of them may be the cause.
+            raise type(error)("\n".join([str(error), *remarks])) from None
+        raise
+    return replace(found, notes=remarks)
+
+
+def _examine(
+    source: EnvSource, env: Env, rng: np.random.Generator, stopwatch: Stopwatch, enumerates: bool
+) -> Probe:
+    parts = observation_parts(env.observation_space, source.settings.image_layout)
+    actions = action_codec(env.action_space, enumerates)
+    pid = os.getpid()
+    try:
+        with stopwatch.timing():
+            _, info = steppers.reset(env, seeds.draw_seed(rng))
+    except (Exception, SystemExit) as error:
+        usercode.end_if_forked(error, pid)
+        raise steppers.explain(error, "reset") from None
+    masked = source.settings.use_action_mask and isinstance(actions, Choices)
+    mask_source = _mask_source(env, info) if masked else None
+    codec = Codec(parts, actions, source.stack, mask_source, not source.keeps_normalizers)
+    # Vectors are sampled as float64, to show what float32 loses.
+    wide = tuple(
+        replace(part, dtype="float64") if (part.kind, part.dtype) == ("vector", "float32") else part
+        for part in parts
+    )
+    envs = EnvRecipe(source, replace(codec, parts=wide)).around(env, rng, stopwatch)
+    exact, printed = _sample_frames(envs, rng)
+    frames = exact | {part.key: converted(exact[part.key], part.dtype, part.name) for part in parts}
+    names = normalizers.found_in(env)
+    remarks = notes.on_normalizers(names, source.keeps_normalizers) + notes.on_values(codec, exact)
+    if printed:
+        source.is_muted = True
+        remarks.append(
+            f"The env prints about {printed / 1000:,.0f} kB a step, so what it prints is dropped. "
+            f"To see it, print less than {LOUD_BYTES // 1000} kB a step."
+        )
+    shown = _brief(env.observation_space), _brief(env.action_space)
+    recipe = EnvRecipe(source, codec)
+    return Probe(recipe, *shown, source.has_limit(env), frames, remarks, bool(names))
+
+
+def _close(env: Env, stopwatch: Stopwatch) -> None:
+    with stopwatch.timing(), usercode.running("closing the env"):
+        env.close()
 
 
 def play_randomly(envs: EnvBatch, rng: np.random.Generator, episodes: int, seconds: float) -> Trial:
@@ -81,23 +141,36 @@ def play_randomly(envs: EnvBatch, rng: np.random.Generator, episodes: int, secon
             return Trial(steps, elapsed, ended)
 
 
-def _sample_frames(envs: EnvBatch, rng: np.random.Generator) -> Observation:
-    """One step shows whether the env keeps the API. Images take more, to show how they compress."""
+def _sample_frames(envs: EnvBatch, rng: np.random.Generator) -> tuple[Observation, int]:
+    """Consecutive frames, and the bytes that a step prints if the env is loud, or else 0.
+
+    One step shows whether the env keeps the API. Images take more, to show how they compress, and
+    so does whatever is still in doubt.
+    """
     has_image = any(part.kind == "image" for part in envs.codec.parts)
-    steps = 63 if has_image else 1
+    vectors = [part.key for part in envs.codec.parts if part.kind == "vector"]
     envs.reset()
-    seen, deadline = [envs.frames], time.monotonic() + 0.5
-    for _ in range(steps):
+    frames, printed, deadline = envs.frames, list[int](), time.monotonic() + 0.5
+    for _ in range(63 if has_image else 15):
         try:
-            envs.step(envs.codec.actions.random(rng, 1, envs.observation.get(MASK)))
+            with counting_output(printed):
+                envs.step(envs.codec.actions.random(rng, 1, envs.observation.get(MASK)))
         except UserCodeError:
-            if len(seen) == 1:
+            if not printed:
                 raise
             break  # An env that raises only now and then can be trained on.
-        seen.append(envs.frames)
+        frames = {key: np.concatenate([old, envs.frames[key]]) for key, old in frames.items()}
+        loud = [count for count in printed if count >= LOUD_BYTES]
+        if len(loud) >= LOUD_STEPS:
+            return frames, min(loud)
+        # A step after an episode's end is a reset, which may well be quiet.
+        if max(printed[-2:]) >= LOUD_BYTES:
+            continue
         if time.monotonic() > deadline:
             break
-    return {key: np.concatenate([frames[key] for frames in seen]) for key in envs.frames}
+        if not (has_image or any(notes.doubtful_columns(frames[key]) for key in vectors)):
+            break
+    return frames, 0
 
 
 def _mask_source(env: Env, info: dict[str, Any]) -> Literal["observation", "info", "method"] | None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from pathlib import Path
 from typing import Any, SupportsIndex
 
 import gymnasium as gym
@@ -10,8 +11,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from distrl.config import usercode
 from distrl.config.settings import EnvSettings
-from distrl.envs import atari, catalog
+from distrl.envs import atari, catalog, normalizers
 from distrl.envs.catalog import EnvFactory
+from distrl.envs.confinement import Folder, Within, confined, muted
 from distrl.envs.images import PrepareImages
 from distrl.errors import InputError, did_you_mean
 
@@ -20,12 +22,20 @@ PORTING = (
     "Subclass gymnasium.Env, with reset(self, *, seed=None, options=None) returning "
     "(observation, info), and step returning (observation, reward, terminated, truncated, info)."
 )
+_IMPORT_FOLDERS: dict[str, Path] = {}
+"""The folder that importing an `env.id` changed to. A process imports it only once."""
 
 
 class EnvSource:
     """The env's settings, with `auto` decided, and what makes it. It travels to every process."""
 
-    def __init__(self, settings: EnvSettings, factory: EnvFactory | None = None) -> None:
+    def __init__(
+        self,
+        settings: EnvSettings,
+        factory: EnvFactory | None = None,
+        keeps_normalizers: bool = False,
+    ) -> None:
+        """`keeps_normalizers` is for a policy that has learned under Gymnasium's."""
         if factory is not None and not callable(factory):
             raise InputError(
                 "env= takes a class or a function that makes an env, since each actor makes its "
@@ -33,8 +43,13 @@ class EnvSource:
             )
         if factory is None and settings.id is None:
             raise InputError("no env is set. Add env.id=CartPole-v1, or env.id=file.py:Class.")
-        self.settings = settings
-        self._maker = factory or catalog.find(str(settings.id))
+        self.settings, self.keeps_normalizers = settings, keeps_normalizers
+        self.is_muted = False
+        folder = Folder()
+        with confined(), folder.entered():
+            self._maker = factory or catalog.find(str(settings.id))
+        if folder.path is not None:
+            _IMPORT_FOLDERS[str(settings.id)] = folder.path
         self._is_importable = factory is None and ".py:" in str(settings.id)
         self.name = getattr(factory, "__name__", "the env") if factory else str(settings.id)
         self._game: atari.Game | None = None
@@ -52,11 +67,20 @@ class EnvSource:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Each process imports an env's file itself: its module may have another name there."""
-        return (
-            (EnvSource, (self.settings,))
-            if self._is_importable
-            else super().__reduce_ex__(protocol)
-        )
+        if self._is_importable:
+            arguments = (self.settings, None, self.keeps_normalizers)
+            return EnvSource, arguments, {"is_muted": self.is_muted}
+        return super().__reduce_ex__(protocol)
+
+    @property
+    def text_parameters(self) -> set[str]:
+        return catalog.text_parameters(self._maker)
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether it is all Gymnasium's or ALE's own code, whose instances share nothing."""
+        entry = str(self._maker.entry_point) if isinstance(self._maker, EnvSpec) else ""
+        return entry.startswith(("gymnasium.", "ale_py.")) and not names_code(self.settings)
 
     @property
     def is_atari(self) -> bool:
@@ -71,13 +95,20 @@ class EnvSource:
         render_mode: str | None = None,
     ) -> Env:
         """One env that gives single frames. With `must_end`, its episodes have some limit."""
-        settings = self.settings
-        with usercode.running(f"making {self.name}"):
+        settings, folder = self.settings, Folder(_IMPORT_FOLDERS.get(str(self.settings.id)))
+        named = [{one: {}} if isinstance(one, str) else one for one in settings.wrappers]
+        with confined(), usercode.running("loading env.wrappers"):
+            wrappers = [(_wrapper(name), given) for one in named for name, given in one.items()]
+        with confined(), folder.entered(), usercode.running(f"making {self.name}"):
             env = self._bare({"actor_index": actor_index, "env_index": env_index}, render_mode)
-            for wrapper in settings.wrappers:
-                named = {wrapper: {}} if isinstance(wrapper, str) else wrapper
-                for name, arguments in named.items():
-                    env = _wrapper(name)(env, **copy.deepcopy(arguments))
+            for wrapper, arguments in wrappers:
+                env = wrapper(env, **copy.deepcopy(arguments))
+            if not self.keeps_normalizers:
+                normalizers.bypass(env)
+        if folder.path is not None:
+            env = Within(env, folder.entered)
+        if self.is_muted:
+            env = Within(env, muted)
         grayscale = settings.grayscale is True and self._game is None
         if self._size or grayscale:
             env = PrepareImages(env, self._size, grayscale, settings.image_layout)
@@ -100,6 +131,8 @@ class EnvSource:
         """The env's own vector form, where it has one that behaves as `make` does."""
         settings, spec = self.settings, self._maker
         if settings.wrappers or not isinstance(spec, EnvSpec) or spec.additional_wrappers:
+            return None
+        if self.is_muted or settings.id in _IMPORT_FOLDERS:
             return None
         if self._game is not None:
             native = self._game.is_native and not settings.max_episode_steps
@@ -142,6 +175,9 @@ class EnvSource:
             env = gym.make(self._maker, disable_env_checker=True, **arguments)
         else:
             env = self._maker(**arguments)
+        is_single = isinstance(env, gym.Env) and not callable(getattr(env, "action_space", None))
+        if not is_single and hasattr(env, "possible_agents"):
+            raise InputError(f"{self.name} is an env for several agents, and {catalog.ONE_AGENT}")
         if not isinstance(env, gym.Env):
             raise InputError(f"{self.name} made a {type(env).__name__}, not an env. {PORTING}")
         for space in ("observation_space", "action_space"):
@@ -168,7 +204,7 @@ def _wrapper(name: str) -> EnvFactory:
         return usercode.load_callable(name, "env.wrappers")
     known = [known for known in gym.wrappers.__all__ if known[0].isupper()]
     if name not in known:
-        hint = did_you_mean(name, known) or " For your own, give file.py:Class."
+        hint = did_you_mean(name, known) + " For your own, give file.py:Class."
         raise InputError(f"env.wrappers: {name} is not in gymnasium.wrappers.{hint}")
     found: EnvFactory = getattr(gym.wrappers, name)
     return found

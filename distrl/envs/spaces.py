@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from distrl.arrays import MASK
-from distrl.envs.codec import Bounds, Channels, Choices, Part, Shape
+from distrl.envs.codec import Bounds, Channels, Choices, Nest, Part, Shape
 from distrl.errors import InputError
 
 MAX_ACTIONS = 65_536
@@ -57,21 +57,52 @@ def image_channels(space: spaces.Space[Any], layout: str) -> Channels | None:
     return "first" if shape[0] < shape[2] else "last"
 
 
-def action_codec(space: spaces.Space[Any]) -> Choices | Bounds:
-    if isinstance(space, spaces.Box):
+def action_codec(space: spaces.Space[Any], enumerates: bool = False) -> Choices | Bounds:
+    """With `enumerates`, for an agent that has only discrete actions, a Box of integers is such."""
+    if isinstance(space, spaces.Box) and not (enumerates and _is_discrete(space)):
         return _bounds(space)
-    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+    found = list(leaves(space))
+    if not all(_is_discrete(leaf) for _, leaf in found):
         raise InputError(
-            f"action_space is {space}, which distrl cannot act in. Use Discrete, MultiDiscrete, "
-            "MultiBinary or Box, and convert in the env or a wrapper."
+            f"action_space is {space}, which distrl cannot act in. Use one Box, or else Discrete, "
+            "MultiDiscrete and MultiBinary, alone or in a Tuple or Dict. Convert in the env or a "
+            "wrapper."
         )
-    actions = Choices(space.shape or (), str(space.dtype), *_ranges(space))
-    if actions.size > MAX_ACTIONS:
+    ranges = [_ranges(leaf) for _, leaf in found]
+    starts = tuple(start for some, _ in ranges for start in some)
+    sizes = tuple(size for _, some in ranges for size in some)
+    if not sizes:
+        raise InputError(f"action_space is {space}, which is empty. Give it something to choose.")
+    if (count := math.prod(sizes)) > MAX_ACTIONS:
+        shown = f"{count:,}" if count < 10**18 else f"about 10^{math.log10(count):.0f}"
+        other = " naf and reinforce can act in this Box." * isinstance(space, spaces.Box)
         raise InputError(
-            f"action_space has {actions.size:,} combinations, and at most {MAX_ACTIONS:,} can be "
-            "enumerated. Offer fewer, or let the env take one element a step."
+            f"action_space has {shown} combinations, and at most {MAX_ACTIONS:,} can be "
+            f"enumerated. Offer fewer, or let the env take one element a step.{other}"
         )
-    return actions
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return Choices((len(sizes),), "int64", starts, sizes, nest=_nest(space))
+    return Choices(space.shape or (), str(space.dtype), starts, sizes)
+
+
+def _is_discrete(space: spaces.Space[Any]) -> bool:
+    if isinstance(space, spaces.Box):
+        return np.dtype(space.dtype).kind != "f"
+    return isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+
+
+def _nest(space: spaces.Space[Any]) -> Nest:
+    """In the order of `leaves`."""
+    if isinstance(space, spaces.Dict):
+        keys = tuple(sorted(space.spaces, key=str))
+        if not all(isinstance(key, str | int) for key in keys):
+            raise InputError(f"action_space has the keys {keys}. Use text for them.")
+        return Nest("dict", tuple(_nest(space[key]) for key in keys), keys)
+    if isinstance(space, spaces.Tuple):
+        return Nest("tuple", tuple(map(_nest, space.spaces)))
+    if isinstance(space, spaces.Discrete):
+        return Nest("index")
+    return Nest("array", shape=space.shape or (), dtype=str(space.dtype))
 
 
 def _ranges(space: spaces.Space[Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -80,6 +111,9 @@ def _ranges(space: spaces.Space[Any]) -> tuple[tuple[int, ...], tuple[int, ...]]
         return (int(space.start),), (int(space.n),)
     if isinstance(space, spaces.MultiDiscrete):
         return tuple(space.start.ravel().tolist()), tuple(space.nvec.ravel().tolist())
+    if isinstance(space, spaces.Box):
+        lows, highs = ([int(one) for one in bound.flat] for bound in (space.low, space.high))
+        return tuple(lows), tuple(high - low + 1 for low, high in zip(lows, highs, strict=True))
     count = math.prod(space.shape or ())
     return (0,) * count, (2,) * count
 
@@ -107,6 +141,11 @@ def _part(path: Path, space: spaces.Space[Any], layout: str) -> Part:
         return Part(
             path, "category", shape, "uint8" if max(sizes) <= 256 else "int32", starts, sizes
         )
+    if type(space).__name__ == "MissionSpace":
+        raise InputError(
+            f"{name} is MiniGrid's text, which distrl cannot read. To learn from the image alone, "
+            "add env.wrappers=[minigrid.wrappers:ImgObsWrapper]."
+        )
     if not isinstance(space, spaces.Box | spaces.MultiBinary):
         raise InputError(
             f"{name} is a {type(space).__name__} space, which has no fixed size. Turn it into a "
@@ -124,6 +163,6 @@ def _part(path: Path, space: spaces.Space[Any], layout: str) -> Part:
         return Part(path, "vector", shape, stored)
     largest = 1.0
     if isinstance(space, spaces.Box):
-        largest = max(float(space.high.max()), -float(space.low.min()))
+        largest = max(float(space.high.max(initial=0)), -float(space.low.min(initial=0)))
     scale = 1 / largest if 1 < largest < UNBOUNDED else 1.0
     return Part(path, "image", shape, stored, channels=channels, scale=scale)

@@ -6,6 +6,7 @@ other, and both copy what the env returns before anything can overwrite it.
 
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -43,7 +44,10 @@ class Stepper(Protocol):
         """Starts an episode in every env, seeded from `rng` if that is given."""
 
     def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
-        """Resets the `ended` envs and steps the rest. Those not `playing` may be left alone."""
+        """Resets the `ended` envs and steps the rest. Those not `playing` may be left alone.
+
+        `actions` are distrl's, which the codec turns into the env's own.
+        """
 
     def close(self) -> None: ...
 
@@ -61,6 +65,7 @@ class Loop:
     ) -> None:
         self.restarter, self._make = restarter, make
         self._remade: list[int] = []
+        self._pid = os.getpid()
         self._envs, self._codec, self._stopwatch = envs, codec, stopwatch
         self._parts: list[list[Array]] = [[] for _ in envs]
         self._masks: list[Any] = [None for _ in envs]
@@ -72,7 +77,7 @@ class Loop:
         return self._raw([(0.0, False, False)] * len(self._envs))
 
     def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
-        given = actions.tolist() if actions.ndim == 1 and actions.dtype.kind == "i" else actions
+        given = self._codec.actions.for_envs(actions)
         return self._raw(
             [
                 self._call(index, None if over else given[index]) if on else (0.0, False, False)
@@ -96,7 +101,7 @@ class Loop:
             return self.restarter.restart(index, error, functools.partial(self._remake, index))
 
     def _remake(self, index: int, seed: int) -> tuple[float, bool, bool]:
-        with contextlib.suppress(Exception), self._stopwatch.timing():
+        with contextlib.suppress(Exception, SystemExit), self._stopwatch.timing():
             self._envs[index].close()
         self._envs[index] = self._make(index)
         return self._attempt(index, None, seed)
@@ -115,7 +120,8 @@ class Loop:
             self._parts[index] = [part.shaped(part.pick(observation)) for part in self._codec.parts]
             if self._codec.mask_source:
                 self._masks[index] = self._mask(index, observation, outcome[1] or outcome[2])
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            usercode.end_if_forked(error, self._pid)
             raise explain(error, "reset" if action is None else "step") from None
         finally:
             self._stopwatch.since = None
@@ -171,7 +177,7 @@ class Native:
 
     def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
         try:
-            return self._raw(*self._call("step", actions))
+            return self._raw(*self._call("step", self._codec.actions.decode(actions)))
         except UserCodeError as error:
             return self.restarter.restart(slice(None), error, self._remake)
 
@@ -194,7 +200,7 @@ class Native:
         self._stopwatch.since = time.monotonic()
         try:
             return getattr(self._vector, method)(*arguments, **keywords)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise explain(error, method) from None
         finally:
             self._stopwatch.since = None
@@ -212,12 +218,17 @@ class Native:
             np.array(terminated, bool),
             np.array(truncated, bool),
             np.array(info.get("lives", self._no_lives)),
-            lambda index: {
-                key: values[index]
-                for key, values in info.items()
-                if f"_{key}" in info and info[f"_{key}"][index] and not isinstance(values, dict)
-            },
+            functools.partial(_info_of, info),
         )
+
+
+def _info_of(info: dict[str, Any], index: int) -> dict[str, Any]:
+    """One env's share of a vector env's `info`."""
+    return {
+        key: _info_of(values, index) if isinstance(values, dict) else values[index]
+        for key, values in info.items()
+        if f"_{key}" in info and info[f"_{key}"][index]
+    }
 
 
 def reset(env: Env, seed: int | None) -> tuple[Any, dict[str, Any]]:
@@ -227,7 +238,7 @@ def reset(env: Env, seed: int | None) -> tuple[Any, dict[str, Any]]:
     return result
 
 
-def explain(error: Exception, method: str) -> DistrlError:
+def explain(error: Exception | SystemExit, method: str) -> DistrlError:
     """The user's traceback; or, if the call itself failed, what the env has to look like."""
     explained = usercode.user_error(error, f"the env's {method}")
     if isinstance(explained, InputError) and explained is not error:

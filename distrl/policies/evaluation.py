@@ -12,6 +12,7 @@ import numpy as np
 from distrl import seeds
 from distrl.envs.batch import EnvBatch, EnvRecipe
 from distrl.envs.catalog import EnvFactory
+from distrl.envs.confinement import confined
 from distrl.envs.probe import probe
 from distrl.errors import InputError, warn
 from distrl.networks.devices import torch_state
@@ -49,24 +50,29 @@ def evaluate(
     if episodes < 1 or seed < 0:
         raise InputError("episodes must be at least 1, and seed at least 0.")
     with contextlib.ExitStack() as cleanup:
-        film = None if video is None else cleanup.enter_context(filming(Path(video).expanduser()))
+        file = None if video is None else Path(video).expanduser()
+        film = None if file is None else cleanup.enter_context(filming(file.absolute()))
         if not isinstance(policy, Policy):
             policy = load_policy(policy, env=env, trust_code=trust_code, last=last)
         elif last:
             raise InputError("a loaded policy has no last. Give its run directory.")
         source = policy._source(env, trust_code)
-        recipe = probe(source, seed).recipe
+        recipe = probe(source, seed, enumerates=policy._codec.actions.kind == "discrete").recipe
         if recipe.codec != policy._codec:
             raise InputError(
                 f"{source.name} has other spaces or masks than this policy was trained on. "
                 "Use the env as it was then."
             )
-        env_rng, rng = seeds.stream(seed, seeds.Role.PLAYER, index=1).spawn(2)
+        env_rng, rng, globals_rng = seeds.stream(seed, seeds.Role.PLAYER, index=1).spawn(3)
+        cleanup.enter_context(confined())
+        cleanup.enter_context(seeds.global_streams(globals_rng))
         if film or render:
-            envs = _watched(recipe, env_rng, film, render)
+            with seeds.global_streams(globals_rng):
+                envs = _watched(recipe, env_rng, film, render)
         else:
-            count = 1 if source.settings.exclusive else min(episodes, ENVS_AT_ONCE)
-            envs = recipe.open(count, env_rng, must_end=True)
+            room = ENVS_AT_ONCE if source.is_stock else policy._codec.envs_each
+            count = min(episodes, ENVS_AT_ONCE, room)
+            envs = recipe.open(1 if source.settings.exclusive else count, env_rng, must_end=True)
         with contextlib.closing(envs), torch_state(threads=1, seed=seed):
             played = play(policy._model, envs, episodes, 0.0, rng)
     returns = [episode.score for episode in played]

@@ -37,6 +37,8 @@ class ActorSpec:
     evaluator_index: int | None = None
     """The `actor_index` of the evaluator's envs. Actors that join later pass over it."""
     device: str = "cpu"
+    lends_envs: bool = False
+    """Whether the evaluator plays in them too, between the actor's episodes."""
 
 
 class Actor:
@@ -52,12 +54,15 @@ class Actor:
         restart: int = 0,
     ) -> None:
         self._spec, self._index, self._insert = spec, index, insert
-        env_rng, acting_rng = seeds.stream(spec.seed, seeds.Role.ACTOR, index, restart).spawn(2)
+        stream = seeds.stream(spec.seed, seeds.Role.ACTOR, index, restart)
+        env_rng, acting_rng, globals_rng = stream.spawn(3)
         self._model = model = spec.agent.model(acting_device(spec.device), only_acts=True)
         model.use_precision(spec.precision, spec.envs)
         self.behaviour = spec.agent.behaviour(model, spec.envs, acting_rng)
         self._follower = Follower(model.receive, store, only_acts=True)
         self._writer = ChunkWriter(spec.layout, spec.envs, index, restart)
+        # The behaviour policy has seeded torch.
+        seeds.seed_globals(globals_rng, with_torch=False)
         self.plays_whole_episodes = bool(
             spec.recipe.source.settings.exclusive or spec.agent.data_spec.rounds
         )
@@ -67,31 +72,34 @@ class Actor:
             spec.envs,
             env_rng,
             actor_index=index + is_past_evaluator,
-            must_end=self.plays_whole_episodes or spec.agent.data_spec.queue,
+            must_end=self.plays_whole_episodes or spec.agent.data_spec.queue or spec.lends_envs,
             stopwatch=stopwatch,
         )
-        self._in_episodes = False
+        self.in_episodes = False
 
-    def play(self, rollout: RolloutJob, interrupted: Interrupted) -> RolloutReport:
-        started = time.perf_counter()
+    def play(
+        self, rollout: RolloutJob, interrupted: Interrupted, to_the_end: bool = False
+    ) -> RolloutReport:
+        """With `to_the_end`, it plays its episodes out, which leaves its envs free."""
+        started, to_the_end = time.perf_counter(), to_the_end or self.plays_whole_episodes
         self._follower.follow(rollout.weights, may_lag=self._spec.agent.data_spec.rounds is None)
         self.behaviour.follow(rollout.position)
         envs, steps, episodes = self.envs, 0, list[Episode]()
-        if not self._in_episodes:
+        if not self.in_episodes:
             envs.reset()
-            self._in_episodes = True
+            self.in_episodes = True
         playing = np.ones(envs.count, bool)
         while True:
             outcome = self._step(playing)
             steps += int(np.count_nonzero(outcome.stepped))
             episodes += outcome.episodes
             if steps >= rollout.steps:
-                playing = playing & ~envs.ended & self.plays_whole_episodes
+                playing = playing & ~envs.ended & to_the_end
                 if not playing.any():
                     break
             if interrupted():
                 break
-        if self.plays_whole_episodes:
+        if to_the_end:
             self._leave_episodes()
         return self._report(steps, episodes, started)
 
@@ -113,13 +121,13 @@ class Actor:
 
     def _leave_episodes(self) -> None:
         """Records what each env shows as its episode's last observation."""
-        if self._in_episodes:
+        if self.in_episodes:
             action, columns = self.behaviour.act(self.envs.observation, self.envs.first)
             no, zero = np.zeros(self.envs.count, bool), np.zeros(self.envs.count)
             self._writer.append(
                 self.envs.frames, action, columns, Outcome(no, zero, no, no, no, [])
             )
-            self._in_episodes = False
+            self.in_episodes = False
 
     def _report(self, steps: int, episodes: list[Episode], started: float) -> RolloutReport:
         chunk, shard, data_spec = self._writer.flush(), None, self._spec.agent.data_spec

@@ -32,10 +32,12 @@ class EvaluatorSpec:
     settings: EvalSettings
     seed: int
     device: str = "cpu"
+    has_own_process: bool = False
+    """If not, it draws from the global random streams that an actor has seeded."""
 
 
 class Evaluator:
-    """It makes its own envs, unless it is lent an actor's exclusive one."""
+    """It makes its own envs, unless it is lent an actor's."""
 
     def __init__(
         self,
@@ -46,7 +48,10 @@ class Evaluator:
         restart: int = 0,
     ) -> None:
         self._settings, self._lent = spec.settings, lent
-        env_rng, self._rng = seeds.stream(spec.seed, seeds.Role.EVALUATOR, restart=restart).spawn(2)
+        stream = seeds.stream(spec.seed, seeds.Role.EVALUATOR, restart=restart)
+        env_rng, self._rng, globals_rng = stream.spawn(3)
+        if spec.has_own_process:
+            seeds.seed_globals(globals_rng)
         self._model = spec.agent.model(acting_device(spec.device), only_acts=True)
         self._follower = Follower(self._model.receive, store, only_acts=True)
         self._envs = lent or spec.recipe.open(

@@ -9,6 +9,7 @@ import numpy as np
 from distrl import machine, seeds
 from distrl.config.entries import Overrides, Source
 from distrl.envs.codec import Part
+from distrl.envs.confinement import confined
 from distrl.envs.probe import Trial, play_randomly
 from distrl.envs.watchdog import interrupting
 from distrl.networks.devices import acting_device, torch_state
@@ -46,6 +47,7 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "steps_per_second": trial.steps / trial.seconds,
             "info_keys": sorted({key for episode in trial.episodes for key in episode.info}),
         },
+        "notes": plan.env.notes,
         "random_policy": {
             "episodes": len(scores),
             "steps": trial.steps,
@@ -90,6 +92,8 @@ def _try(plan: Plan) -> tuple[Trial, bool]:
     rng = seeds.stream(plan.config.seed, seeds.Role.PLAYER)
     device = "cpu" if plan.hardware.is_cluster else plan.actor.device
     with (
+        confined(),
+        seeds.global_streams(rng.spawn(1)[0]),
         interrupting(plan.config.step_timeout) as stopwatch,
         contextlib.closing(plan.env.recipe.open(plan.actor.envs, rng, stopwatch=stopwatch)) as envs,
     ):

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from distrl import seeds
 from distrl.arrays import Array
+from distrl.envs.confinement import Handlers, confined
 from distrl.envs.watchdog import Stopwatch
 from distrl.errors import DistrlError
 from distrl.networks.devices import torch_state
@@ -36,7 +38,12 @@ def prepared(plan: Plan) -> Iterator[tuple[Plan, Runner]]:
 def _run(plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
     recorder.processes = [Process("driver", 0, os.getpid(), socket.gethostname())]
     recorder.actors = plan.coordinator.actors
-    with torch_state(plan.learner.threads, plan.config.seed), ExitStack() as cleanup:
+    with (
+        confined(),
+        seeds.global_streams(),
+        torch_state(plan.learner.threads, plan.config.seed),
+        ExitStack() as cleanup,
+    ):
         Inline(plan, recorder, cleanup, take_start()).run()
 
 
@@ -47,6 +54,9 @@ class Inline:
         self._recorder, self._store, life = recorder, LocalStore(), recorder.new_life()
         self._exclusive, self._is_learner_sound = plan.config.env.exclusive, True
         self._refuse_scaling = functools.partial(scaled, plan)
+        self._handlers, self._shares_envs = Handlers(), plan.actor.lends_envs
+        self._waiting: Evaluation | Stop | None = None
+        """An evaluation that is due, until the actor has played its episodes out."""
         self.coordinator = Coordinator(plan.coordinator, start.coordinator)
         self.shards = [
             Shard(plan.shard(index, recorder.path, life))
@@ -67,7 +77,7 @@ class Inline:
             self.coordinator.join(index)
         self.evaluator = None
         if plan.evaluator is not None:
-            lent = self.actors[0].envs if plan.coordinator.actor_evaluates else None
+            lent = self.actors[0].envs if self._shares_envs else None
             self.evaluator = Evaluator(plan.evaluator, self._store, Stopwatch(), lent, life)
             cleanup.callback(self.evaluator.close)
 
@@ -81,6 +91,7 @@ class Inline:
             for actor in self.actors:
                 coordinator.finish_rollout(actor.finish())
             coordinator.finish_learning(self.learner.finish())
+            self._evaluate(self._waiting)
             self._evaluate(coordinator.next_evaluation())
         except Exception:
             if self._is_learner_sound:
@@ -102,9 +113,11 @@ class Inline:
         for index, actor in enumerate(self.actors):
             job = coordinator.next_rollout(index)
             if isinstance(job, RolloutJob):
-                coordinator.finish_rollout(actor.play(job, self._between_steps))
+                to_the_end = self._waiting is not None
+                coordinator.finish_rollout(actor.play(job, self._between_steps, to_the_end))
             else:
                 self._evaluate(job)
+        self._handlers.restore()
         train_job = coordinator.next_train_job()
         if isinstance(train_job, TrainJob):
             self._is_learner_sound = False
@@ -112,7 +125,10 @@ class Inline:
             self._is_learner_sound = True
             coordinator.finish_train_job(report)
         if not coordinator.stop_reason:
-            self._evaluate(coordinator.next_evaluation())
+            self._waiting = self._waiting or coordinator.next_evaluation()
+            if not (self._shares_envs and self.actors[0].in_episodes):
+                due, self._waiting = self._waiting, None
+                self._evaluate(due)
 
     def _evaluate(self, job: Evaluation | Stop | None) -> None:
         if isinstance(job, Evaluation) and self.evaluator is not None:
@@ -122,6 +138,7 @@ class Inline:
             self.coordinator.finish_evaluation(report)
 
     def _between_steps(self) -> bool:
+        self._handlers.reclaim()
         return self._stopping(may_record=not self._exclusive)
 
     def _stopping(self, may_record: bool = True) -> bool:

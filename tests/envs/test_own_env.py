@@ -1,5 +1,6 @@
 """The ways in which users bring their own env and encoder."""
 
+import json
 import re
 import subprocess
 import sys
@@ -92,12 +93,22 @@ def test_every_form_of_id_takes_kwargs_and_wrappers(train, files, name):
 
 
 SCRIPT = """
-import pathlib, cloudpickle, distrl
+import json, os, pathlib, random, sys, cloudpickle, distrl, numpy, prizes, torch
 from distrl.runtime.plan import make_plan
 
 recipe = make_plan("dqn", {{"env.id": "Doors-v0"}}).env.recipe
 pathlib.Path("recipe").write_bytes(cloudpickle.dumps(recipe))
-gym.register("NamedDoors-v0", "__main__:Doors")
+
+
+class Telling(Doors):
+    def reset(self, *, seed=None, options=None):
+        if not (file := pathlib.Path(f"{{os.getpid()}}.told")).exists():
+            draws = [random.random(), numpy.random.rand(), torch.rand(()).item()]
+            file.write_text(json.dumps([sys.argv[1:], draws, prizes.PRIZE]))
+        return 0, {{}}
+
+
+gym.register("NamedDoors-v0", "__main__:Telling")
 
 
 class Steep(distrl.agents.Dqn):
@@ -128,11 +139,15 @@ def script(tmp_path_factory):
     settings = QUICK | {"runtime": "ray", "env.id": "NamedDoors-v0", "run_dir": "run"}
     settings |= {"eval.every_steps": 200, "stop.steps": None}
     (folder / "a folder").mkdir()
-    (folder / "a folder/prizes.py").write_text("PRIZE = 2")
+    (folder / "a folder/prizes.py").write_text(
+        "import random, numpy, torch\n"
+        "random.seed(1), numpy.random.seed(1), torch.manual_seed(1)\nPRIZE = 2"
+    )
     (folder / "a folder/script.py").write_text(
         DOORS.format(neighbour="prizes") + SCRIPT.format(settings=settings)
     )
-    subprocess.run([sys.executable, "a folder/script.py"], cwd=folder, check=True, timeout=200)
+    command = [sys.executable, "a folder/script.py", "--level", "7"]
+    subprocess.run(command, cwd=folder, check=True, timeout=200)
     return folder
 
 
@@ -146,6 +161,15 @@ def test_an_id_and_an_agent_that_a_script_defines_reach_the_other_roles(script):
 @pytest.mark.xdist_group("script")
 def test_an_id_that_a_script_registers_by_class_reaches_other_processes(script):
     assert reward_in_a_new_process((script / "recipe").read_bytes()) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("script")
+def test_each_process_has_the_scripts_arguments_and_random_streams_of_its_own(script):
+    told = [json.loads(file.read_text()) for file in script.glob("*.told")]
+    assert len(told) >= 3, "the driver, an actor and the evaluator"
+    assert all(arguments == ["--level", "7"] for arguments, _, _ in told)
+    assert len({draw for _, draws, _ in told for draw in draws}) == 3 * len(told)
 
 
 @pytest.mark.slow

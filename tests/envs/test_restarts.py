@@ -24,7 +24,7 @@ def test_one_that_raises_now_and_then_is_made_anew_and_its_episode_is_only_cut(t
     assert run.summary["replay_size"] == run.summary["env_steps"]
     assert set(curve(run, "train/score")) == set(curve(run, "eval/score")) == {7}
     made = [file.read_text().splitlines() for file in diary.iterdir()]
-    assert run.summary["restarts"] == len(made) - 1 - 4 - 4 > 50
+    assert run.summary["restarts"] == len(made) - 2 - 4 - 4 > 50
     assert all(lines[-1] == "closed" for lines in made)
     assert capsys.readouterr().err.count("warning: an env raised at") == 1
     assert "the simulator broke" in (run.path / "train.log").read_text()
@@ -44,9 +44,9 @@ def test_making_it_anew_may_fail_too(train):
 
     def env():
         made.append(None)
-        if len(made) in (6, 7):
+        if len(made) in (7, 8):
             raise ConnectionError("the port is still taken")
-        return tiny.Faulty("raise" if len(made) == 2 else None)
+        return tiny.Faulty("raise" if len(made) == 3 else None)
 
     assert train({"stop.steps": 400}, env).summary["restarts"] == 3
 

@@ -11,11 +11,12 @@ from distrl.config.usercode.imports import (
     same_class,
     split_name,
 )
-from distrl.config.usercode.tracebacks import own_frames, running, user_error
+from distrl.config.usercode.tracebacks import end_if_forked, own_frames, running, user_error
 
 __all__ = [
     "JOB_FOLDER",
     "anchored",
+    "end_if_forked",
     "import_place",
     "load_callable",
     "located",

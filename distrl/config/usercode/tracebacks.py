@@ -34,7 +34,7 @@ def own_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
     )
 
 
-def user_error(error: Exception, doing: str) -> DistrlError:
+def user_error(error: Exception | SystemExit, doing: str) -> DistrlError:
     """`error` with only the user's frames. With none, the call itself was wrong: bad input."""
     if isinstance(error, DistrlError):
         return error
@@ -42,15 +42,27 @@ def user_error(error: Exception, doing: str) -> DistrlError:
     report.stack = own_frames(report.stack)
     if not report.stack and not isinstance(error, SyntaxError):
         return InputError(f"{doing} failed: {type(error).__name__}: {error}")
-    return UserCodeError(f"{doing} raised an exception.\n{''.join(report.format()).rstrip()}")
+    deed = "tried to exit the program" if isinstance(error, SystemExit) else "raised an exception"
+    return UserCodeError(f"{doing} {deed}.\n{''.join(report.format()).rstrip()}")
+
+
+def end_if_forked(error: BaseException, pid: int) -> None:
+    """A child that the user's code forked from process `pid` must never go on as distrl."""
+    if os.getpid() != pid:
+        code = error.code if isinstance(error, SystemExit) else 1
+        if not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+        os._exit(code if isinstance(code, int) else int(code is not None))
 
 
 @contextmanager
 def running(doing: str) -> Iterator[None]:
     """Reports whatever the block raises as the user's. `doing` is a phrase: "making the env"."""
+    pid = os.getpid()
     try:
         yield
     except DistrlError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        end_if_forked(error, pid)
         raise user_error(error, doing) from None

@@ -1,5 +1,6 @@
 """Deciding every `auto`."""
 
+import contextlib
 import dataclasses
 import math
 
@@ -22,6 +23,7 @@ from distrl.envs.watchdog import interrupting
 from distrl.errors import InputError
 from distrl.networks import graphs
 from distrl.networks.devices import torch_state
+from distrl.policies.policy_file import read_policy
 from distrl.replay.writer import ChunkLayout
 from distrl.roles.actor import ActorSpec
 from distrl.roles.coordinator import CoordinatorSpec
@@ -66,13 +68,44 @@ def plan_for(
         cores or machine.cores(), torch.cuda.device_count(), bool(config.cluster_address)
     )
     require_named_devices(config, hardware)
-    with interrupting(config.step_timeout) as stopwatch:
-        found = probe(EnvSource(config.env, env), config.seed, stopwatch)
-    recipe = dataclasses.replace(found.recipe, max_restarts=config.max_restarts)
+    actors, envs_each = _actors(config, hardware)
+    in_company = envs_each > 1 or (
+        config.runtime == "inline"
+        and (actors > 1 or bool(config.eval.every_steps and not _lends_envs(config, actors)))
+    )
+    enumerates = "continuous" not in registry.find(config.agent.name, kind).actions
+
+    def look(keeps_normalizers: bool) -> Probe:
+        source = EnvSource(config.env, env, keeps_normalizers)
+        with interrupting(config.step_timeout) as watch:
+            return probe(source, config.seed, watch, enumerates=enumerates, in_company=in_company)
+
+    found = look(keeps_normalizers=False)
+    if found.has_normalizers and _began_under_normalizers(config):
+        found = look(keeps_normalizers=True)
+    # What `auto` comes to on a cluster is not known yet.
+    is_known = not hardware.is_cluster or config.actors.envs_each != "auto"
+    codec = dataclasses.replace(found.recipe.codec, envs_each=envs_each if is_known else 1)
+    recipe = dataclasses.replace(found.recipe, codec=codec, max_restarts=config.max_restarts)
     spec = AgentSpec(config.agent, config.network, recipe.codec, config.learner)
     agent = registry.build(spec, kind, recipe.source.name, found.action_space)
     found, footprint = dataclasses.replace(found, recipe=recipe), _footprint(agent, found)
     return _lay_out(config, hardware, found, agent, footprint)
+
+
+def _began_under_normalizers(config: Config) -> bool:
+    """Whether the weights that the run goes on from have learned with such wrappers in effect."""
+    for place in filter(None, (config.run_dir, config.init_from)):
+        with contextlib.suppress(KeyError, ValueError):
+            _, header, _, _ = read_policy(place, arrays=False)
+            return not Codec.from_json(header["codec"]).bypasses_normalizers
+    return False
+
+
+def _lends_envs(config: Config, actors: int) -> bool:
+    """Whether the evaluator plays in the actor's envs, since its own would be too many."""
+    is_full = config.runtime == "inline" and actors == 1 and config.actors.envs_each != "auto"
+    return config.env.exclusive or (is_full and config.eval.every_steps is not None)
 
 
 def _footprint(agent: Builder, env: Probe) -> Footprint:
@@ -148,6 +181,7 @@ def _lay_out(
         config.eval,
         config.seed,
         acting_device,
+        has_own_process=config.runtime == "ray" and not config.env.exclusive,
     )
     plan = Plan(
         config,
@@ -167,6 +201,7 @@ def _lay_out(
             config.seed,
             evaluator.actor_index if config.eval.every_steps else None,
             acting_device,
+            _lends_envs(config, actors),
         ),
         LearnerSpec(
             agent,

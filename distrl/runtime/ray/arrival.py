@@ -4,12 +4,17 @@ import contextlib
 import gc
 import os
 import socket
+import sys
+import threading
+import time
 from dataclasses import dataclass, field
 
 import psutil
 
 from distrl.errors import InputError
 from distrl.runtime.ray.bundle import Bundle, edition
+
+MOST_OUTPUT_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,8 @@ class Arrival:
     edition: str | None = None
     bundle: Bundle | None = None
     """Both are for a cluster."""
+    arguments: list[str] = field(default_factory=lambda: list(sys.argv))
+    """The driver's command line, which an env may read."""
 
     def settle(self, niceness: int, address: str) -> tuple[int, str]:
         """Returns the process's pid and node."""
@@ -34,6 +41,8 @@ class Arrival:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+        sys.argv[:] = self.arguments
+        threading.Thread(target=_bound_output, daemon=True).start()
         if self.bundle is not None:
             self.bundle.unpack()
         # On Linux each thread has its own niceness.
@@ -41,3 +50,18 @@ class Arrival:
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, thread, niceness)
         return os.getpid(), socket.gethostname() if self.bundle is None else address
+
+
+def _bound_output() -> None:
+    """Ray keeps all that a process prints in two files, of which only the ends are ever read."""
+    while True:
+        time.sleep(1)
+        for descriptor in (1, 2):
+            empty_if_long(descriptor)
+
+
+def empty_if_long(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        if os.fstat(descriptor).st_size > MOST_OUTPUT_BYTES:
+            os.ftruncate(descriptor, 0)
+            os.lseek(descriptor, 0, os.SEEK_SET)
