@@ -43,17 +43,20 @@ def watching(
     stopwatch, done, watched = Stopwatch(), threading.Event(), threading.get_ident()
 
     def watch(limit: float) -> None:
+        reported: float | None = None
         while not done.wait(min(1.0, limit / 4)):
             if expendable:
                 faulthandler.dump_traceback_later(limit + SECONDS_TO_MAKE, exit=True, file=2)
             since = stopwatch.since
-            if since is not None and time.monotonic() - since > limit:
+            if since is not None and since != reported and time.monotonic() - since > limit:
                 stack = usercode.own_frames(traceback.extract_stack(sys._current_frames()[watched]))
                 alarm(
                     f"the env has not answered within {limit:g} s. Mend it, or raise "
                     f"env.step_timeout_seconds. It is here:\n{''.join(stack.format()).rstrip()}"
                 )
-                break
+                reported = since
+                if expendable:
+                    break
         if expendable:
             faulthandler.cancel_dump_traceback_later()
 
@@ -79,7 +82,7 @@ def interrupting(timeout: float | None) -> Iterator[Stopwatch]:
         signal.pthread_kill(main, signal.SIGUSR2)
 
     def fail(*_: object) -> NoReturn:
-        raise RunError(*messages)
+        raise RunError(*messages[-1:])
 
     before = signal.signal(signal.SIGUSR2, fail)
     try:
