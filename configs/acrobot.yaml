@@ -8,6 +8,8 @@ agent:
   reward_scale: 1
   loss: squared
   epsilon: ladder
+learner:
+  lr: 1e-3
 eval:
   episodes: 32
 stop:

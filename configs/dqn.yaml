@@ -6,3 +6,5 @@ agent:
   reward_scale: auto
   tau: 0.02
   epsilon: {start: 1.0, end: 0.05, steps: 30_000}
+learner:
+  lr: {start: 1e-3, end: 1e-4, steps: 300_000}

@@ -9,6 +9,8 @@ agent:
   n_step: 5
   loss: squared
   epsilon: ladder
+learner:
+  lr: 1e-3
 eval:
   episodes: 32
 stop:

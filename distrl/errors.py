@@ -2,12 +2,16 @@
 
 import contextlib
 import difflib
+import re
 import sys
 from collections.abc import Iterable
 
 
 class DistrlError(Exception):
     """An error whose message is all that the user needs to see."""
+
+    def __str__(self) -> str:
+        return without_login(super().__str__())
 
 
 class InputError(DistrlError, ValueError):
@@ -25,6 +29,11 @@ class UserCodeError(RunError):
 def warn(message: str) -> None:
     with contextlib.suppress(OSError):
         print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def without_login(text: str) -> str:
+    """`text` with no password in its URLs, nor a token in the place of a web user's name."""
+    return re.sub(r"(?i)(https?://|://(?=[^\s/?#@]*:))[^\s/?#]*@", r"\1", text)
 
 
 def first_line(error: BaseException) -> str:

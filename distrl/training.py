@@ -185,6 +185,8 @@ def _run(
     title = f"{plan.config.agent.name} on {plan.env.recipe.source.name}"
     shown = display.choose(path, title) if progress else display.Silent()
     recorder = Recorder(plan, path, start[0], shown, callback)
+    for note in plan.env.notes:
+        recorder.log.alert(note)
     for notice in notices:
         (recorder.log.alert if notice.is_warning else recorder.log.info)(notice.text)
     with signals.stop_requests(recorder.request_stop):

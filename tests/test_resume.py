@@ -512,7 +512,7 @@ def test_what_a_dictionary_cannot_follow_is_refused(train, change):
             {"env.id": f"{ROOT}/tests/tiny.py:three_doors", "agent.dueling": False},
             "other spaces",
         ),
-        ("dqn", {"agent.reward_scale": 2}, r"agent.reward_scale=1.0\. Set the same"),
+        ("dqn", {"agent.reward_scale": 2}, r'agent.reward_scale="auto"\. Set the same'),
         ("mfec", {"agent.gamma": 0.5}, "agent.gamma="),
     ],
 )

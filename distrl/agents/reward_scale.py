@@ -61,7 +61,8 @@ def _offset(reward: Array, ending: Array) -> float:
     spread = float((reward - ending * value).std())
     if spread <= 1e-5 * abs(reward.mean()):  # Only the episodes' lengths can matter.
         return 0.0
-    return float(np.sign(value) * max(0, abs(value) - STEADY_DEVIATIONS * spread / ending.mean()))
+    reach = STEADY_DEVIATIONS * spread / ending.mean()
+    return float(value - np.clip(value, -reach, reach))
 
 
 def _excess(scaled: Array) -> float:

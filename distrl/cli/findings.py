@@ -55,6 +55,8 @@ def _plan_lines(findings: Findings) -> dict[str, str]:
         memory_line += f"; the device cache needs {size(memory['cache_bytes'])}"
     if memory["dictionary_bytes"]:
         memory_line += f"; the dictionaries need up to {size(memory['dictionary_bytes'])}"
+    if memory["episode_bytes"]:
+        memory_line += f"; whole episodes need up to {size(memory['episode_bytes'])}"
     return {
         "agent": f"{name}, which acted, updated, saved and loaded" if ":" in name else name,
         "network": findings["network"],

@@ -45,6 +45,9 @@ def print_facts(facts: dict[str, str]) -> None:
 @contextmanager
 def others_to_stderr() -> Iterator[None]:
     """Sends what an env prints, from Python or from C, to standard error."""
+    if sys.stdout is None:  # It is closed.
+        yield
+        return
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -3,7 +3,14 @@
 import os
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, JsonValue, SerializeAsAny, field_validator, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    SerializeAsAny,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from distrl.config.values import (
     Auto,
@@ -19,6 +26,7 @@ from distrl.config.values import (
     Section,
     Whole,
 )
+from distrl.errors import without_login
 
 Arguments = dict[str, JsonValue]
 Some = Annotated[Count, Field(le=65_536)]
@@ -51,8 +59,8 @@ class EnvSettings(Section):
     exclusive: bool = False
     """Only one instance of the env ever exists, and it never waits within an episode."""
     step_timeout_seconds: Positive | None = 300.0
-    """The longest that a step, reset or close may take; making the env gets 300 s more. `inline`
-    waits without limit, for a debugger's sake."""
+    """The longest that a step, reset or close may take; making the env gets 300 s more. It
+    limits an update too, though not to under a minute. `inline` waits without limit."""
 
 
 class AgentSettings(Section):
@@ -240,8 +248,6 @@ class LearnerSettings(Section):
 
 
 class EvalSettings(Section):
-    fixed = ("metric",)
-
     every_steps: Count | None = 10_000
     """Steps between evaluations; `null` turns them off."""
     episodes: Many = 10
@@ -313,6 +319,10 @@ class Config(Section):
     stop: StopSettings = StopSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     cluster: ClusterSettings = ClusterSettings()
+
+    @field_serializer("init_from", when_used="json-unless-none")
+    def _keep_login_secret(self, place: str) -> str:
+        return without_login(place)
 
     @model_validator(mode="after")
     def _one_exclusive_env(self) -> Self:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import statistics
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -22,6 +23,7 @@ from distrl.envs.spaces import action_codec, observation_parts
 from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
 from distrl.errors import DistrlError, UserCodeError
 
+SLOW_STEP = 0.002
 LOUD_BYTES, LOUD_STEPS = 10_000, 3
 """An env that prints so much in each of so many steps is muted."""
 
@@ -34,6 +36,10 @@ class Probe:
     has_limit: bool
     frames: Observation
     """Some consecutive frames."""
+    step_seconds: float
+    """Of one env."""
+    longest_episode: int
+    """In steps, where episodes have to end."""
     notes: list[str] = field(default_factory=list)
     """Likely mistakes that do not stop a run, each in whole sentences with its remedy."""
     has_normalizers: bool = False
@@ -104,7 +110,7 @@ def _examine(
         for part in parts
     )
     envs = EnvRecipe(source, replace(codec, parts=wide)).around(env, rng, stopwatch)
-    exact, printed = _sample_frames(envs, rng)
+    exact, printed, seconds = _sample_frames(envs, rng)
     frames = exact | {part.key: converted(exact[part.key], part.dtype, part.name) for part in parts}
     names = normalizers.found_in(env)
     remarks = notes.on_normalizers(names, source.keeps_normalizers) + notes.on_values(codec, exact)
@@ -116,7 +122,8 @@ def _examine(
         )
     shown = _brief(env.observation_space), _brief(env.action_space)
     recipe = EnvRecipe(source, codec)
-    return Probe(recipe, *shown, source.has_limit(env), frames, remarks, bool(names))
+    limits = seconds, source.longest_episode(env)
+    return Probe(recipe, *shown, source.has_limit(env), frames, *limits, remarks, bool(names))
 
 
 def _close(env: Env, stopwatch: Stopwatch) -> None:
@@ -141,8 +148,8 @@ def play_randomly(envs: EnvBatch, rng: np.random.Generator, episodes: int, secon
             return Trial(steps, elapsed, ended)
 
 
-def _sample_frames(envs: EnvBatch, rng: np.random.Generator) -> tuple[Observation, int]:
-    """Consecutive frames, and the bytes that a step prints if the env is loud, or else 0.
+def _sample_frames(envs: EnvBatch, rng: np.random.Generator) -> tuple[Observation, int, float]:
+    """Consecutive frames; the bytes that a loud env prints in a step, or else 0; a step's seconds.
 
     One step shows whether the env keeps the API. Images take more, to show how they compress, and
     so does whatever is still in doubt.
@@ -151,10 +158,13 @@ def _sample_frames(envs: EnvBatch, rng: np.random.Generator) -> tuple[Observatio
     vectors = [part.key for part in envs.codec.parts if part.kind == "vector"]
     envs.reset()
     frames, printed, deadline = envs.frames, list[int](), time.monotonic() + 0.5
+    seconds: list[float] = []
     for _ in range(63 if has_image else 15):
         try:
             with counting_output(printed):
+                started = time.monotonic()
                 envs.step(envs.codec.actions.random(rng, 1, envs.observation.get(MASK)))
+                seconds.append(time.monotonic() - started)
         except UserCodeError:
             if not printed:
                 raise
@@ -162,15 +172,17 @@ def _sample_frames(envs: EnvBatch, rng: np.random.Generator) -> tuple[Observatio
         frames = {key: np.concatenate([old, envs.frames[key]]) for key, old in frames.items()}
         loud = [count for count in printed if count >= LOUD_BYTES]
         if len(loud) >= LOUD_STEPS:
-            return frames, min(loud)
+            return frames, min(loud), statistics.median_low(seconds)
         # A step after an episode's end is a reset, which may well be quiet.
         if max(printed[-2:]) >= LOUD_BYTES:
+            continue
+        if len(seconds) == 1 and seconds[0] >= SLOW_STEP:  # A first step may compile code.
             continue
         if time.monotonic() > deadline:
             break
         if not (has_image or any(notes.doubtful_columns(frames[key]) for key in vectors)):
             break
-    return frames, 0
+    return frames, 0, statistics.median_low(seconds)
 
 
 def _mask_source(env: Env, info: dict[str, Any]) -> Literal["observation", "info", "method"] | None:

@@ -156,6 +156,17 @@ class EnvSource:
             env = env.env
         return self.is_atari or isinstance(env, gym.wrappers.TimeLimit)
 
+    def longest_episode(self, env: Env) -> int:
+        """In steps, for an env that was made with `must_end`."""
+        while isinstance(env, gym.Wrapper):
+            if isinstance(env, gym.wrappers.TimeLimit):
+                return int(env._max_episode_steps)
+            env = env.env
+        if self._game is None:
+            return self.settings.cutoff_steps
+        frames = self._game.arguments.get("max_num_frames_per_episode") or 108_000
+        return int(frames) // self._game.skip[0]
+
     def _bare(self, indices: dict[str, int], render_mode: str | None) -> Env:
         if self._game is not None:
             return self._game.single(render_mode)

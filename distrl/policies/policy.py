@@ -36,9 +36,9 @@ class Policy:
     def act(self, observation: Any, action_mask: Any = None) -> Any:
         """The best action, in the env's own action space."""
         action = self._model.greedy(self._encode(observation, action_mask))
-        decoded = self._codec.actions.decode(action)[0]
-        is_index = decoded.ndim == 0 and self._codec.actions.kind == "discrete"
-        return int(decoded) if is_index else np.asarray(decoded)
+        if (actions := self._codec.actions).kind == "discrete":
+            return actions.for_envs(action)[0]
+        return np.asarray(actions.decode(action)[0])
 
     def value(self, observation: Any, action_mask: Any = None) -> float:
         """The largest Q. Reward scaling is undone; clipping cannot be."""
@@ -66,7 +66,7 @@ class Policy:
         if factory is None and self._env.id is None:
             raise InputError(f"this policy's env was defined in a script or notebook. {remedy}")
         try:
-            return EnvSource(self._env, factory)
+            return EnvSource(self._env, factory, not self._codec.bypasses_normalizers)
         except InputError as error:
             raise (error if factory else InputError(f"{error}\n{remedy}")) from None
 

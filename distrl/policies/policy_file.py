@@ -66,15 +66,6 @@ def read_policy(place: Place, last: bool = False, arrays: bool = True) -> Stored
     return _read(downloads.fetch(str(place), lambda new: _read(new, name, False)), name, arrays)
 
 
-def best_score(run_dir: Path) -> float | None:
-    """That of the run's best policy, if an evaluation chose it."""
-    try:
-        score: float | None = read_policy(run_dir / BEST, arrays=False).header.get("score")
-    except InputError:
-        return None
-    return score
-
-
 def _read(file: Path, name: str, arrays: bool) -> Stored:
     try:
         with safetensors.safe_open(file, "numpy") as opened:

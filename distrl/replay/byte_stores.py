@@ -71,7 +71,7 @@ class DiskBytes:
         limit = max(self.SMALLEST_FILE, self.nbytes // 16)
         try:
             if not self._files or self._end - self._starts[-1] >= limit:
-                self._folder.mkdir(parents=True, exist_ok=True)
+                self._folder.mkdir(exist_ok=True)
                 self._files.append(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
                 self._starts.append(self._end)
             self._files[-1].write(data)

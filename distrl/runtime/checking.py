@@ -72,6 +72,7 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "replay_disk_bytes": plan.replay_disk,
             "cache_bytes": plan.cache_memory,
             "dictionary_bytes": plan.dictionary_memory,
+            "episode_bytes": plan.episode_memory,
             "checkpoint_bytes": plan.checkpoint_bytes,
             "free_bytes": machine.free_memory(),
         },

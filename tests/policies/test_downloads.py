@@ -228,3 +228,16 @@ def test_other_protocols_and_init_from(server, train):
             answers(url)
     settings = {"env.id": f"{TINY}:three_doors", "init_from": f"{server.url}/policy"}
     assert answers(train(settings | {"stop.steps": 8}).path) == [0, 1, 2]
+
+
+def test_the_password_of_init_from_reaches_no_file_or_message(server, train, capsys):
+    server.wanted_login = f"Basic {base64.b64encode(b'me:hunter2').decode()}"
+    url = server.url.replace("//", "//me:hunter2@") + "/policy"
+    run = train({"env.id": f"{TINY}:three_doors", "init_from": url, "stop.steps": 8})
+    assert answers(distrl.resume(run.path, {"stop.steps": 16}, progress=False).path) == [0, 1, 2]
+    assert f"init_from: {server.url}/policy" in (run.path / "config.yaml").read_text()
+    files = [file for file in Path().rglob("*") if file.is_file()]
+    assert not [file for file in files if b"hunter2" in file.read_bytes()]
+    with pytest.raises(distrl.InputError, match="is not KEY=VALUE") as raised:
+        distrl.train("dqn", [url])
+    assert "hunter2" not in str(raised.value) + str(capsys.readouterr())

@@ -1,12 +1,15 @@
 """The memory that a plan predicts, against what runs take."""
 
+import itertools
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 from distrl import machine
+from distrl.envs import probe
 from distrl.errors import InputError
 from distrl.runtime.plan import make_plan
 from tests import tiny
@@ -74,3 +77,26 @@ def test_a_replay_of_large_images_is_told_to_resize_them(shape, is_large):
     with pytest.raises(InputError, match=r"Lower replay\.capacity") as raised:
         make_plan("dqn", QUICK | {"replay.capacity": 10**12}, lambda: tiny.Noise(shape, "uint8"))
     assert ("are 240×320: env.resize=[84,84]" in str(raised.value)) == is_large
+
+
+def test_a_slow_envs_short_chunks_are_foreseen(tmp_path, monkeypatch):
+    """On Ray, four envs whose steps take 0.3 s get one step each before the rollout's end."""
+
+    def env():
+        return tiny.Noise([500], longest=200)
+
+    settings = FILLING | {"env.frame_stack": 4, "agent.n_step": 3, "actors.count": 1}
+    system = run_inline(tmp_path, settings | {"actors.sync_every_steps": 4}, env)
+    taken = system.shards[0].status().nbytes
+    monkeypatch.setattr(probe, "time", mock.Mock(monotonic=itertools.count(0, 0.3).__next__))
+    monkeypatch.setattr(machine, "free_memory", lambda: 2**33)
+    on_ray, inline = (
+        make_plan("dqn", QUICK | settings | {"runtime": one}, env) for one in ("ray", "inline")
+    )
+    assert on_ray.replay_memory == pytest.approx(taken, rel=0.1)
+    assert inline.replay_memory < taken / 4
+
+
+@pytest.mark.parametrize(("name", "steps"), [("CartPole-v1", 500), ("ALE/Pong-v5", 27_000)])
+def test_an_envs_own_limit_bounds_its_episodes(name, steps):
+    assert make_plan("reinforce", QUICK | {"env.id": name}).env.longest_episode == steps

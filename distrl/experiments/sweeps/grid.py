@@ -8,7 +8,7 @@ from pathlib import Path
 
 from distrl.agents.registry import read_config
 from distrl.config.settings import Config
-from distrl.errors import InputError
+from distrl.errors import InputError, without_login
 from distrl.experiments.reports.groups import as_text, dotted
 from distrl.storage import directory, filenames, files
 
@@ -103,7 +103,7 @@ def _key(word: str) -> str:
 
 def _name(words: list[str]) -> str:
     """One that had to be altered ends in a hash, so that no two are the same."""
-    wanted = "+".join(words)
+    wanted = "+".join(map(without_login, words))
     name = re.sub(r"[^\w.=+-]+", "_", wanted).lstrip(".-")[:LONGEST_NAME]
     return name if name == wanted else f"{name}-{files.checksum(ascii(wanted).encode())[:6]}"
 

@@ -2,12 +2,16 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from distrl.agents import migrations, registry
 from distrl.agents.model import TorchModel
+from distrl.agents.reward_scale import BUFFER, RewardScale
 from distrl.arrays import Array
 from distrl.envs.codec import Codec
 from distrl.errors import InputError
@@ -37,6 +41,8 @@ def _first_weights(plan: Plan) -> Checkpoint:
     # A user's agent may start from any other whose weights fit, such as the one that it extends.
     if agent.get("name") != settings.name and ":" not in f"{agent.get('name')}{settings.name}":
         raise InputError(f"init_from is not a policy of {settings.name}. {remedy}")
+    if settings.reward_scale == "auto" and isinstance(scale := agent.get("reward_scale"), float):
+        arrays, agent = _with_scale(arrays, scale), agent | {"reward_scale": "auto"}
     for name in settings.model_dump(include=set(settings.fixed) - {"name"}):
         if agent.get(name) != settings.model_dump(mode="json")[name]:
             raise InputError(
@@ -52,6 +58,14 @@ def _first_weights(plan: Plan) -> Checkpoint:
     if misfit := _misfit(plan, arrays):
         raise InputError(f"the weights of init_from do not fit this run: {misfit}. {remedy}")
     return Checkpoint(learner={"model": arrays})
+
+
+def _with_scale(arrays: dict[str, Array], scale: float) -> dict[str, Array]:
+    """A policy's fixed scale, as the automatic one. Dictionaries then hold the env's own units."""
+    values = {
+        k: v / scale for k, v in arrays.items() if re.fullmatch(r"dictionaries/\d+/values", k)
+    }
+    return arrays | values | {BUFFER: np.array(RewardScale(scale), float)}
 
 
 def latest_checkpoint(
@@ -80,7 +94,7 @@ def latest_checkpoint(
     if scores["evaluates"] != evaluates:  # Scores of training and of evaluation cannot be compared.
         scores |= {"score": None, "best_score": None, "latest": []}
     if not keeps_scores or changes.has_retired_scores(run_dir, checkpoint):
-        scores |= {"score": None, "best_score": None, "latest": [], "info_keys": []}
+        scores |= {"score": None, "best_score": None, "latest": [], "info_keys": [], "random": []}
     known = (scores["best_score"], best_score(run_dir) if evaluates and keeps_scores else None)
     scores["best_score"] = max((score for score in known if score is not None), default=None)
     return prefilled(plan, checkpoint)

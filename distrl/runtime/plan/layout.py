@@ -170,7 +170,9 @@ def _lay_out(
     )
     memory, disk, cache = 0, 0, None
     if isinstance(flow, StreamPlan) and flow.shards:
-        memory, disk = replay_bytes(found, layout, flow, envs_each, footprint.extras_bytes)
+        memory, disk = replay_bytes(
+            found, layout, flow, envs_each, footprint.extras_bytes, config.runtime
+        )
         cache = cache_spec(codec, layout, flow, envs_each)
     shares_gpu = acting_device != "cpu" and config.runtime == "ray" and not hardware.is_cluster
     evaluator = EvaluatorSpec(

@@ -43,8 +43,9 @@ def check_memory(plan: Plan) -> None:
     # Episodes may end far short of their limit, so this is no reason to refuse.
     if plan.episode_memory > free:
         warn(
-            f"episodes are held in memory until they end. If they last {plan.longest_episode:,} "
-            f"steps, they need up to {size(plan.episode_memory)}, and {size(free)} is free. "
+            "episodes are held in memory until they end. If they last "
+            f"{plan.env.longest_episode:,} steps, they need up to {size(plan.episode_memory)}, and "
+            f"{size(free)} is free. "
             f"Lower env.max_episode_steps or actors.envs_total.{_resize_hint(plan)}"
         )
 

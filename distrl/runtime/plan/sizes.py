@@ -9,6 +9,7 @@ from distrl.replay.shard import BYTES_PER_SLOT
 from distrl.replay.writer import ChunkLayout
 from distrl.roles.cache import CacheSpec
 from distrl.roles.flow_control import StreamPlan
+from distrl.roles.messages import RolloutJob
 
 BYTES_PER_ROW = 24
 """A row's action, reward and flags."""
@@ -21,11 +22,14 @@ CACHE_SLACK = 1.05
 """Rows stay in the device cache a little past their eviction, for the batches that wait."""
 
 
-def steps_each(env: Probe, flow: StreamPlan, envs_each: int) -> float:
+def steps_each(env: Probe, flow: StreamPlan, envs_each: int, runtime: str) -> float:
     """The steps that one env adds to a chunk. Infinite if no episode is ever cut."""
     if env.recipe.source.settings.exclusive:
         return math.inf
-    return math.ceil(flow.rollout_steps / envs_each)
+    steps = flow.rollout_steps / envs_each
+    if runtime == "ray" and env.step_seconds:
+        steps = min(steps, RolloutJob.seconds / env.step_seconds / envs_each)
+    return math.ceil(steps)
 
 
 def rows_each(layout: ChunkLayout, steps: float) -> float:
@@ -43,10 +47,15 @@ def cache_spec(codec: Codec, layout: ChunkLayout, flow: StreamPlan, envs_each: i
 
 
 def replay_bytes(
-    env: Probe, layout: ChunkLayout, flow: StreamPlan, envs_each: int, extras_bytes: int
+    env: Probe,
+    layout: ChunkLayout,
+    flow: StreamPlan,
+    envs_each: int,
+    extras_bytes: int,
+    runtime: str,
 ) -> tuple[int, int]:
     """Memory and disk. Compression is measured on the frames that the probe saw."""
-    steps = steps_each(env, flow, envs_each)
+    steps = steps_each(env, flow, envs_each, runtime)
     each = rows_each(layout, steps)
     plain, packed = float(BYTES_PER_ROW + extras_bytes), 0.0
     for key, frames in env.frames.items():

@@ -67,11 +67,6 @@ class Plan:
         return int(learner.cache.nbytes * max(1, self._rows_each / 2))
 
     @property
-    def longest_episode(self) -> int:
-        """In steps, where episodes have to end."""
-        return self.config.env.max_episode_steps or self.config.env.cutoff_steps
-
-    @property
     def episode_memory(self) -> int:
         """The most that whole episodes take on their way, if all are as long as they may be."""
         layout, flow, spec = self.actor.layout, self.coordinator.flow, self.coordinator
@@ -79,7 +74,7 @@ class Plan:
             return 0
         row = BYTES_PER_HELD_ROW + self.footprint.entry_bytes + self.footprint.extras_bytes
         row += self.env.recipe.codec.frame_bytes if layout.has_frames else 0
-        each = spec.envs_each * self.longest_episode
+        each = spec.envs_each * self.env.longest_episode
         if not isinstance(flow, StreamPlan):
             # The actor's table, the chunks that wait, and the learner's, unpacked and then joined.
             return (4 + flow.max_lag) * (spec.actors * each + flow.steps) * row
@@ -143,4 +138,6 @@ class Plan:
     def _rows_each(self) -> float:
         flow = self.coordinator.flow
         assert isinstance(flow, StreamPlan)
-        return rows_each(self.actor.layout, steps_each(self.env, flow, self.actor.envs))
+        return rows_each(
+            self.actor.layout, steps_each(self.env, flow, self.actor.envs, self.config.runtime)
+        )
