@@ -28,6 +28,7 @@ from distrl.config.values import (
     value_at,
 )
 from distrl.envs.codec import Codec
+from distrl.errors import InputError
 from distrl.networks.encoders import Encoder, Tensors
 from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer
@@ -42,6 +43,7 @@ __all__ = [
     "Episodes",
     "Epsilon",
     "Fraction",
+    "InputError",
     "Ladder",
     "LearnerModule",
     "NonNegative",

@@ -156,6 +156,7 @@ def test_a_subclass_learns_by_its_own_loss_and_keeps_the_presets_settings(train)
             return (error + 3).square()
 
     settings = {"env.kwargs": {"ending": "both", "length": 1}, "agent.epsilon": 1}
+    settings["agent.reward_scale"] = 1
     run = train(settings, tiny.Constant, agent=Pessimist)
     assert "Pessimist does not set capturable = True" in (run.path / "train.log").read_text()
     assert distrl.load_policy(run, agent=Pessimist).value(np.ones(3)) == pytest.approx(-2, abs=0.1)

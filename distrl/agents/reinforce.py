@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from distrl import InputError
 from distrl.agent import (
     Agent,
     Count,
     EpisodeBatch,
     Episodes,
+    InputError,
     LearnerModule,
     NonNegative,
     PolicyModule,

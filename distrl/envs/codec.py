@@ -128,7 +128,7 @@ class Part:
                     f"{self.name} holds {given[outside][0]}, which is outside its space. "
                     "Correct observation_space: its size, or its `start`."
                 )
-            return array.astype(self.dtype)
+            return np.asarray(array.astype(self.dtype))
         if self.channels == "last":
             array = np.moveaxis(array, -1, 1)
         return converted(array, self.dtype, self.name).reshape(len(array), *self.shape)

@@ -96,6 +96,7 @@ class EnvSource:
     ) -> Env:
         """One env that gives single frames. With `must_end`, its episodes have some limit."""
         settings, folder = self.settings, Folder(_IMPORT_FOLDERS.get(str(self.settings.id)))
+        named: list[dict[str, Any]]
         named = [{one: {}} if isinstance(one, str) else one for one in settings.wrappers]
         with confined(), usercode.running("loading env.wrappers"):
             wrappers = [(_wrapper(name), given) for one in named for name, given in one.items()]

@@ -212,7 +212,7 @@ class Coordinator:
         self._scheduler.close_evaluation(is_complete=bool(report.episodes))
         self._scores.played_at_random(report.random_episodes)
         if report.episodes:
-            metrics = self._scores.evaluated(report.episodes, report.job.weights)
+            metrics = self._scores.evaluated(report.episodes, report.job)
             self._counters.log(metrics, report.job.env_steps)
             self._check_budgets()
 

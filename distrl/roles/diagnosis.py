@@ -7,6 +7,8 @@ from distrl.arrays import Array
 ADVICE = 'The manual\'s page "When it does not learn" has more.'
 EVALUATIONS, EVALUATIONS_AT_END = 5, 3
 """So many in a row, none of which beats random play, show it: in a run, and at its end."""
+FEWEST_STEPS = 2000
+"""Earlier evaluations show nothing."""
 
 
 def no_better_than_random(scores: list[float], random: float, error: float, is_over: bool) -> str:

@@ -147,7 +147,6 @@ class RunStatus:
     """`seconds`, but it stands still once training has ended."""
     score: float | None = None
     best_score: float | None = None
-    random_score: float | None = None
     policy_lag: float | None = None
     shards: list[ShardStatus] = field(default_factory=list)
     busy: dict[str, float] = field(default_factory=dict)
@@ -155,6 +154,7 @@ class RunStatus:
     latest: Weights | None = None
     stop_reason: str | None = None
     device: DeviceUse | None = None
+    random_score: float | None = None
 
     # The rest is what is new since the last status.
     metrics: list[Metric] = field(default_factory=list)

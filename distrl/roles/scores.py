@@ -11,7 +11,7 @@ from distrl.config.settings import EvalSettings
 from distrl.envs.records import Episode
 from distrl.errors import InputError, did_you_mean
 from distrl.roles import diagnosis
-from distrl.roles.messages import Notice
+from distrl.roles.messages import Evaluation, Notice
 from distrl.roles.weights import Weights
 
 LATEST_EPISODES = 100
@@ -63,11 +63,11 @@ class Scores:
                 self._scored(sum(self._latest) / len(self._latest), None)
         return {f"train/{name}": mean for name, mean in means.items()}
 
-    def evaluated(self, episodes: list[Episode], weights: Weights) -> dict[str, float]:
+    def evaluated(self, episodes: list[Episode], job: Evaluation) -> dict[str, float]:
         """Takes an evaluation's episodes, and returns their metrics."""
         means = self._means(episodes)
-        self._scored(score := sum(map(self._metric, episodes)) / len(episodes), weights)
-        if weights.version:
+        self._scored(score := sum(map(self._metric, episodes)) / len(episodes), job.weights)
+        if job.weights.version and job.env_steps >= diagnosis.FEWEST_STEPS:
             self._evaluations = [*self._evaluations[-diagnosis.EVALUATIONS :], score]
         self.diagnose(is_over=False)
         return {f"eval/{name}": mean for name, mean in means.items()}

@@ -13,13 +13,15 @@ from tests import tiny
 from tests.support import curve
 
 
-@pytest.mark.parametrize("every", [100, 400])
+@pytest.mark.parametrize("every", [250, 2000])
 def test_a_run_that_never_gets_a_reward_says_so_once(train, capsys, every):
     class Barren(tiny.Constant):
         def reward(self, action):
             return 0
 
-    run = train({"eval.every_steps": every, "stop.steps": 1200}, Barren)
+    run = train(
+        {"eval.every_steps": every, "stop.steps": 6000, "replay.samples_per_insert": 0.5}, Barren
+    )
     (warning,) = capsys.readouterr().err.splitlines()
     assert "no better than a random policy, which scores 0." in warning
     assert warning.removeprefix("warning: ") in (run.path / "train.log").read_text()
@@ -30,7 +32,10 @@ def test_a_run_that_learns_says_nothing_and_shows_the_random_policys_score(train
         def reward(self, action):
             return action
 
-    run = train({"eval.every_steps": 200, "env.kwargs.length": 40, "agent.gamma": 0}, Pays)
+    run = train(
+        {"eval.every_steps": 200, "env.kwargs.length": 40, "agent.gamma": 0, "stop.steps": 3200},
+        Pays,
+    )
     assert capsys.readouterr().err == ""
     assert (random := run.summary["random_score"]) == pytest.approx(20, abs=3)
     assert facts(run.summary)["score"] == f"40 (best 40, random {random:.4g})"
