@@ -99,6 +99,7 @@ class Scores:
             "best_score": self.best_score,
             "latest": list(self._latest),
             "random": list(self.random),
+            "noted": sorted(self._noted),
             "info_keys": sorted(self._info_keys),
         }
 
@@ -106,6 +107,7 @@ class Scores:
         self.score, self.best_score = state["score"], state["best_score"]
         self._latest.extend(state["latest"])
         self._info_keys, self.random = set(state["info_keys"]), state.get("random", [])
+        self._noted = set(state.get("noted", []))
 
     def _means(self, episodes: list[Episode]) -> dict[str, float]:
         """An episode that lacks a key of `info` counts 0: many envs report only a success."""

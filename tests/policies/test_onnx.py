@@ -37,7 +37,7 @@ def corner():
 
 CASES = {
     "vector": ("dqn", {"env.id": "CartPole-v1"}, None),
-    "dict": ("dqn", {"env.frame_stack": 2}, Mixed),
+    "dict": ("dqn", {"env.frame_stack": 2, "learner.lr": 0}, Mixed),
     "masked": ("dqn", {"env.id": "Taxi-v4"}, None),
     "image": ("pong", {"env.id": "ALE/Breakout-v5", "agent.head_hidden": 16}, None),
     "continuous": ("naf", {"env.id": "Pendulum-v1", "agent.body": "d2rl"}, None),

@@ -108,7 +108,7 @@ def test_the_best_weights_are_those_that_were_evaluated_and_the_last_are_evaluat
     coordinator.stop("stop.steps", hurried=False)
     assert coordinator.next_evaluation() is None
     coordinator.finish_learning(TrainReport(2, Weights(2, 2), has_learned=False))
-    assert coordinator.next_evaluation() == Evaluation(Weights(2, 2), 35)
+    assert coordinator.next_evaluation() == Evaluation(Weights(2, 2), 35, 5, with_random=True)
     assert coordinator.next_evaluation() is Stop.STOP
 
 

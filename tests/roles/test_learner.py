@@ -59,7 +59,10 @@ def test_beta_follows_its_schedule(tmp_path):
         system.learner.loader.fetch = watched
 
     run_inline(
-        tmp_path, {"replay.beta": {"start": 1, "end": 0, "steps": 700}}, tiny.Noise, before=watch
+        tmp_path,
+        {"replay.beta": {"start": 1, "end": 0, "steps": 700}, "agent.reward_scale": 1},
+        tiny.Noise,
+        before=watch,
     )
     assert all((weight == 1) == (steps >= 700) for steps, weight in smallest)
     assert smallest[0][0] < 700 < smallest[-1][0]

@@ -97,7 +97,9 @@ def test_an_actor_that_falls_silent_is_replaced(battered):
 @shares_battered
 def test_each_fault_gets_one_warning(battered):
     names = ("actor 0", "the evaluator", "replay shard 0", "the learner", "the coordinator")
-    assert [line.split(" (process")[0] for line in battered.ending.errors.splitlines()] == [
+    # This env pays the same for every action.
+    lines = [one for one in battered.ending.errors.splitlines() if "random policy" not in one]
+    assert [line.split(" (process")[0] for line in lines] == [
         f"warning: {name}" for name in (*names, "actor 0")
     ]
 

@@ -38,7 +38,7 @@ def test_the_capacity_is_shared_out_exactly(tmp_path):
             {"replay.capacity": 10**13},
             r"replay needs about \d+ TiB and .* is free. Lower replay.capacity",
         ),
-        ({"actors.count": 10**5}, "Lower actors.count"),
+        ({"actors.count": 60_000}, "Lower actors.count"),
         ({"learner.device": f"cuda:{torch.cuda.device_count()}"}, "Set learner.device=auto"),
     ],
 )
