@@ -14,9 +14,12 @@ from harness import HERE, compare, distrl, isolated, last_json, peer_python
 
 
 def updates_per_second(run: str) -> float:
-    """From the report of the first updates on: the others, too, are timed after their first."""
+    """From the report of the first updates on: the others, too, are timed after their first.
+
+    The last report is left out. Its updates go on past the end of the run's clock.
+    """
     speeds = pq.read_table(f"{run}/metrics", filters=[("name", "=", "speed/updates_per_second")])
-    seconds, rates = speeds["seconds"].to_numpy(), speeds["value"].to_numpy()
+    seconds, rates = speeds["seconds"].to_numpy(), speeds["value"].to_numpy()[:-1]
     first, last = np.flatnonzero(rates)[[0, -1]]
     spans = np.diff(seconds[first : last + 1])
     return float(np.average(rates[first + 1 : last + 1], weights=spans))
