@@ -204,7 +204,7 @@ class Coordinator:
             return Stop.STOP if is_last else None
         best, mark = self._scores.best_score, self._spec.stop.score
         bar = -math.inf if best is None else best if mark is None else min(best, mark)
-        return dataclasses.replace(job, bar=bar, with_random=not self._scores.random)
+        return dataclasses.replace(job, bar=bar, with_random=self._scores.wants_random)
 
     def finish_evaluation(self, report: EvaluationReport) -> None:
         self._counters.busy["evaluator"] += report.seconds

@@ -5,23 +5,35 @@ import numpy as np
 from distrl.arrays import Array
 
 ADVICE = 'The manual\'s page "When it does not learn" has more.'
-EVALUATIONS, EVALUATIONS_AT_END = 5, 3
-"""So many in a row, none of which beats random play, show it: in a run, and at its end."""
+EVALUATIONS, EVALUATIONS_AT_END, NOISY_EVALUATIONS = 5, 3, 10
+"""So many in a row, none of which beats random play, show it: in a run, at its end, and where the
+noise of the scores could hide a lead."""
+KEPT_EVALUATIONS = 30
 FEWEST_STEPS = 2000
 """Earlier evaluations show nothing."""
 
 
-def no_better_than_random(scores: list[float], random: float, error: float, is_over: bool) -> str:
-    """A note, or nothing. `error` is the standard error of the random policy's score."""
-    latest = scores[-EVALUATIONS:]
+def standard_error(scores: list[float]) -> float:
+    return float(np.std(scores) / np.sqrt(len(scores)))
+
+
+def no_better_than_random(
+    scores: list[float], random: list[float], episodes: int, is_over: bool
+) -> str:
+    """A note, or nothing. `scores` are means of so many `episodes`; `random` has one an episode."""
+    latest, level, error = scores[-EVALUATIONS:], np.mean(random), standard_error(random)
     if len(latest) < (EVALUATIONS_AT_END if is_over else EVALUATIONS):
         return ""
-    if np.mean(latest) > random + error or max(latest) > random + 3 * error:
+    if np.mean(latest) > level + error or max(latest) > level + 3 * np.std(random) / episodes**0.5:
         return ""
+    if np.mean(latest) > level - 4 * error:  # Noise could hide a lead.
+        is_early = len(scores) < NOISY_EVALUATIONS and not is_over
+        if is_early or np.mean(scores) > level + error:
+            return ""
     return (
         f"the last {len(latest)} evaluations are no better than a random policy, which scores "
-        f"{random:.4g}. If rewards are rare, explore for longer (agent.epsilon or "
-        "agent.noise_scale). If the observation hides something, set env.frame_stack. Also try "
+        f"{level:.4g}. If rewards are rare, explore for longer, or on a goal env set "
+        "replay.hindsight. If the observation hides something, set env.frame_stack. Also try "
         f"agent.reward_scale=auto, another agent.gamma, or a lower learner.lr. {ADVICE}"
     )
 

@@ -1,7 +1,6 @@
 """Turning episodes and the learner's numbers into metrics, and keeping the best weights."""
 
 import functools
-import math
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from distrl.roles import diagnosis
 from distrl.roles.messages import Evaluation, Notice
 from distrl.roles.weights import Weights
 
-LATEST_EPISODES = 100
+LATEST_EPISODES = MOST_RANDOM_EPISODES = 100
 MOST_INFO_KEYS = 200
 
 
@@ -68,20 +67,28 @@ class Scores:
         means = self._means(episodes)
         self._scored(score := sum(map(self._metric, episodes)) / len(episodes), job.weights)
         if job.weights.version and job.env_steps >= diagnosis.FEWEST_STEPS:
-            self._evaluations = [*self._evaluations[-diagnosis.EVALUATIONS :], score]
+            self._evaluations = [*self._evaluations[-diagnosis.KEPT_EVALUATIONS :], score]
         self.diagnose(is_over=False)
         return {f"eval/{name}": mean for name, mean in means.items()}
 
     def played_at_random(self, episodes: list[Episode]) -> None:
         self.random += map(self._metric, episodes)
 
+    @property
+    def wants_random(self) -> bool:
+        """Random play goes on while the evaluations are within its noise."""
+        if not self.random or self.score is None:
+            return not self.random
+        error, gap = (
+            diagnosis.standard_error(self.random),
+            statistics.fmean(self.random) - self.score,
+        )
+        return len(self.random) < MOST_RANDOM_EPISODES and abs(gap) < 3 * error
+
     def diagnose(self, is_over: bool) -> None:
         if self.random:
-            error = statistics.pstdev(self.random) / math.sqrt(len(self.random))
-            random = statistics.fmean(self.random)
-            self._note(
-                "random", diagnosis.no_better_than_random(self._evaluations, random, error, is_over)
-            )
+            evidence = self._evaluations, self.random, self._settings.episodes
+            self._note("random", diagnosis.no_better_than_random(*evidence, is_over))
 
     def reaches(self, mark: float) -> bool:
         """The first training episodes to end are the shortest, so they alone prove nothing."""

@@ -5,10 +5,14 @@ import numpy as np
 import pytest
 
 import distrl
+from distrl.config.settings import EvalSettings
+from distrl.envs.records import Episode
 from distrl.experiments.formatting import facts
 from distrl.experiments.reports.report import write_report
 from distrl.roles.diagnosis import ValueBound
-from distrl.roles.scores import MOST_INFO_KEYS
+from distrl.roles.messages import Evaluation
+from distrl.roles.scores import MOST_INFO_KEYS, Scores
+from distrl.roles.weights import Weights
 from tests import tiny
 from tests.support import curve
 
@@ -41,6 +45,23 @@ def test_a_run_that_learns_says_nothing_and_shows_the_random_policys_score(train
     assert facts(run.summary)["score"] == f"40 (best 40, random {random:.4g})"
     write_report([str(run.path)], Path("report.html"))
     assert f">{random:.4g}<" in Path("report.html").read_text()
+
+
+@pytest.mark.parametrize(("wins", "least", "most"), [(0.47, 0, 8), (0.3, 70, 100), (0.05, 95, 100)])
+def test_a_noisy_lead_over_random_play_is_seldom_taken_for_none(wins, least, most):
+    """As in Blackjack, where random play wins 30% of its games, and the best policy 47%."""
+    rng, notes = np.random.default_rng(0), []
+
+    def games(share):
+        return [Episode(0, 2.0 * won - 1, 1, {}) for won in rng.random(10) < share]
+
+    for _ in range(100):
+        scores = Scores(EvalSettings(), notes.append)
+        for number in range(1, 31):
+            if scores.wants_random:
+                scores.played_at_random(games(0.3))
+            scores.evaluated(games(wins), Evaluation(Weights(number), 10_000 * number))
+    assert least <= len(notes) <= most
 
 
 def test_values_past_what_the_rewards_allow_are_told_once():
