@@ -21,6 +21,7 @@ from distrl.config.values import (
     Count,
     Fraction,
     NonNegative,
+    Number,
     Position,
     Positive,
     Schedule,
@@ -30,6 +31,7 @@ from distrl.config.values import (
 from distrl.envs.codec import Codec
 from distrl.errors import InputError
 from distrl.networks.encoders import Encoder, Tensors
+from distrl.networks.ensemble import Ensemble
 from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer
 from distrl.networks.target import Target
@@ -47,6 +49,7 @@ __all__ = [
     "Ladder",
     "LearnerModule",
     "NonNegative",
+    "Number",
     "PolicyModule",
     "Position",
     "Positive",
@@ -178,6 +181,14 @@ class Agent:
     def network(self, outputs: int, extra_inputs: int = 0, d2rl: bool = False) -> Network:
         """A new encoder, with the hidden layers of the `network` settings and a linear `head`."""
         return Network(self._spec.codec, self._spec.network, outputs, extra_inputs, d2rl)
+
+    def ensemble(
+        self, members: int, inputs: int, outputs: int, hidden: list[int] | None = None
+    ) -> Ensemble:
+        """New MLPs that run as one, from features [B, inputs] to [members, B, outputs]."""
+        network = self._spec.network
+        sizes = [inputs, *(network.hidden if hidden is None else hidden), outputs]
+        return Ensemble(members, sizes, network.layer_norm)
 
     def optimizer(self, parameters: Iterable[Tensor], lr: Schedule | None = None) -> Optimizer:
         """One that follows the `learner` settings. No parameter may be in two."""

@@ -13,7 +13,9 @@ from distrl.arrays import SAVED_ONLY, Array, Changes
 from distrl.config.settings import AgentSettings
 from distrl.networks import devices
 from distrl.networks.encoders import Encoder
+from distrl.networks.ensemble import Ensemble
 from distrl.networks.network import Network
+from distrl.networks.precision import follow_precision
 from distrl.networks.state import load_arrays, to_arrays
 from distrl.networks.target import Target
 
@@ -75,11 +77,9 @@ class TorchModel(Generic[M]):
                 self._load(_joined(changes))
 
     def use_precision(self, precision: str, batch_size: int) -> str:
-        work, networks = batch_size * self.footprint().multiplications, parts(self.module, Network)
+        work = batch_size * self.footprint().multiplications
         self.bf16 = devices.wants_bf16(precision, self.device, work)
-        for network in networks:
-            network.bf16 = self.bf16
-        return "bf16" if self.bf16 and networks else "fp32"
+        return "bf16" if follow_precision(self.module, self.bf16) and self.bf16 else "fp32"
 
     def footprint(self) -> Footprint:
         encoders = parts(self.module, Encoder)
@@ -87,6 +87,8 @@ class TorchModel(Generic[M]):
         for network in parts(self.module, Network)[:1]:
             layers += [str(layer.out_features) for layer in network.layers]
             layers = layers or ["linear"]
+        for ensemble in parts(self.module, Ensemble)[:1]:
+            layers += map(str, ensemble.hidden)
         count = sum(one.numel() for one in self.module.parameters() if one.requires_grad)
         return Footprint(
             f"{', '.join(layers) or type(self.module).__name__}; {count:,} parameters",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from distrl.agent import Agent, AgentSpec
-from distrl.agents import Dqn, Naf, Reinforce
+from distrl.agents import Dqn, Naf, Reinforce, Sac
 from distrl.agents.adapter import ModuleBuilder
 from distrl.agents.builder import Builder, Model
 from distrl.agents.checks import mistake
@@ -21,6 +21,7 @@ from distrl.errors import InputError
 
 BUILT_IN: dict[str, Any] = {
     "dqn": Dqn,
+    "sac": Sac,
     "naf": Naf,
     "mfec": Mfec,
     "nec": Nec,

@@ -12,15 +12,13 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 from distrl.agent import Agent, Batch, EpisodeBatch, LearnerModule, Progress, Target, Update
 from distrl.agents.acting import PolicyModel
 from distrl.agents.checks import call, described, mistake, named, require_rows
-from distrl.agents.fused import fused_update
+from distrl.agents.fused import Work, fused_work
 from distrl.agents.model import observe, parts
 from distrl.arrays import State
-from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer
+from distrl.networks.precision import follow_precision
 from distrl.networks.state import load_arrays, load_optimizer_state, optimizer_state, to_arrays
 from distrl.replay.episodes import EpisodeRows
-
-Work = Callable[[Any], Update]
 
 
 class ModuleTrainer:
@@ -37,9 +35,7 @@ class ModuleTrainer:
         if module.policy is not model.module:
             remedy = "Pass on the one that it was given, which is the one that acts."
             raise mistake(agent.make_learner, "made a learner of another policy", remedy)
-        for network in module.modules():
-            if isinstance(network, Network):
-                network.bf16 = model.bf16
+        follow_precision(module, model.bf16)
         self.progress, self._targets = Progress(model.device), parts(module, Target)
         self.optimizers = _optimizers(module)
         self._own_optimizers = list(agent._optimizers)
@@ -56,7 +52,7 @@ class ModuleTrainer:
         self.work: list[Work] = [functools.partial(self._run, method) for method in methods]
         """The update, and then each piece of periodic work. Graphs may take their places."""
         if not for_graph:
-            self.work[0] = fused_update(agent, module) or self.work[0]
+            self.work = fused_work(agent, module) or self.work
         self._metrics: dict[str, Tensor | float] = {}
 
     def observe(self, observation: Mapping[str, Tensor]) -> None:

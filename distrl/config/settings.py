@@ -168,6 +168,9 @@ class ReplaySettings(Section):
     """Added to each absolute TD error, so that every transition can be drawn."""
     storage: Literal["memory", "disk"] = "memory"
     """`disk` keeps observations in files in the run directory."""
+    hindsight: Annotated[Whole, Field(le=64)] = 0
+    """On a goal env: copies of each transition, each with a goal that its episode achieved later.
+    They count towards `replay.capacity` and `replay.warmup`, but not as steps."""
     prefill: str | None = None
     """A Parquet file of transitions that the run has before its first step, as demonstrations."""
 

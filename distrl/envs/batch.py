@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
@@ -14,6 +14,7 @@ from distrl import seeds
 from distrl.arrays import MASK, Array, Observation
 from distrl.envs.codec import Choices, Codec
 from distrl.envs.confinement import confined
+from distrl.envs.goals import Hindsight, Relabeler
 from distrl.envs.notes import ONE_EACH
 from distrl.envs.records import Episode, Outcome
 from distrl.envs.restarts import Restarter
@@ -37,6 +38,7 @@ class EnvRecipe:
     codec: Codec
     max_restarts: int = 0
     """How often in a row an env that raises is made anew."""
+    hindsight: Hindsight | None = None
 
     def open(
         self,
@@ -58,11 +60,13 @@ class EnvRecipe:
 
         def make(index: int) -> Env:
             with stopwatch.timing(SECONDS_TO_MAKE), seeds.global_streams(making_rng):
-                return self.source.make(actor_index, index, must_end=must_end)
+                env = self.source.make(actor_index, index, must_end=must_end)
+                return Relabeler(env, self.hindsight) if self.hindsight else env
 
         stepper: Stepper
         is_nested = isinstance(actions := self.codec.actions, Choices) and actions.nest is not None
-        if not (self.codec.mask_source or is_nested) and (vector := make_vector()) is not None:
+        needs_loop = self.codec.mask_source or is_nested or self.hindsight
+        if not needs_loop and (vector := make_vector()) is not None:
             stepper = Native(vector, self.codec, stopwatch, restarter, make_vector)
         else:
             with contextlib.ExitStack() as unless_all_are_made:
@@ -109,6 +113,8 @@ class EnvBatch:
         """The newest frame of each env."""
         self.observation: Observation = {}
         """The stack of frames of each env, padded with an episode's first."""
+        self.info: Callable[[int], dict[str, Any]]
+        """The newest of one env."""
         self.ended = np.ones(count, bool)
         self.first = np.ones(count, bool)
         self._stepper = stepper
@@ -178,6 +184,7 @@ class EnvBatch:
                 raise _not_finite(key if key == "observation" else f"observation `{key}`", frames)
             observation[key] = frames if key == MASK else self._stacked(key, frames[:, None])
         self.frames, self.observation, self._lives = raw.frames, observation, raw.lives
+        self.info = raw.info
 
     def _stacked(self, key: str, newest: Array) -> Array:
         if self.codec.stack == 1:

@@ -14,6 +14,11 @@ ONE_EACH = (
     "If a process can hold only one, set actors.envs_each=1 (with runtime=inline, also "
     "actors.count=1). If the machine can hold only one, set env.exclusive=true."
 )
+ON_OTHER_REWARD = (
+    "The env's reward differs from that of its compute_reward. Hindsight's copies keep the "
+    "difference, which is right only if it does not depend on the goal. If it does, or if a "
+    "wrapper changes the goals, make the two agree."
+)
 SMALLEST_PICTURE = 36
 """The network standardises a smaller image, so the bounds of that do not matter."""
 _MEANT = {

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from distrl import seeds
 from distrl.arrays import MASK, Observation
 from distrl.config import usercode
-from distrl.envs import neighbours, normalizers, notes, steppers
+from distrl.envs import goals, neighbours, normalizers, notes, steppers
 from distrl.envs.batch import EnvBatch, EnvRecipe
 from distrl.envs.codec import Choices, Codec, converted
 from distrl.envs.confinement import Within, confined, counting_output, muted
@@ -43,6 +43,7 @@ class Probe:
     notes: list[str] = field(default_factory=list)
     """Likely mistakes that do not stop a run, each in whole sentences with its remedy."""
     has_normalizers: bool = False
+    has_goals: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,12 @@ def probe(
     *,
     enumerates: bool = False,
     in_company: bool = False,
+    relabels: bool = False,
 ) -> Probe:
     """Makes one env, takes a few random steps in it, and closes it. It mutes a loud `source`.
 
     `enumerates` is as for `action_codec`. With `in_company`, a second env is tried beside it.
+    With `relabels`, it must be fit for hindsight.
     """
     rng, stopwatch = seeds.stream(seed, seeds.Role.PLAYER), stopwatch or Stopwatch()
     remarks = notes.on_arguments(source)
@@ -73,8 +76,12 @@ def probe(
             with stopwatch.timing(SECONDS_TO_MAKE):
                 env = source.make()
             cleanup.callback(_close, env, stopwatch)
-            found = _examine(source, env, rng, stopwatch, enumerates)
+            tried = goals.Relabeler(env, goals.Hindsight(1, 1)) if relabels else env
+            found = _examine(source, tried, rng, stopwatch, enumerates)
             remarks += found.notes
+            if isinstance(tried, goals.Relabeler):
+                goals.require_fitting_parts(found.recipe.codec, source)
+                remarks += [notes.ON_OTHER_REWARD] * tried.has_other_reward
             if in_company:
                 first = Within(env, muted) if source.is_muted else env
                 if trouble := neighbours.on_a_second(found.recipe, first, stopwatch):
@@ -123,7 +130,8 @@ def _examine(
     shown = _brief(env.observation_space), _brief(env.action_space)
     recipe = EnvRecipe(source, codec)
     limits = seconds, source.longest_episode(env)
-    return Probe(recipe, *shown, source.has_limit(env), frames, *limits, remarks, bool(names))
+    kinds = bool(names), goals.why_no_goals(env) is None
+    return Probe(recipe, *shown, source.has_limit(env), frames, *limits, remarks, *kinds)
 
 
 def _close(env: Env, stopwatch: Stopwatch) -> None:

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from distrl.arrays import Array
 
+COPIES = "_distrl_copies"
+"""The key of `info` that holds an episode's `Copies`."""
+
 
 class Episode(NamedTuple):
     env_index: int
@@ -24,3 +27,17 @@ class Outcome(NamedTuple):
     """Never set together with `terminated`."""
     life_lost: Array
     episodes: list[Episode]
+
+
+class Copies(NamedTuple):
+    """Steps of one episode under other goals, with arrays of one entry per copy."""
+
+    step: Array
+    goal: Array
+    """The number of the later observation whose achieved goal it aims at."""
+    length: Array
+    """Of its n-step window."""
+    reward: Array
+    """[copies, n]: of each step in the window."""
+    terminated: Array
+    """At the window's end."""

@@ -115,7 +115,7 @@ class Loop:
                 outcome = (0.0, False, False)
             else:
                 observation, reward, terminated, truncated, info = env.step(action)
-                outcome = (_reward(reward), bool(terminated), bool(truncated))
+                outcome = (as_reward(reward), bool(terminated), bool(truncated))
             self._infos[index] = info if isinstance(info, dict) else {}
             self._parts[index] = [part.shaped(part.pick(observation)) for part in self._codec.parts]
             if self._codec.mask_source:
@@ -246,7 +246,7 @@ def explain(error: Exception | SystemExit, method: str) -> DistrlError:
     return explained
 
 
-def _reward(value: Any) -> float:
+def as_reward(value: Any) -> float:
     if type(value) is float:
         return value
     array = np.asarray(value)

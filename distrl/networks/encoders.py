@@ -15,6 +15,7 @@ from distrl.config.settings import NetworkSettings
 from distrl.envs.codec import Codec, Shape
 from distrl.errors import InputError
 from distrl.networks.inputs import SMALLEST_PICTURE, Image, Input, input_for
+from distrl.networks.precision import MixedPrecision
 
 Tensors = dict[str, Tensor]
 Convolutions = list[tuple[int, int, int]]
@@ -22,7 +23,7 @@ Convolutions = list[tuple[int, int, int]]
 NATURE: Convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
 
 
-class Encoder(nn.Module):
+class Encoder(MixedPrecision):
     """Prepares each part, passes images through convolutions, and joins the results."""
 
     def __init__(self, codec: Codec, settings: NetworkSettings) -> None:
@@ -42,8 +43,10 @@ class Encoder(nn.Module):
         """In the convolutions, for one observation."""
 
     def forward(self, observation: Tensors) -> Tensor:
-        features: Tensor = self.body([one(observation[one.key]) for one in self.parts])
-        return features
+        parts = [one(observation[one.key]) for one in self.parts]
+        with self.autocast(parts[0]):
+            features: Tensor = self.body(parts)
+        return features.float() if self.bf16 else features
 
     @torch.no_grad()
     def observe(self, observation: Mapping[str, Tensor]) -> None:

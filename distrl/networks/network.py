@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from distrl.config.settings import NetworkSettings
 from distrl.envs.codec import Codec
 from distrl.networks.encoders import Encoder, Tensors, require_memory
+from distrl.networks.precision import MixedPrecision
 
 D2RL_LAYERS = 4
 
 
-class Network(nn.Module):
+class Network(MixedPrecision):
     """Gives float32 [B, outputs]. The head is float32 whatever the precision before it.
 
     With `d2rl`, there are at least four hidden layers, and each also sees the first one's input.
@@ -27,7 +28,7 @@ class Network(nn.Module):
         d2rl: bool = False,
     ) -> None:
         super().__init__()
-        self.encoder, self.d2rl, self.bf16 = Encoder(codec, settings), d2rl, False
+        self.encoder, self.d2rl = Encoder(codec, settings), d2rl
         self.layers, self.norms = nn.ModuleList(), nn.ModuleList()
         hidden = settings.hidden
         hidden = hidden + hidden[-1:] * (D2RL_LAYERS - len(hidden)) if d2rl else hidden
@@ -43,12 +44,9 @@ class Network(nn.Module):
 
     def forward(self, observation: Tensors, extra: Tensor | None = None) -> Tensor:
         """`extra` is [B, extra_inputs], such as a critic's action. It joins the features."""
-        if self.bf16:
-            with torch.autocast(next(iter(observation.values())).device.type, torch.bfloat16):
-                features = self._features(observation, extra).float()
-        else:
+        with self.autocast(next(iter(observation.values()))):
             features = self._features(observation, extra)
-        outputs: Tensor = self.head(features)
+        outputs: Tensor = self.head(features.float())
         return outputs
 
     def _features(self, observation: Tensors, extra: Tensor | None) -> Tensor:

@@ -18,6 +18,14 @@ class ChunkId(NamedTuple):
     restart: int
     sequence: int
 
+    def of_copies(self) -> "ChunkId":
+        """Hindsight's copies are numbered apart from the steps that were really taken."""
+        return self._replace(actor=-2 - self.actor)
+
+    @property
+    def holds_copies(self) -> bool:
+        return self.actor <= -2
+
 
 @dataclass(frozen=True)
 class Chunk:

@@ -33,6 +33,10 @@ class DataSpec:
     rounds: Episodes | None = None
     """Makes the queue on-policy. Without them it carries the agent's columns, but no frames."""
 
+    @property
+    def can_relabel(self) -> bool:
+        return self.replay and not self.queue
+
 
 def rule_of(settings: AgentSettings, n_step: int = 1) -> ReturnRule:
     return ReturnRule(

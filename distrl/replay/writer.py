@@ -18,6 +18,8 @@ class ChunkLayout:
     packed: frozenset[str] = frozenset()
     """The observation's keys that are compressed."""
     has_frames: bool = True
+    copies: int = 0
+    """That hindsight makes of each step."""
 
 
 class ChunkWriter:

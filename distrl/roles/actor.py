@@ -12,10 +12,12 @@ from distrl.agents.builder import Q_BEST, Q_TAKEN, Builder
 from distrl.agents.reward_scale import RewardScale
 from distrl.arrays import EXTRAS, Array
 from distrl.envs.batch import EnvRecipe
-from distrl.envs.records import Episode, Outcome
+from distrl.envs.goals import goal_parts
+from distrl.envs.records import COPIES, Episode, Outcome
 from distrl.envs.watchdog import Stopwatch
 from distrl.networks.devices import acting_device
-from distrl.replay.chunk import Chunk, ReturnRule
+from distrl.replay.chunk import Chunk, ChunkId, ReturnRule
+from distrl.replay.hindsight import CopyWriter
 from distrl.replay.samples import ShardStatus
 from distrl.replay.writer import ChunkLayout, ChunkWriter
 from distrl.roles.messages import Interrupted, RolloutJob, RolloutReport
@@ -61,6 +63,10 @@ class Actor:
         self.behaviour = spec.agent.behaviour(model, spec.envs, acting_rng)
         self._follower = Follower(model.receive, store, only_acts=True)
         self._writer = ChunkWriter(spec.layout, spec.envs, index, restart)
+        self._copies = None
+        if spec.recipe.hindsight:
+            first_id, goals = ChunkId(index, restart, 0).of_copies(), goal_parts(spec.recipe.codec)
+            self._copies = CopyWriter(spec.layout, goals, spec.envs, first_id)
         # The behaviour policy has seeded torch.
         seeds.seed_globals(globals_rng, with_torch=False)
         self.plays_whole_episodes = bool(
@@ -68,11 +74,12 @@ class Actor:
         )
         """If so, a rollout begins with a reset, and must not be cut short but to stop the run."""
         is_past_evaluator = spec.evaluator_index is not None and index >= spec.evaluator_index
+        takes_episodes = spec.agent.data_spec.queue or spec.recipe.hindsight is not None
         self.envs = spec.recipe.open(
             spec.envs,
             env_rng,
             actor_index=index + is_past_evaluator,
-            must_end=self.plays_whole_episodes or spec.agent.data_spec.queue or spec.lends_envs,
+            must_end=self.plays_whole_episodes or takes_episodes or spec.lends_envs,
             stopwatch=stopwatch,
         )
         self.in_episodes = False
@@ -117,6 +124,10 @@ class Actor:
         action, columns = self.behaviour.act(self.envs.observation, self.envs.first)
         outcome = self.envs.step(action, playing)
         self._writer.append(frames, action, columns, outcome)
+        if self._copies is not None:
+            self._copies.append(frames, action, columns, outcome.stepped)
+            for env, *_ in outcome.episodes:
+                self._copies.add(env, self.envs.info(env)[COPIES], self.envs.frames)
         return outcome
 
     def _leave_episodes(self) -> None:
@@ -127,6 +138,8 @@ class Actor:
             self._writer.append(
                 self.envs.frames, action, columns, Outcome(no, zero, no, no, no, [])
             )
+            if self._copies is not None:
+                self._copies.append(self.envs.frames, action, columns, no)
             self.in_episodes = False
 
     def _report(self, steps: int, episodes: list[Episode], started: float) -> RolloutReport:
@@ -135,13 +148,12 @@ class Actor:
             priorities, rule = None, data_spec.rule
             if Q_TAKEN in chunk.columns and (scale := self._model.reward_scale).is_chosen:
                 priorities = np.abs(first_errors(chunk, rule, scale)) + self._spec.priority_epsilon
-            needed = {
-                name: values
-                for name, values in chunk.columns.items()
-                if name == rule.bootstrap or name.startswith(EXTRAS)
-            }
-            shard = self._insert(dataclasses.replace(chunk, columns=needed), priorities)
+            shard = self._send(chunk, priorities)
             chunk = dataclasses.replace(chunk, frames={}) if data_spec.queue else None
+        shards = [shard] if shard else []
+        # The actor's values are those of the old goal, so copies get the highest priority so far.
+        if self._copies and (copies := self._copies.flush()):
+            shards += filter(None, [self._send(copies, None)])
         seconds = time.perf_counter() - started
         return RolloutReport(
             self._index,
@@ -149,10 +161,15 @@ class Actor:
             episodes,
             self._follower.version,
             seconds,
-            shard,
+            shards,
             chunk,
             self.envs.take_faults(),
         )
+
+    def _send(self, chunk: Chunk, priorities: Array | None) -> ShardStatus | None:
+        bootstrap = self._spec.agent.data_spec.rule.bootstrap
+        needed = {k: v for k, v in chunk.columns.items() if k == bootstrap or k.startswith(EXTRAS)}
+        return self._insert(dataclasses.replace(chunk, columns=needed), priorities)
 
 
 def first_errors(chunk: Chunk, rule: ReturnRule, scale: RewardScale) -> Array:

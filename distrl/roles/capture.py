@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from distrl.agent import Batch, Update
 from distrl.agents.builder import Model
-from distrl.agents.trainer import ModuleTrainer, Work
+from distrl.agents.fused import Work
+from distrl.agents.trainer import ModuleTrainer
 from distrl.arrays import Array, State
 from distrl.errors import UserCodeError, first_line
 from distrl.networks import devices, graphs

@@ -114,7 +114,7 @@ class StreamControl:
         self.limiter.stepped(report.steps)
         self._rollouts_since_publishing += 1
         self._queue += [report.chunk] if report.chunk else []
-        self._note([report.shard] if report.shard else [])
+        self._note(report.shards)
 
     def cancel_rollout(self, actor: int) -> None:
         self._steps_under_way -= self.open_rollouts.pop(actor, 0)

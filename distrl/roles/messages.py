@@ -45,8 +45,8 @@ class RolloutReport:
     version: int
     """Of the weights that it acted on."""
     seconds: float
-    shard: ShardStatus | None = None
-    """Of the shard that took its chunk."""
+    shards: list[ShardStatus] = field(default_factory=list)
+    """Of those that took its chunks."""
     chunk: Chunk | None = None
     """Its chunk itself, for the queue."""
     env_faults: list[str] = field(default_factory=list)

@@ -47,7 +47,7 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "steps_per_second": trial.steps / trial.seconds,
             "info_keys": sorted({key for episode in trial.episodes for key in episode.info}),
         },
-        "notes": plan.env.notes,
+        "notes": plan.env.notes + _suggestions(plan),
         "random_policy": {
             "episodes": len(scores),
             "steps": trial.steps,
@@ -77,6 +77,16 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "free_bytes": machine.free_memory(),
         },
     }
+
+
+def _suggestions(plan: Plan) -> list[str]:
+    if not plan.env.has_goals or plan.config.replay.hindsight:
+        return []
+    how = "" if plan.agent.data_spec.can_relabel else ", with sac or dqn"
+    return [
+        f"This is a goal env. If its rewards are sparse, set replay.hindsight=4{how}: failed "
+        "episodes then teach how to reach the goals that they did achieve."
+    ]
 
 
 def _device(plan: Plan) -> dict[str, Any]:

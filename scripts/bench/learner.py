@@ -27,6 +27,9 @@ from distrl.roles.capture import capture
 
 SPACES = {
     "CartPole-v1": Codec((Part((), "vector", (4,), "float32"),), Choices((), "int64", (0,), (2,))),
+    "HalfCheetah-v5": Codec(
+        (Part((), "vector", (17,), "float32"),), Bounds((6,), "float32", (-1.0,) * 6, (1.0,) * 6)
+    ),
     "Pendulum-v1": Codec(
         (Part((), "vector", (3,), "float32"),), Bounds((1,), "float32", (-2.0,), (2.0,))
     ),
@@ -90,7 +93,7 @@ def updates_per_second(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", help="on CartPole, on Pendulum, or else with Pong's spaces")
+    parser.add_argument("config", help="on an env of SPACES, or else with Pong's spaces")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--unchecked", action="store_true", help="skips the comparison with a CPU")

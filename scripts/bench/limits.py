@@ -133,7 +133,7 @@ def coordinate(plan: Plan, actors: int) -> None:
     status = ShardStatus(0, 1, 1, 1.0, 1, 0)
 
     def rollouts() -> int:
-        reports = (RolloutReport(one, 128, [], 0, 1.0, status) for one in range(actors))
+        reports = (RolloutReport(one, 128, [], 0, 1.0, [status]) for one in range(actors))
         ray.get([coordinator.next_job.remote(("actor", one.actor, 0), one) for one in reports])
         ray.get(coordinator.status.remote(Orders(actors)))
         return actors

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import distrl
 from distrl.agent import Batch, value_at
-from distrl.agents import Dqn, Naf
+from distrl.agents import Dqn, Naf, Sac
 from distrl.agents.dqn import QLearner
 from distrl.envs.codec import Bounds, Choices, Codec, Part
 from distrl.errors import InputError
@@ -79,6 +79,8 @@ def state_of(model, trainer):
         (Dqn, {}),
         (Naf, {}),
         (Td3, {}),
+        (Sac, {}),
+        (Sac, {"precision": "bf16"}),
         (Dqn, {"optimizer": "rmsprop"}),
         (Dqn, {"precision": "bf16"}),
     ],

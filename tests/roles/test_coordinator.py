@@ -37,7 +37,7 @@ def started(actors=1, shards=1, ratio=8, warmup=100, every=None, rounds=None, **
 
 def report(steps, inserted, actor=0, shard=0, version=0):
     return RolloutReport(
-        actor, steps, [], version, 0.0, ShardStatus(shard, inserted, 0, 1.0, inserted, 0)
+        actor, steps, [], version, 0.0, [ShardStatus(shard, inserted, 0, 1.0, inserted, 0)]
     )
 
 

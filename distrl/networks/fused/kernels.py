@@ -110,3 +110,70 @@ def norm_relu_back(
             row[j] = (row[j] * gain[j] - mean - normal[j] * along) * scale
         for j in range(width):
             bias_gradient[j] += row[j]
+
+
+@vectorized
+def plain_norm_relu(sums: Array, active: Array, scales: Array, bias: Array) -> None:
+    """As `norm_relu`, for an ensemble's [members, B, width], and with no gain or shift."""
+    share = np.float32(1 / sums.shape[2])
+    for member in range(len(sums)):
+        added = bias[member, 0]
+        for i in range(sums.shape[1]):
+            row, out = sums[member, i], active[member, i]
+            total = squares = np.float32(0)
+            for j in range(len(row)):
+                row[j] += added[j]
+                total += row[j]
+            mean = total * share
+            for j in range(len(row)):
+                squares += (row[j] - mean) * (row[j] - mean)
+            scale = np.float32(1) / np.sqrt(squares * share + np.float32(LAYER_NORM_EPSILON))
+            scales[member, i] = scale
+            for j in range(len(row)):
+                value = row[j] = (row[j] - mean) * scale
+                out[j] = np.float32(0) if value < 0 else value
+
+
+@vectorized
+def plain_norm_relu_back(gradient: Array, normalised: Array, scales: Array) -> None:
+    share = np.float32(1 / gradient.shape[2])
+    for member in range(len(gradient)):
+        for i in range(gradient.shape[1]):
+            row, normal = gradient[member, i], normalised[member, i]
+            total = along = np.float32(0)
+            for j in range(len(row)):
+                passed = row[j] = row[j] * np.float32(normal[j] > 0)
+                total += passed
+                along += passed * normal[j]
+            mean, along, scale = total * share, along * share, scales[member, i]
+            for j in range(len(row)):
+                row[j] = (row[j] - mean - normal[j] * along) * scale
+
+
+@vectorized
+def relu_back(gradient: Array, active: Array) -> None:
+    for i in range(len(gradient)):
+        gradient[i] *= np.float32(active[i] > 0)
+
+
+@vectorized
+def outer(left: Array, right: Array, out: Array) -> None:
+    """Of each member's [B, 1] and [width, 1]."""
+    for member in range(len(out)):
+        column = right[member].ravel()
+        for i in range(out.shape[1]):
+            row, factor = out[member, i], left[member, i, 0]
+            for j in range(len(row)):
+                row[j] = factor * column[j]
+
+
+@vectorized
+def add_rows(rows: Array, out: Array) -> None:
+    """From [members, B, width] to [members, 1, width]."""
+    for member in range(len(rows)):
+        total = out[member, 0]
+        total[:] = 0
+        for i in range(rows.shape[1]):
+            row = rows[member, i]
+            for j in range(len(row)):
+                total[j] += row[j]

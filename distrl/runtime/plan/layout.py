@@ -17,6 +17,7 @@ from distrl.config.entries import Overrides, Source
 from distrl.config.settings import Config
 from distrl.envs import catalog
 from distrl.envs.codec import Codec
+from distrl.envs.goals import Hindsight
 from distrl.envs.probe import Probe, probe
 from distrl.envs.source import EnvSource
 from distrl.envs.watchdog import interrupting
@@ -78,7 +79,14 @@ def plan_for(
     def look(keeps_normalizers: bool) -> Probe:
         source = EnvSource(config.env, env, keeps_normalizers)
         with interrupting(config.step_timeout) as watch:
-            return probe(source, config.seed, watch, enumerates=enumerates, in_company=in_company)
+            return probe(
+                source,
+                config.seed,
+                watch,
+                enumerates=enumerates,
+                in_company=in_company,
+                relabels=config.replay.hindsight > 0,
+            )
 
     found = look(keeps_normalizers=False)
     if found.has_normalizers and _began_under_normalizers(config):
@@ -167,7 +175,9 @@ def _lay_out(
         codec.stack,
         _packed_keys(config, codec),
         has_frames=data_spec.replay or data_spec.rounds is not None,
+        copies=config.replay.hindsight,
     )
+    hindsight = Hindsight(layout.copies, data_spec.rule.n_step) if layout.copies else None
     memory, disk, cache = 0, 0, None
     if isinstance(flow, StreamPlan) and flow.shards:
         memory, disk = replay_bytes(
@@ -194,7 +204,7 @@ def _lay_out(
         coordinator,
         ActorSpec(
             agent,
-            recipe,
+            dataclasses.replace(recipe, hindsight=hindsight),
             envs_each,
             layout,
             config.replay.priority_epsilon,
@@ -236,6 +246,11 @@ def _require_fitting_settings(config: Config, agent: Builder, device: str, why_d
     if settings.cuda_graph is True and device.partition(":")[0] not in graphs.KINDS:
         raise InputError(
             f"learner.cuda_graph is true, which needs a GPU, and {why_device}. Set it to auto."
+        )
+    if config.replay.hindsight and not agent.data_spec.can_relabel:
+        raise InputError(
+            f"replay.hindsight needs an agent that learns from replayed transitions alone, and "
+            f"{name} does not. Set it to 0, or use sac, naf or dqn."
         )
     if agent.data_spec.rounds and settings.publish_every_updates not in ("auto", 1):
         raise InputError(

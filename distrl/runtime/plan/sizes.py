@@ -35,13 +35,14 @@ def steps_each(env: Probe, flow: StreamPlan, envs_each: int, runtime: str) -> fl
 def rows_each(layout: ChunkLayout, steps: float) -> float:
     """Rows for each transition: its own, the overlap of chunks, and episodes' last observations."""
     overlap = 0 if layout.n_step is None else layout.n_step + layout.stack - 1
-    return 1.05 + overlap / steps
+    return (1.05 + overlap / steps + layout.copies * (overlap + 1)) / (1 + layout.copies)
 
 
 def cache_spec(codec: Codec, layout: ChunkLayout, flow: StreamPlan, envs_each: int) -> CacheSpec:
     """A ring that proves too small grows, so it starts from no more than two rows a transition."""
     capacity = math.ceil(flow.settings.capacity / flow.shards)
-    each = min(2.0, rows_each(layout, math.ceil(flow.rollout_steps / envs_each)))
+    most = math.inf if layout.copies else 2.0
+    each = min(most, rows_each(layout, math.ceil(flow.rollout_steps / envs_each)))
     rows = CACHE_SLACK * capacity * each
     return CacheSpec(codec, flow.shards, capacity, int(rows) + 2 * flow.rollout_steps)
 

@@ -63,8 +63,8 @@ class Plan:
         is_here = learner.device == "cpu" and learner.settings.device_cache is True
         if not learner.cache or not is_here:
             return 0
-        # It starts from at most two rows for each transition, and grows.
-        return int(learner.cache.nbytes * max(1, self._rows_each / 2))
+        started_from = learner.cache.rows / learner.cache.capacity  # It grows if it must.
+        return int(learner.cache.nbytes * max(1, self._rows_each / started_from))
 
     @property
     def episode_memory(self) -> int:

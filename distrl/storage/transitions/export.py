@@ -43,6 +43,7 @@ def _steps(folder: Path, holding: Holding) -> Iterator[tuple[Chunk, Array]]:
         except FileNotFoundError:
             raise RunError("the run has since deleted this checkpoint. Stop it first.") from None
         for chunk in chunks:
-            if len(rows := chunk.owned.nonzero()[0][max(0, oldest - first) :]):
+            rows = chunk.owned.nonzero()[0][max(0, oldest - first) :]
+            if len(rows) and not chunk.id.holds_copies:
                 yield chunk, rows
             first += chunk.transitions

@@ -1,10 +1,6 @@
-"""The updates of DQN and NAF without autograd, for a plain network on a CPU.
-
-They repeat the agents' own code, so they stand in for it only where none of that is replaced.
-"""
+"""The updates of DQN and NAF."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -20,10 +16,7 @@ Errors = tuple[Array, Array, Array]
 """The TD errors, the values to log, and each error's derivative by the online head's outputs."""
 
 
-def fused_update(agent: Agent, learner: Any) -> Callable[[Batch], Update] | None:
-    kind = next((one for one in (dqn.Dqn, naf.Naf) if isinstance(agent, one)), None)
-    if kind is None or _methods(type(agent), kind) != _ORIGINALS[kind]:
-        return None
+def work(agent: Agent, learner: Any) -> list[Callable[[Any], Update]] | None:
     from distrl.networks.fused.passes import FusedNetwork, is_plain
 
     if not is_plain(learner.policy.network):
@@ -33,7 +26,7 @@ def fused_update(agent: Agent, learner: Any) -> Callable[[Batch], Update] | None
     target = FusedNetwork(learner.target.network, size)
     # Each write to the target network moves this counter on.
     watched, seen = learner.target.network.head.weight, -1
-    if kind is dqn.Dqn:
+    if isinstance(agent, dqn.Dqn):
         errors = functools.partial(_dqn_errors, agent.settings)
     else:
         errors = functools.partial(
@@ -57,21 +50,7 @@ def fused_update(agent: Agent, learner: Any) -> Callable[[Batch], Update] | None
         metrics = {"loss": loss, "value": torch.from_numpy(value), "gradient_norm": norm}
         return Update(torch.from_numpy(error), metrics)
 
-    return update
-
-
-def _methods(kind: type, built_in: type) -> list[object]:
-    """Those of the built-in agent that bear on an update, as `kind` has them, and its module's."""
-    names = [name for name, _ in inspect.getmembers(built_in, inspect.isfunction)]
-    found = [getattr(kind, name) for name in names if name != "exploration"]
-    for member in vars(inspect.getmodule(built_in)).values():
-        found += filter(
-            inspect.isfunction, vars(member).values() if inspect.isclass(member) else [member]
-        )
-    return found
-
-
-_ORIGINALS = {kind: _methods(kind, kind) for kind in (dqn.Dqn, naf.Naf)}
+    return [update]
 
 
 def _dqn_errors(settings: Any, online: Forward, target: Forward, batch: Batch) -> Errors:

@@ -1,0 +1,161 @@
+"""Soft actor-critic (Haarnoja et al. 2018), with twin critics and a learned temperature."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from distrl.agent import (
+    Agent,
+    Batch,
+    Count,
+    Fraction,
+    LearnerModule,
+    Number,
+    PolicyModule,
+    Positive,
+    Progress,
+    Step,
+    Target,
+    TdSettings,
+    Tensors,
+    Transitions,
+    Update,
+    td_loss,
+)
+
+LOG_STD_LOW, LOG_STD_HIGH = -5.0, 2.0
+_LOG_ROOT_TAU = math.log(math.tau) / 2
+
+
+class Sac(Agent):
+    actions = ("continuous",)
+    preset: ClassVar[Mapping[str, Any]] = {"extends": "sac"}
+    capturable = True
+
+    class Settings(TdSettings):
+        fixed = (*TdSettings.fixed, "actor_hidden")
+
+        actor_hidden: list[Count] | None = None
+        """The widths of the actor's layers. By default they are the critics', `network.hidden`."""
+        actor_every_updates: Count = 1
+        """Updates of the critics for each one of the actor and the temperature."""
+        initial_temperature: Positive = 1.0
+        """The weight of the entropy before it is learned, in units of the scaled reward."""
+        target_entropy: Number = -1.0
+        """For each dimension of the action, which runs from −1 to 1 here."""
+        pessimism: Fraction = 1.0
+        """Takes the lower of the two critics at 1, and their mean at 0."""
+
+    settings: Settings
+
+    def data(self) -> Transitions:
+        return Transitions(self.settings.n_step)
+
+    def make_policy(self) -> "SacPolicy":
+        return SacPolicy(self)
+
+    def make_learner(self, policy: "SacPolicy") -> "SacLearner":
+        return SacLearner(self, policy)
+
+    def loss(self, error: Tensor) -> Tensor:
+        """Of each critic on each transition, [2, B]."""
+        return td_loss(error, self.settings.loss)
+
+
+def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The action tanh(mean + std × noise), [B, A], and its log-probability, [B].
+
+    The tanh's share is worked out from its argument, so it is exact where the action saturates.
+    """
+    drawn = mean.addcmul(log_std.exp(), noise)
+    squash = 2 * (math.log(2) - drawn - nn.functional.softplus(-2 * drawn))
+    return drawn.tanh(), -(noise.square() / 2 + _LOG_ROOT_TAU + log_std + squash).sum(1)
+
+
+def pessimistic(q: Tensor, pessimism: float) -> Tensor:
+    """One value [B] from those of the two critics, [2, B]."""
+    return q.amin(0) if pessimism == 1 else q.mean(0).lerp(q.amin(0), pessimism)
+
+
+class SacPolicy(PolicyModule):
+    """The actor and the critics share the encoder, which only the critics train."""
+
+    saved_only = ("critics",)
+
+    def __init__(self, agent: Sac) -> None:
+        super().__init__()
+        settings, size = agent.settings, agent.action_size
+        self.encoder, self._pessimism = agent.encoder(), settings.pessimism
+        self.critics = agent.ensemble(2, self.encoder.width + size, 1)
+        self.actor = agent.ensemble(1, self.encoder.width, 2 * size, settings.actor_hidden)
+        with torch.no_grad():  # The first actions spread over the whole of their range.
+            for parameter in self.actor.head.parameters():
+                parameter.mul_(0.01)
+
+    def forward(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
+        mean, log_std = self.gaussian(self.encoder(observation))
+        drawn = mean if explore is None else mean.addcmul(log_std.exp(), torch.randn_like(mean))
+        return Step(drawn.tanh())
+
+    def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the logarithm of the deviation, before the tanh."""
+        mean, spread = self.actor(features).squeeze(0).tensor_split(2, dim=1)
+        return mean, LOG_STD_LOW + (LOG_STD_HIGH - LOG_STD_LOW) * (spread + 1).sigmoid()
+
+    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.gaussian(features)
+        return squashed_gaussian(mean, log_std, torch.randn_like(mean))
+
+    def value(self, observation: Tensors) -> Tensor:
+        """Q of the best action. It includes the entropy bonus of the later steps."""
+        features = self.encoder(observation)
+        action = self.gaussian(features)[0].tanh()
+        return pessimistic(twin_q(self.critics, features, action), self._pessimism)
+
+
+def twin_q(critics: nn.Module, features: Tensor, action: Tensor) -> Tensor:
+    """[2, B]."""
+    q: Tensor = critics(torch.cat([features, action], dim=1))
+    return q.squeeze(2)
+
+
+class SacLearner(LearnerModule):
+    def __init__(self, agent: Sac, policy: SacPolicy) -> None:
+        super().__init__(policy)
+        self.agent, settings = agent, agent.settings
+        self.target = Target(policy.critics, settings.tau, settings.target_every_updates)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.initial_temperature)))
+        self.optimizer = agent.optimizer(
+            [*policy.critics.parameters(), *policy.encoder.parameters()]
+        )
+        self.actor_optimizer = agent.optimizer([*policy.actor.parameters(), self.log_temperature])
+        self.every(settings.actor_every_updates, self.update_actor)
+
+    def update(self, batch: Batch, progress: Progress) -> Update:
+        policy, pessimism = self.policy, self.agent.settings.pessimism
+        with torch.no_grad():
+            following = policy.encoder(batch.next_observation)
+            action, log_prob = policy.sample(following)
+            next_q = pessimistic(twin_q(self.target, following, action), pessimism)
+            soft_value = next_q - self.log_temperature.exp() * log_prob
+            target = batch.reward.addcmul(batch.discount, soft_value)
+        q = twin_q(policy.critics, policy.encoder(batch.observation), batch.action)
+        error = q - target
+        self.optimizer.minimize(loss := batch.mean(self.agent.loss(error).sum(0)))
+        metrics = {"loss": loss, "value": q, "gradient_norm": self.optimizer.gradient_norm}
+        return Update(error.detach().abs().mean(0), metrics)
+
+    def update_actor(self, batch: Batch, progress: Progress) -> Update:
+        policy, settings = self.policy, self.agent.settings
+        with torch.no_grad():
+            features, temperature = policy.encoder(batch.observation), self.log_temperature.exp()
+        action, log_prob = policy.sample(features)
+        q = pessimistic(twin_q(policy.critics, features, action), settings.pessimism)
+        entropy = -log_prob.detach().mean()
+        excess = entropy - settings.target_entropy * self.agent.action_size
+        loss = (temperature * log_prob - q).mean()
+        self.actor_optimizer.minimize(loss + self.log_temperature * excess)
+        return Update(metrics={"actor_loss": loss, "entropy": entropy, "temperature": temperature})
