@@ -2,7 +2,8 @@
 
 All that this module exports is public. Shapes use B for the envs or the batch. A discrete action
 is an index, [B]. A continuous one is [B, action_size], and runs from −1 to 1 whatever the env's
-bounds.
+bounds. A factored one is [B, action_size] too: an index for each discrete element, as a float, and
+then the continuous elements.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +14,7 @@ from pydantic import ConfigDict, Field, model_validator
 from torch import Tensor, nn
 
 from distrl.arrays import MASK, Array
-from distrl.batches import Batch, EpisodeBatch, Progress
+from distrl.batches import Batch, EpisodeBatch, Minibatch, Progress, RolloutBatch
 from distrl.config.epsilon import Epsilon, Ladder, epsilons
 from distrl.config.settings import AgentSettings, LearnerSettings, NetworkSettings
 from distrl.config.values import (
@@ -32,10 +33,11 @@ from distrl.envs.codec import Codec
 from distrl.errors import InputError
 from distrl.networks.encoders import Encoder, Tensors
 from distrl.networks.ensemble import Ensemble
+from distrl.networks.heads import ActionHead
 from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer
 from distrl.networks.target import Target
-from distrl.replay.data_spec import Episodes, Transitions
+from distrl.replay.data_spec import Episodes, Rollouts, Transitions
 
 __all__ = [
     "Agent",
@@ -48,12 +50,15 @@ __all__ = [
     "InputError",
     "Ladder",
     "LearnerModule",
+    "Minibatch",
     "NonNegative",
     "Number",
     "PolicyModule",
     "Position",
     "Positive",
     "Progress",
+    "RolloutBatch",
+    "Rollouts",
     "Schedule",
     "Step",
     "Target",
@@ -65,6 +70,7 @@ __all__ = [
     "epsilon_greedy",
     "epsilons",
     "masked",
+    "standardized",
     "td_loss",
     "value_at",
 ]
@@ -128,8 +134,12 @@ class LearnerModule(nn.Module):
         self._periodic: list[tuple[int, Callable[[Any, Progress], Update | None]]] = []
 
     def update(self, batch: Any, progress: Progress) -> Update | None:
-        """`batch` is a `Batch` of `Transitions`, or an `EpisodeBatch` of `Episodes`."""
+        """`batch` is a `Batch`, an `EpisodeBatch` or a `Minibatch`, as the agent's data is."""
         raise NotImplementedError
+
+    def prepare(self, rollouts: RolloutBatch, progress: Progress) -> Tensors:
+        """For `Rollouts`: the `targets` of a round's minibatches, each [N, ...]. No gradients."""
+        return {}
 
     def every(self, updates: int, work: Callable[[Any, Progress], Update | None]) -> None:
         """Has `work` called after every so many updates, with that update's arguments."""
@@ -145,6 +155,8 @@ class Agent:
         model_config = ConfigDict(validate_default=True)
 
     actions: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
+    """With "factored" before "discrete", a space of several elements is not enumerated. With it
+    after, only one that is small enough is."""
     preset: ClassVar[Mapping[str, Any]] = {}
     """The settings that a run starts from when the agent itself is given as the config."""
     capturable: ClassVar[bool] = False
@@ -161,7 +173,7 @@ class Agent:
         self.action_size = spec.codec.actions.size
         self.is_discrete = spec.codec.actions.kind == "discrete"
 
-    def data(self) -> Transitions | Episodes:
+    def data(self) -> Transitions | Episodes | Rollouts:
         return Transitions()
 
     def make_policy(self) -> PolicyModule:
@@ -189,6 +201,10 @@ class Agent:
         network = self._spec.network
         sizes = [inputs, *(network.hidden if hidden is None else hidden), outputs]
         return Ensemble(members, sizes, network.layer_norm)
+
+    def action_head(self, initial_std: float = 0.5) -> ActionHead:
+        """A new module from a network's outputs, [B, its `width`], to this env's actions."""
+        return ActionHead(self._spec.codec.actions, initial_std)
 
     def optimizer(self, parameters: Iterable[Tensor], lr: Schedule | None = None) -> Optimizer:
         """One that follows the `learner` settings. No parameter may be in two."""
@@ -243,3 +259,11 @@ def epsilon_greedy(greedy: Tensor, q: Tensor, epsilon: Tensor) -> Tensor:
     """`greedy` [B] or, with probability `epsilon` [B], a random action whose Q is not −inf."""
     random = torch.rand_like(q).masked_fill_(q.isneginf(), -1).argmax(1)
     return random.where(torch.rand_like(epsilon) < epsilon, greedy)
+
+
+def standardized(values: Tensor) -> Tensor:
+    """With a mean of 0 and a deviation of 1; all zero if they are the same, but for rounding."""
+    deviation, rounding = values.std(correction=0), 1e-12 if values.dtype == torch.float64 else 1e-6
+    return ((values - values.mean()) / deviation).where(
+        deviation > rounding * values.abs().max(), 0
+    )

@@ -7,6 +7,8 @@ import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
+Shape: TypeAlias = tuple[int, ...]
+
 Observation: TypeAlias = dict[str, Array]
 """A flat dict of arrays that share their leading axes."""
 
@@ -34,3 +36,12 @@ def under(group: str, named: Mapping[str, T]) -> dict[str, T]:
     """The inverse of `prefixed`, which leaves out the other groups."""
     prefix = f"{group}/"
     return {name[len(prefix) :]: value for name, value in named.items() if name.startswith(prefix)}
+
+
+def as_numbers(value: Any) -> Array | None:
+    """A new array, if that is what `value` makes."""
+    try:
+        array = np.array(value)
+    except (ValueError, TypeError, OverflowError, RuntimeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None

@@ -1,7 +1,7 @@
 """What an agent's update is given: a batch, and the run's progress. See `distrl.agent`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +73,73 @@ class EpisodeBatch:
                 last = as_tensors(self._rows.observation(some), self._device)
                 values[some] = value(last).tolist()
         return self._tensor(self._rows.returns(values)[self._steps])
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+
+class Minibatch(NamedTuple):
+    """B steps of a round of rollouts, on the learner's device."""
+
+    observation: Tensors
+    action: Tensor
+    extras: Tensors
+    targets: Tensors
+    """These steps' share of what `prepare` returned."""
+
+
+class RolloutBatch:
+    """The N steps of a round, on the learner's device. Each env's steps follow one another."""
+
+    def __init__(self, rows: EpisodeRows, batch_size: int, device: torch.device) -> None:
+        self._rows, self._batch_size, self._device = rows, batch_size, device
+        self._steps = steps = rows.owned.nonzero()[0]
+        self.action = self._tensor(rows.action[steps])
+        self.reward = self._tensor(rows.rewards[steps]).float()
+        self.discount = self._tensor(rows.discounts[steps]).float()
+        """[N]: γ, or 0 where the episode terminated."""
+        self.continues = self._tensor(rows.owned[steps + 1])
+        """[N]: whether the next of the N is this step's successor in its episode."""
+        self.extras = {k: self._tensor(v[steps]) for k, v in under(EXTRAS, rows.columns).items()}
+
+    def values(self, value: Callable[[Tensors], Tensor]) -> tuple[Tensor, Tensor]:
+        """`value` of each step's observation, and of the one that truly followed it."""
+        rows = np.union1d(self._steps, self._steps + 1)
+        found = torch.cat([value(self._observation(some)) for some in self._split(rows)])
+        places = self._tensor(rows.searchsorted(self._steps))
+        return found[places], found[places + 1]
+
+    def map(self, function: Callable[[Tensors, Tensor], Tensor]) -> Tensor:
+        """[N, ...]: `function` of the observations and the actions, a part at a time."""
+        parts = zip(self._split(self._steps), self.action.split(self._part), strict=True)
+        return torch.cat([function(self._observation(some), action) for some, action in parts])
+
+    def _minibatches(self, targets: Tensors, epochs: int) -> Iterator[Minibatch]:
+        """All of one size. So an epoch leaves out, or repeats, up to half a minibatch of steps."""
+        count, size = len(self._steps), self._batch_size
+        for _ in range(epochs):
+            order = np.resize(torch.randperm(count).numpy(), (max(1, round(count / size)), size))
+            for some, picked in zip(order, self._tensor(order), strict=True):
+                extras, mine = (
+                    {k: v[picked] for k, v in one.items()} for one in (self.extras, targets)
+                )
+                yield Minibatch(
+                    self._observation(self._steps[some]), self.action[picked], extras, mine
+                )
+
+    def _observations(self) -> Iterator[Tensors]:
+        return map(self._observation, self._split(self._steps))
+
+    @property
+    def _part(self) -> int:
+        """With no gradients to keep, more steps fit in memory at once."""
+        return 4 * self._batch_size
+
+    def _split(self, rows: Array) -> list[Array]:
+        return [rows[first : first + self._part] for first in range(0, len(rows), self._part)]
+
+    def _observation(self, rows: Array) -> Tensors:
+        return as_tensors(self._rows.observation(rows), self._device)
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._device)

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from distrl.config.settings import LearnerSettings, NetworkSettings
-from distrl.envs.codec import Choices, Codec, Part
+from distrl.envs.actions import Choices
+from distrl.envs.codec import Codec, Part
 from distrl.networks.fused.passes import FusedNetwork
 from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer

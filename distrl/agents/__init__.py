@@ -2,10 +2,11 @@
 
 from distrl.agents.dqn import Dqn
 from distrl.agents.naf import Naf
+from distrl.agents.ppo import Ppo
 from distrl.agents.reinforce import Reinforce
 from distrl.agents.sac import Sac
 
-__all__ = ["Dqn", "Naf", "Reinforce", "Sac"]
+__all__ = ["Dqn", "Naf", "Ppo", "Reinforce", "Sac"]
 
 # Imported now, so that it sees the agents' methods before anything can replace one.
 import distrl.agents.fused  # noqa: F401

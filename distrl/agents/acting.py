@@ -12,6 +12,7 @@ from distrl.agents.builder import Q_BEST, Q_TAKEN, Decision, GreedyPolicy
 from distrl.agents.checks import call, described, mistake, named, require_rows
 from distrl.agents.model import TorchModel
 from distrl.arrays import EXTRAS, MASK, Array, Observation, prefixed
+from distrl.envs.actions import Factors
 from distrl.errors import InputError, RunError
 from distrl.networks.devices import as_tensors
 from distrl.networks.graphs import unvalidated_distributions
@@ -96,12 +97,24 @@ class PolicyModel(TorchModel[PolicyModule]):
         if not is_index:
             if np.isnan(action).any():
                 raise RunError("the policy gave NaN as an action. Lower learner.lr.")
+            if self._actions.kind == "factored":
+                self._check_elements(self._actions, action, observation.get(MASK))
         elif action.view(np.uint64).max() >= size:
             raise mistake(policy, "chose an action that the env lacks", f"Give 0 to {size - 1}.")
         elif MASK in observation and not observation[MASK][np.arange(count), action].all():
             remedy = "Pass its scores through distrl.agent.masked."
             raise mistake(policy, "chose an action that the mask forbids", remedy)
         return action
+
+    def _check_elements(self, actions: Factors, action: Array, mask: Array | None) -> None:
+        given = action[:, : len(actions.sizes)]
+        indices = given.clip(0, np.array(actions.sizes) - 1).astype(int)
+        if (indices != given).any():
+            remedy = "Give each discrete element a whole number from 0, below its size."
+            raise mistake(self.module, "chose an action that the env lacks", remedy)
+        if mask is not None and not np.take_along_axis(mask, indices + actions.offsets, 1).all():
+            remedy = "Draw it from the agent's action_head."
+            raise mistake(self.module, "chose an action that the mask forbids", remedy)
 
     @torch.inference_mode()
     def _optional(self, method: str, observation: Observation) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distrl.agent import Agent, AgentSpec, Episodes, PolicyModule, Transitions
+from distrl.agent import Agent, AgentSpec, Episodes, PolicyModule, Rollouts, Transitions
 from distrl.agents.acting import Behaviour, PolicyModel
 from distrl.agents.builder import CPU
 from distrl.agents.checks import call, mistake
@@ -22,11 +22,15 @@ class ModuleBuilder:
                 self.data_spec = DataSpec(rule_of(spec.settings, n_step))
             case Episodes(int(steps), int(lag)) as rounds if steps >= 1 and lag >= 0:
                 self.data_spec = DataSpec(rule_of(spec.settings), False, True, rounds)
+            case Rollouts(int(steps), int(epochs), int(lag)) as one if (
+                min(steps, epochs, lag + 1) >= 1
+            ):
+                self.data_spec = DataSpec(rule_of(spec.settings), False, True, one)
             case other:
-                remedy = "Return Transitions(n_step) or Episodes(steps), with a number from 1."
+                remedy = "Return Transitions, Rollouts or Episodes, with counts from 1."
                 raise mistake(self.agent.data, f"returned {other!r:.80}", remedy)
         self.why_eager = None
-        if not self.data_spec.replay:
+        if self.data_spec.whole_episodes:
             self.why_eager = "rounds of episodes differ in length"
         elif not kind.capturable:
             self.why_eager = f"{kind.__name__} does not set capturable = True"

@@ -13,7 +13,9 @@ def policy_from_1(agent: object, arrays: dict[str, Array]) -> dict[str, Array]:
     """In format 1 these agents' networks were not inside a policy."""
     if agent not in _ON_POLICY_MODULES:
         return arrays
-    return {name if name == "log_std" else f"network.{name}": one for name, one in arrays.items()}
+    return {
+        f"{'head' if name == 'log_std' else 'network'}.{name}": one for name, one in arrays.items()
+    }
 
 
 def learner_from_1(agent: str, state: State, module: nn.Module) -> State:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from distrl.agent import Agent, AgentSpec
-from distrl.agents import Dqn, Naf, Reinforce, Sac
+from distrl.agents import Dqn, Naf, Ppo, Reinforce, Sac
 from distrl.agents.adapter import ModuleBuilder
 from distrl.agents.builder import Builder, Model
 from distrl.agents.checks import mistake
@@ -22,6 +22,7 @@ from distrl.errors import InputError
 BUILT_IN: dict[str, Any] = {
     "dqn": Dqn,
     "sac": Sac,
+    "ppo": Ppo,
     "naf": Naf,
     "mfec": Mfec,
     "nec": Nec,
@@ -109,7 +110,7 @@ def _checked(kind: Any, given_as: str) -> type[Agent]:
         raise InputError(f"{given_as} is {kind!r:.80}. Give a subclass of distrl.agent.Agent.")
     if not (isinstance(kind.Settings, type) and issubclass(kind.Settings, Agent.Settings)):
         raise mistake(kind, "has Settings of another kind", "Derive them from Agent.Settings.")
-    if not kind.actions or not set(kind.actions) <= set(Agent.actions):
-        remedy = 'Give ("discrete",), ("continuous",) or both.'
+    if not kind.actions or not set(kind.actions) <= {*Agent.actions, "factored"}:
+        remedy = 'Give a tuple of "discrete", "continuous" and "factored", or some of them.'
         raise mistake(kind, f"has actions = {kind.actions!r}", remedy)
     return kind

@@ -1,11 +1,10 @@
 """REINFORCE (Williams 1992), on rounds of whole episodes."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from distrl.agent import (
     Agent,
@@ -22,16 +21,13 @@ from distrl.agent import (
     Tensors,
     Update,
     Whole,
-    masked,
+    standardized,
     td_loss,
 )
 
-FORBIDDEN = -1e9
-"""The logit of a masked action. With −inf, its share of the entropy would be NaN."""
-_LOG_ROOT_TAU = math.log(math.tau) / 2
-
 
 class Reinforce(Agent):
+    actions = ("discrete", "continuous", "factored")
     preset: ClassVar[Mapping[str, Any]] = {"extends": "reinforce"}
 
     class Settings(Agent.Settings):
@@ -67,52 +63,22 @@ class Reinforce(Agent):
 
 
 class StochasticPolicy(PolicyModule):
-    """The head gives a logit or a mean for each action, and then the baseline, if there is one.
-
-    Means pass through a tanh. One far outside the bounds would only ever be clipped, and never
-    learn its way back.
-    """
+    """The network gives the action head's inputs, and then the baseline, if there is one."""
 
     def __init__(self, agent: Reinforce) -> None:
         super().__init__()
-        self.size, self.log_std = agent.action_size, None
-        self.network = agent.network(self.size + agent.settings.baseline)
-        if not agent.is_discrete:
-            start = math.log(agent.settings.initial_std)
-            self.log_std = nn.Parameter(torch.full([self.size], start))
+        self.head = agent.action_head(agent.settings.initial_std)
+        self.network = agent.network(self.head.width + agent.settings.baseline)
         with torch.no_grad():  # No action starts with an advantage.
             for parameter in self.network.head.parameters():
                 parameter.mul_(0.01)
 
     def forward(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
-        head = self.head(self.network(observation), observation)
+        actions = self.head(self.network(observation), observation)
         if explore is None:
-            return Step(head.argmax(1) if self.log_std is None else head)
-        if self.log_std is None:
-            # The largest logit, each with Gumbel noise, is a draw from their softmax.
-            action = (head - torch.empty_like(head).exponential_().log_()).argmax(1)
-        else:
-            # The env gets it clipped. It is stored as drawn, which has this probability.
-            action = head + self.log_std.exp() * torch.randn_like(head)
-        return Step(action, extras={"log_prob": self.log_prob(head, action)})
-
-    def head(self, outputs: Tensor, observation: Tensors) -> Tensor:
-        """The log-probabilities, or the means."""
-        head = outputs[:, : self.size]
-        if self.log_std is not None:
-            return head.tanh()
-        return masked(head, observation, FORBIDDEN).log_softmax(1)
-
-    def log_prob(self, head: Tensor, action: Tensor) -> Tensor:
-        if self.log_std is None:
-            return head.gather(1, action.unsqueeze(1)).squeeze(1)
-        distance = ((action - head) / self.log_std.exp()).square().sum(1)
-        return -distance / 2 - (self.log_std + _LOG_ROOT_TAU).sum()
-
-    def entropy(self, head: Tensor) -> Tensor:
-        if self.log_std is None:
-            return -(head.exp() * head).sum(1)
-        return (self.log_std + _LOG_ROOT_TAU + 0.5).sum().expand(len(head))
+            return Step(actions.mode())
+        action = actions.sample()
+        return Step(action, extras={"log_prob": actions.log_prob(action)})
 
 
 class PolicyGradient(LearnerModule):
@@ -133,8 +99,8 @@ class PolicyGradient(LearnerModule):
         losses, entropies = [], []
         for part in batch.parts():
             outputs = policy.network(observation := batch.observation(part))
-            head, advantage = policy.head(outputs, observation), advantages[part]
-            log_prob, entropy = policy.log_prob(head, batch.action[part]), policy.entropy(head)
+            actions, advantage = policy.head(outputs, observation), advantages[part]
+            log_prob, entropy = actions.log_prob(batch.action[part]), actions.entropy()
             if settings.max_lag_rounds:
                 ratio = (log_prob.detach() - batch.extras["log_prob"][part]).exp()
                 advantage = advantage * ratio.clamp(max=1)
@@ -154,9 +120,3 @@ class PolicyGradient(LearnerModule):
     def _baseline(self, observation: Tensors) -> Tensor:
         outputs: Tensor = self.policy.network(observation)
         return outputs[:, -1]
-
-
-def standardized(values: Tensor) -> Tensor:
-    """All zero if they are all the same, but for rounding."""
-    deviation = values.std(correction=0)
-    return ((values - values.mean()) / deviation).where(deviation > 1e-12 * values.abs().max(), 0)

@@ -1,7 +1,7 @@
 """Training through a `LearnerModule`: its schedules, its periodic work and its saved state."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -9,7 +9,17 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from distrl.agent import Agent, Batch, EpisodeBatch, LearnerModule, Progress, Target, Update
+from distrl.agent import (
+    Agent,
+    Batch,
+    EpisodeBatch,
+    LearnerModule,
+    Minibatch,
+    Progress,
+    RolloutBatch,
+    Target,
+    Update,
+)
 from distrl.agents.acting import PolicyModel
 from distrl.agents.checks import call, described, mistake, named, require_rows
 from distrl.agents.fused import Work, fused_work
@@ -81,14 +91,26 @@ class ModuleTrainer:
         return priorities
 
     def learn(self, episodes: EpisodeRows, env_steps: int, all_due: bool = False) -> None:
-        steps, model = episodes.stepped, self._model
-        model.fit_reward_scale(episodes.rewards[steps], episodes.discounts[steps], 1)
-        episodes.rewards = model.reward_scale.rewards(episodes.rewards, episodes.discounts)
-        batch = EpisodeBatch(episodes, self._batch_size, self._device)
+        batch = EpisodeBatch(self._scaled(episodes), self._batch_size, self._device)
         self.update(batch, env_steps, all_due)
         # Only now: the update must judge the steps by the very policy that took them.
         for part in batch.parts():
             self.observe(batch.observation(part))
+
+    def minibatches(self, rows: EpisodeRows, epochs: int, env_steps: int) -> Iterator[Minibatch]:
+        """Those of a round of rollouts, each for `update`. Then the normalisation moves on."""
+        rollouts, prepare = (
+            RolloutBatch(self._scaled(rows), self._batch_size, self._device),
+            self.module.prepare,
+        )
+        self.progress._move_to(env_steps)
+        with torch.no_grad():
+            targets = call(prepare, rollouts, self.progress, returns=dict)
+        for name, values in targets.items():
+            require_rows(prepare, repr(name), values, len(rollouts.reward))
+        yield from rollouts._minibatches(targets, epochs)
+        for observation in rollouts._observations():
+            self.observe(observation)
 
     def metrics(self) -> dict[str, float]:
         self._check_optimizers()
@@ -116,6 +138,12 @@ class ModuleTrainer:
             what = f"no longer fits the checkpoint ({str(error).splitlines()[-1].strip():.200})"
             remedy = "Undo the change, or start a new run with init_from."
             raise mistake(type(module), what, remedy) from None
+
+    def _scaled(self, rows: EpisodeRows) -> EpisodeRows:
+        model = self._model
+        model.fit_reward_scale(rows.rewards[rows.owned], rows.discounts[rows.owned], 1)
+        rows.rewards = model.reward_scale.rewards(rows.rewards, rows.discounts)
+        return rows
 
     def _check_optimizers(self) -> None:
         for optimizer in self._own_optimizers:

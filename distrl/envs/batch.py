@@ -12,7 +12,7 @@ import numpy as np
 
 from distrl import seeds
 from distrl.arrays import MASK, Array, Observation
-from distrl.envs.codec import Choices, Codec
+from distrl.envs.codec import Codec
 from distrl.envs.confinement import confined
 from distrl.envs.goals import Hindsight, Relabeler
 from distrl.envs.notes import ONE_EACH
@@ -64,8 +64,7 @@ class EnvRecipe:
                 return Relabeler(env, self.hindsight) if self.hindsight else env
 
         stepper: Stepper
-        is_nested = isinstance(actions := self.codec.actions, Choices) and actions.nest is not None
-        needs_loop = self.codec.mask_source or is_nested or self.hindsight
+        needs_loop = self.codec.mask_source or self.codec.actions.nest or self.hindsight
         if not needs_loop and (vector := make_vector()) is not None:
             stepper = Native(vector, self.codec, stopwatch, restarter, make_vector)
         else:

@@ -4,7 +4,6 @@ A codec is plain data, so that it is saved with a policy and works without the e
 """
 
 import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -12,10 +11,10 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import TypeAdapter
 
-from distrl.arrays import MASK, Array, Observation
+from distrl.arrays import MASK, Array, Observation, Shape, as_numbers
+from distrl.envs.actions import Actions
 from distrl.errors import InputError
 
-Shape = tuple[int, ...]
 Channels = Literal["first", "last", "none"]
 
 
@@ -94,7 +93,7 @@ class Part:
                 f"the observation has no part `{self.key}`, which observation_space declares. "
                 "Make them agree."
             ) from None
-        if (array := _numbers(observation)) is None:
+        if (array := as_numbers(observation)) is None:
             raise InputError(
                 f"{self.name} is not an array of numbers. Return what observation_space declares."
             )
@@ -147,142 +146,6 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Nest:
-    """A Tuple or Dict of actions, or one leaf of that, whose elements lie in a flat row."""
-
-    kind: Literal["tuple", "dict", "array", "index"]
-    items: tuple["Nest", ...] = ()
-    keys: tuple[str | int, ...] = ()
-    shape: Shape = ()
-    dtype: str = "int64"
-
-    def build(self, elements: Iterator[int]) -> Any:
-        if self.kind == "index":
-            return next(elements)
-        if self.kind == "array":
-            return np.fromiter(elements, self.dtype, math.prod(self.shape)).reshape(self.shape)
-        built = tuple([item.build(elements) for item in self.items])
-        return built if self.kind == "tuple" else dict(zip(self.keys, built, strict=True))
-
-    def in_order(self, mask: Any) -> Any:
-        """A mask that is nested as the actions are, with lists in place of its dicts."""
-        if self.kind == "dict" and isinstance(mask, Mapping):
-            mask = [mask.get(key) for key in self.keys]
-        if isinstance(mask, tuple | list) and len(mask) == len(self.items):
-            return [item.in_order(one) for item, one in zip(self.items, mask, strict=True)]
-        return mask
-
-
-@dataclass(frozen=True)
-class Choices:
-    """Discrete actions. Every combination of the env's elements gets an index from 0."""
-
-    shape: Shape
-    dtype: str
-    starts: tuple[int, ...]
-    sizes: tuple[int, ...]
-    kind: Literal["discrete"] = "discrete"
-    nest: Nest | None = None
-    """For a Tuple or a Dict. `shape` is then that of the flat row of all its elements."""
-
-    @cached_property
-    def size(self) -> int:
-        return math.prod(self.sizes)
-
-    @cached_property
-    def _indices(self) -> Array:
-        """[size, elements]: each element's index, for each action."""
-        return np.stack(np.unravel_index(np.arange(self.size), self.sizes), axis=1)
-
-    @cached_property
-    def _table(self) -> Array:
-        return (self._indices + self.starts).astype(self.dtype).reshape(self.size, *self.shape)
-
-    def decode(self, actions: Array) -> Array:
-        """A new array of the env's own actions, from indices [B]."""
-        return self._table[actions]
-
-    def for_envs(self, actions: Array) -> Any:
-        """As `decode`, but each of the B is what an env's `step` takes."""
-        decoded = self.decode(actions)
-        if self.nest is not None:
-            return [self.nest.build(iter(row)) for row in decoded.tolist()]
-        return decoded if self.shape else decoded.tolist()
-
-    def encode(self, actions: Array) -> Array:
-        """The inverse of `decode`."""
-        given = actions.reshape(len(actions), -1)
-        indices = given - np.array(self.starts)
-        if (outside := (indices < 0) | (indices >= self.sizes) | (indices % 1 != 0)).any():
-            raise InputError(f"{given[outside][0]} is not in the env's action space.")
-        return np.asarray(np.ravel_multi_index(tuple(indices.T.astype(np.int64)), self.sizes))
-
-    def encode_mask(self, mask: Any) -> Array:
-        """[size] bools, from one flag per action, or one per value of each element."""
-        flags = _flags(self.nest.in_order(mask) if self.nest else mask)
-        if len(self.sizes) > 1 and len(flags) == sum(self.sizes):
-            offsets = np.cumsum((0, *self.sizes[:-1]))
-            allowed: Array = flags[self._indices + offsets].all(axis=1)
-            return allowed
-        if len(flags) != self.size:
-            raise InputError(
-                f"the action mask has {len(flags)} entries, and there are {self.size} actions. "
-                "Give one flag for each."
-            )
-        return flags
-
-    def random(self, rng: np.random.Generator, count: int, mask: Array | None = None) -> Array:
-        """`count` uniform actions, each among those that its row of `mask` allows."""
-        if mask is None:
-            return rng.integers(self.size, size=count)
-        chosen: Array = np.where(mask, rng.random(mask.shape), -1.0).argmax(axis=1)
-        return chosen
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """Continuous actions. Inside distrl each dimension runs from −1 to 1."""
-
-    shape: Shape
-    dtype: str
-    low: tuple[float, ...]
-    high: tuple[float, ...]
-    kind: Literal["continuous"] = "continuous"
-
-    @property
-    def size(self) -> int:
-        return len(self.low)
-
-    @cached_property
-    def _limits(self) -> tuple[Array, Array]:
-        return np.array(self.low), np.array(self.high)
-
-    def decode(self, actions: Array) -> Array:
-        """A new array of the env's own actions, within its bounds, from vectors [B, size]."""
-        low, high = self._limits
-        scaled: Array = (low + (actions + 1.0) * (high - low) / 2).clip(low, high)
-        if np.dtype(self.dtype).kind != "f":
-            scaled = scaled.round()
-        return scaled.astype(self.dtype).reshape(len(actions), *self.shape)
-
-    def for_envs(self, actions: Array) -> Any:
-        """As `decode`, but each of the B is what an env's `step` takes."""
-        decoded = self.decode(actions)
-        return decoded.tolist() if decoded.ndim == 1 and decoded.dtype.kind == "i" else decoded
-
-    def encode(self, actions: Array) -> Array:
-        """The inverse of `decode`."""
-        given, (low, high) = actions.reshape(len(actions), -1), self._limits
-        scaled: Array = (2 * given - low - high) / np.where(high > low, high - low, 1)
-        if (outside := np.abs(scaled) > 1 + 1e-4).any():
-            raise InputError(f"{given[outside][0]} is outside the env's bounds. Clip it to them.")
-        return scaled.clip(-1, 1).astype(np.float32)
-
-    def random(self, rng: np.random.Generator, count: int, mask: Array | None = None) -> Array:
-        return rng.uniform(-1, 1, (count, self.size)).astype(np.float32)
-
-
-@dataclass(frozen=True)
 class Codec:
     """An encoded *frame* is one observation of the env: {key: [..., *part.shape]}, and its mask.
 
@@ -291,7 +154,7 @@ class Codec:
     """
 
     parts: tuple[Part, ...]
-    actions: Choices | Bounds
+    actions: Actions
     stack: int = 1
     mask_source: Literal["observation", "info", "method"] | None = None
     # These two say how the envs of the run were made, and so how to make one for its policy.
@@ -317,13 +180,13 @@ class Codec:
         return encoded
 
     def encode_mask(self, mask: Any, episode_over: bool = False) -> Array:
-        if not isinstance(self.actions, Choices):
+        if self.actions.kind == "continuous":
             raise InputError("an action mask needs discrete actions. Leave it out.")
         flags = self.actions.encode_mask(mask)
-        if flags.any():
+        if self.actions.allows_any(flags):
             return flags
         if episode_over:
-            return ~flags
+            return np.ones_like(flags)
         raise InputError(
             "the action mask allows no action. End the episode there, or allow at least one."
         )
@@ -338,23 +201,3 @@ class Codec:
     @staticmethod
     def from_json(saved: Any) -> "Codec":
         return TypeAdapter(Codec).validate_python(saved)
-
-
-def _numbers(value: Any) -> Array | None:
-    """A new array, if that is what `value` makes."""
-    try:
-        array = np.array(value)
-    except (ValueError, TypeError, OverflowError, RuntimeError):
-        return None
-    return array if array.dtype.kind in "biuf" else None
-
-
-def _flags(mask: Any) -> Array:
-    """Flat bools, from an array or from nested lists of arrays of any lengths."""
-    if (array := _numbers(mask)) is not None:
-        return array.ravel().astype(bool)
-    if isinstance(mask, np.ndarray) and mask.dtype == object and mask.ndim:
-        mask = mask.tolist()
-    if not isinstance(mask, tuple | list):
-        raise InputError("the action mask is not an array of flags. Give one for each action.")
-    return np.concatenate([np.zeros(0, bool), *map(_flags, mask)])

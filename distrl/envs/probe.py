@@ -1,6 +1,7 @@
 """A first look at an env: its spaces, its mask, and whether it keeps the API."""
 
 import contextlib
+import math
 import os
 import statistics
 import time
@@ -11,15 +12,15 @@ import numpy as np
 from gymnasium import spaces
 
 from distrl import seeds
-from distrl.arrays import MASK, Observation
+from distrl.arrays import MASK, Observation, as_numbers
 from distrl.config import usercode
 from distrl.envs import goals, neighbours, normalizers, notes, steppers
 from distrl.envs.batch import EnvBatch, EnvRecipe
-from distrl.envs.codec import Choices, Codec, converted
+from distrl.envs.codec import Codec, converted
 from distrl.envs.confinement import Within, confined, counting_output, muted
 from distrl.envs.records import Episode
 from distrl.envs.source import Env, EnvSource
-from distrl.envs.spaces import action_codec, observation_parts
+from distrl.envs.spaces import PLAIN_KINDS, Kinds, action_codec, observation_parts
 from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
 from distrl.errors import DistrlError, UserCodeError
 
@@ -60,13 +61,13 @@ def probe(
     seed: int,
     stopwatch: Stopwatch | None = None,
     *,
-    enumerates: bool = False,
+    kinds: Kinds = PLAIN_KINDS,
     in_company: bool = False,
     relabels: bool = False,
 ) -> Probe:
     """Makes one env, takes a few random steps in it, and closes it. It mutes a loud `source`.
 
-    `enumerates` is as for `action_codec`. With `in_company`, a second env is tried beside it.
+    `kinds` is as for `action_codec`. With `in_company`, a second env is tried beside it.
     With `relabels`, it must be fit for hindsight.
     """
     rng, stopwatch = seeds.stream(seed, seeds.Role.PLAYER), stopwatch or Stopwatch()
@@ -77,7 +78,7 @@ def probe(
                 env = source.make()
             cleanup.callback(_close, env, stopwatch)
             tried = goals.Relabeler(env, goals.Hindsight(1, 1)) if relabels else env
-            found = _examine(source, tried, rng, stopwatch, enumerates)
+            found = _examine(source, tried, rng, stopwatch, kinds)
             remarks += found.notes
             if isinstance(tried, goals.Relabeler):
                 goals.require_fitting_parts(found.recipe.codec, source)
@@ -97,19 +98,25 @@ def probe(
 
 
 def _examine(
-    source: EnvSource, env: Env, rng: np.random.Generator, stopwatch: Stopwatch, enumerates: bool
+    source: EnvSource, env: Env, rng: np.random.Generator, stopwatch: Stopwatch, kinds: Kinds
 ) -> Probe:
     parts = observation_parts(env.observation_space, source.settings.image_layout)
-    actions = action_codec(env.action_space, enumerates)
+    actions = action_codec(env.action_space, kinds)
     pid = os.getpid()
     try:
         with stopwatch.timing():
-            _, info = steppers.reset(env, seeds.draw_seed(rng))
+            first, info = steppers.reset(env, seeds.draw_seed(rng))
     except (Exception, SystemExit) as error:
         usercode.end_if_forked(error, pid)
         raise steppers.explain(error, "reset") from None
-    masked = source.settings.use_action_mask and isinstance(actions, Choices)
+    masked = source.settings.use_action_mask and actions.mask_size > 0
     mask_source = _mask_source(env, info) if masked else None
+    if mask_source and actions.kind == "factored" and "discrete" in kinds:
+        with usercode.running("reading the action mask"):
+            mask = steppers.mask_of(env, mask_source, first, info)
+        # A flag for each combination can forbid what separate heads would choose together.
+        if actions.mask_size != getattr(as_numbers(mask), "size", 0) == math.prod(actions.sizes):
+            actions = action_codec(env.action_space)
     codec = Codec(parts, actions, source.stack, mask_source, not source.keeps_normalizers)
     # Vectors are sampled as float64, to show what float32 loses.
     wide = tuple(
@@ -130,8 +137,8 @@ def _examine(
     shown = _brief(env.observation_space), _brief(env.action_space)
     recipe = EnvRecipe(source, codec)
     limits = seconds, source.longest_episode(env)
-    kinds = bool(names), goals.why_no_goals(env) is None
-    return Probe(recipe, *shown, source.has_limit(env), frames, *limits, remarks, *kinds)
+    traits = bool(names), goals.why_no_goals(env) is None
+    return Probe(recipe, *shown, source.has_limit(env), frames, *limits, remarks, *traits)
 
 
 def _close(env: Env, stopwatch: Stopwatch) -> None:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from distrl.arrays import Array
 
 COPIES = "_distrl_copies"
@@ -27,6 +29,11 @@ class Outcome(NamedTuple):
     """Never set together with `terminated`."""
     life_lost: Array
     episodes: list[Episode]
+
+    @staticmethod
+    def idle(envs: int) -> "Outcome":
+        no = np.zeros(envs, bool)
+        return Outcome(no, np.zeros(envs), no, no, no, [])
 
 
 class Copies(NamedTuple):

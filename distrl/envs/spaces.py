@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from distrl.arrays import MASK
-from distrl.envs.codec import Bounds, Channels, Choices, Nest, Part, Shape
+from distrl.arrays import MASK, Shape
+from distrl.envs.actions import Actions, Bounds, Choices, Factors, Nest
+from distrl.envs.codec import Channels, Part
 from distrl.errors import InputError
 
 MAX_ACTIONS = 65_536
@@ -18,6 +19,8 @@ SMALLEST_PLAIN_IMAGE = 20
 UNBOUNDED = 1e30
 
 Path = tuple[str | int, ...]
+Kinds = tuple[str, ...]
+PLAIN_KINDS = ("discrete", "continuous")
 
 
 def leaves(space: spaces.Space[Any], path: Path = ()) -> Iterator[tuple[Path, spaces.Space[Any]]]:
@@ -57,32 +60,62 @@ def image_channels(space: spaces.Space[Any], layout: str) -> Channels | None:
     return "first" if shape[0] < shape[2] else "last"
 
 
-def action_codec(space: spaces.Space[Any], enumerates: bool = False) -> Choices | Bounds:
-    """With `enumerates`, for an agent that has only discrete actions, a Box of integers is such."""
-    if isinstance(space, spaces.Box) and not (enumerates and _is_discrete(space)):
+def action_codec(space: spaces.Space[Any], kinds: Kinds = PLAIN_KINDS) -> Actions:
+    """In the first of the agent's `kinds` that fits the space; or else in the usual one."""
+    if isinstance(space, spaces.Box) and ("continuous" in kinds or not _is_discrete(space)):
         return _bounds(space)
-    found = list(leaves(space))
-    if not all(_is_discrete(leaf) for _, leaf in found):
+    found = [leaf for _, leaf in leaves(space)]
+    if not all(_is_discrete(leaf) or isinstance(leaf, spaces.Box) for leaf in found):
         raise InputError(
-            f"action_space is {space}, which distrl cannot act in. Use one Box, or else Discrete, "
+            f"action_space is {space}, which distrl cannot act in. Use Box, Discrete, "
             "MultiDiscrete and MultiBinary, alone or in a Tuple or Dict. Convert in the env or a "
             "wrapper."
         )
-    ranges = [_ranges(leaf) for _, leaf in found]
-    starts = tuple(start for some, _ in ranges for start in some)
-    sizes = tuple(size for _, some in ranges for size in some)
-    if not sizes:
+    factors = _factors(space, found)
+    if not factors.size:
         raise InputError(f"action_space is {space}, which is empty. Give it something to choose.")
-    if (count := math.prod(sizes)) > MAX_ACTIONS:
-        shown = f"{count:,}" if count < 10**18 else f"about 10^{math.log10(count):.0f}"
-        other = " naf and reinforce can act in this Box." * isinstance(space, spaces.Box)
-        raise InputError(
-            f"action_space has {shown} combinations, and at most {MAX_ACTIONS:,} can be "
-            f"enumerated. Offer fewer, or let the env take one element a step.{other}"
+    count = math.prod(factors.sizes)
+    can_enumerate = not factors.low and count <= MAX_ACTIONS
+    prefers_factors = "factored" in kinds and "discrete" not in kinds[: kinds.index("factored")]
+    if can_enumerate and not (prefers_factors and (factors.size > 1 or "discrete" not in kinds)):
+        return Choices(
+            factors.shape, factors.dtype, factors.starts, factors.sizes, nest=factors.nest
         )
+    if "factored" in kinds and factors.mask_size <= MAX_ACTIONS:
+        return factors
+    if factors.mask_size > MAX_ACTIONS:
+        raise InputError(
+            f"the elements of action_space have {factors.mask_size:,} values in all, and at most "
+            f"{MAX_ACTIONS:,} can be chosen from. Split a large element into several small ones."
+        )
+    if factors.low:
+        raise InputError(
+            f"action_space is {space}, whose parts this agent cannot choose together. Use ppo, "
+            "which has a head for each, or join them into one Box in the env."
+        )
+    shown = f"{count:,}" if count < 10**18 else f"about 10^{math.log10(count):.0f}"
+    raise InputError(
+        f"action_space has {shown} combinations, and at most {MAX_ACTIONS:,} can be enumerated. "
+        "Use ppo, which has a head for each element of the action."
+    )
+
+
+def _factors(space: spaces.Space[Any], found: list[spaces.Space[Any]]) -> Factors:
+    starts, sizes, low, high, is_continuous = [], [], [], [], []  # type: ignore[var-annotated]
+    for leaf in found:
+        if isinstance(leaf, spaces.Box) and not _is_discrete(leaf):
+            bounds = _bounds(leaf)
+            low, high = [*low, *bounds.low], [*high, *bounds.high]
+        else:
+            firsts, counts = _ranges(leaf)
+            starts, sizes = [*starts, *firsts], [*sizes, *counts]
+        is_continuous += [not _is_discrete(leaf)] * math.prod(leaf.shape or ())
+    columns = np.argsort(np.argsort(is_continuous, kind="stable")).tolist()
+    ranges = tuple(starts), tuple(sizes), tuple(low), tuple(high), tuple(columns)
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return Choices((len(sizes),), "int64", starts, sizes, nest=_nest(space))
-    return Choices(space.shape or (), str(space.dtype), starts, sizes)
+        dtype = "float64" if low else "int64"
+        return Factors((len(columns),), dtype, *ranges, "factored", _nest(space))
+    return Factors(space.shape or (), str(space.dtype), *ranges, "factored")
 
 
 def _is_discrete(space: spaces.Space[Any]) -> bool:

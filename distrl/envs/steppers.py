@@ -129,12 +129,9 @@ class Loop:
 
     def _mask(self, index: int, observation: Any, over: bool) -> Array:
         source = self._codec.mask_source
-        if source == "method":
-            mask = self._envs[index].get_wrapper_attr("action_masks")()
-        else:
-            mask = (observation if source == "observation" else self._infos[index]).get(MASK)
+        mask = mask_of(self._envs[index], source, observation, self._infos[index])
         if mask is None and over:
-            mask = np.ones(self._codec.actions.size)
+            mask = np.ones(self._codec.actions.mask_size)
         elif mask is None:
             raise InputError(
                 f"{source}['{MASK}'] came from reset but not from step. Give it in both."
@@ -220,6 +217,12 @@ class Native:
             np.array(info.get("lives", self._no_lives)),
             functools.partial(_info_of, info),
         )
+
+
+def mask_of(env: Env, source: str | None, observation: Any, info: dict[str, Any]) -> Any:
+    if source == "method":
+        return env.get_wrapper_attr("action_masks")()
+    return (observation if source == "observation" else info).get(MASK)
 
 
 def _info_of(info: dict[str, Any], index: int) -> dict[str, Any]:

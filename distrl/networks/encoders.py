@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from distrl import machine
+from distrl.arrays import Shape
 from distrl.config import usercode
 from distrl.config.settings import NetworkSettings
-from distrl.envs.codec import Codec, Shape
+from distrl.envs.codec import Codec
 from distrl.errors import InputError
 from distrl.networks.inputs import SMALLEST_PICTURE, Image, Input, input_for
 from distrl.networks.precision import MixedPrecision

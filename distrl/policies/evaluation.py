@@ -57,7 +57,7 @@ def evaluate(
         elif last:
             raise InputError("a loaded policy has no last. Give its run directory.")
         source = policy._source(env, trust_code)
-        recipe = probe(source, seed, enumerates=policy._codec.actions.kind == "discrete").recipe
+        recipe = probe(source, seed, kinds=(policy._codec.actions.kind,)).recipe
         if recipe.codec != policy._codec:
             raise InputError(
                 f"{source.name} has other spaces or masks than this policy was trained on. "

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from distrl.arrays import MASK
 from distrl.config import extras
-from distrl.envs.codec import Bounds, Choices, Codec, Part
+from distrl.envs.actions import Actions, Bounds, Choices, Factors
+from distrl.envs.codec import Codec, Part
 from distrl.errors import DistrlError, InputError
+from distrl.networks.devices import as_dtype
 from distrl.networks.encoders import Tensors
 from distrl.policies.policy import Policy
 from distrl.storage import files
@@ -89,7 +91,7 @@ def _examples(codec: Codec) -> Tensors:
             values += np.reshape(part.starts, part.env_shape)
         examples[part.key] = torch.from_numpy(values)
     if codec.mask_source:
-        examples[MASK] = torch.ones(2, codec.actions.size, dtype=torch.bool)
+        examples[MASK] = torch.ones(2, codec.actions.mask_size, dtype=torch.bool)
     return examples
 
 
@@ -103,12 +105,22 @@ def _encoded(part: Part, values: Tensor, stack: int) -> Tensor:
     return frames.reshape(-1, stack, *part.shape)
 
 
-def _decoded(actions: Choices | Bounds, chosen: Tensor) -> Tensor:
+def _decoded(actions: Actions, chosen: Tensor) -> Tensor:
     if isinstance(actions, Choices):
         return torch.from_numpy(actions.decode(np.arange(actions.size)))[chosen]
+    if isinstance(actions, Factors):
+        count, rest = (
+            len(actions.sizes),
+            Bounds((len(actions.low),), "f4", actions.low, actions.high),
+        )
+        row = chosen[:, :count].long() + torch.tensor(actions.starts, dtype=torch.int64)
+        if actions.low:
+            row = torch.cat([row.float(), _decoded(rest, chosen[:, count:])], dim=1)
+        row = row[:, list(actions.columns)].reshape(-1, *actions.shape)
+        return row if actions.low else row.to(as_dtype(actions.dtype))
     low, high = torch.tensor(actions.low), torch.tensor(actions.high)
     scaled = (low + (chosen + 1) * (high - low) / 2).maximum(low).minimum(high)
-    dtype = torch.from_numpy(np.zeros(0, actions.dtype)).dtype
+    dtype = as_dtype(actions.dtype)
     rounded = scaled if dtype.is_floating_point else scaled.round()
     return rounded.to(dtype).reshape(-1, *actions.shape)
 

@@ -36,7 +36,7 @@ class Policy:
     def act(self, observation: Any, action_mask: Any = None) -> Any:
         """The best action, in the env's own action space."""
         action = self._model.greedy(self._encode(observation, action_mask))
-        if (actions := self._codec.actions).kind == "discrete":
+        if (actions := self._codec.actions).kind != "continuous":
             return actions.for_envs(action)[0]
         return np.asarray(actions.decode(action)[0])
 

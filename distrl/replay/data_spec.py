@@ -25,13 +25,33 @@ class Episodes:
 
 
 @dataclass(frozen=True)
+class Rollouts:
+    """Rounds of consecutive steps from every env, each learned from in minibatches and dropped."""
+
+    length: int = 128
+    """The steps of each env in a round."""
+    epochs: int = 1
+    """Passes over a round, in minibatches of `learner.batch_size`."""
+    max_lag: int = 0
+    """How many rounds actors may be ahead of the learner."""
+
+
+@dataclass(frozen=True)
 class DataSpec:
     rule: ReturnRule
     replay: bool = True
     queue: bool = False
-    """Whether the learner gets each whole episode, once."""
-    rounds: Episodes | None = None
+    """Whether the learner gets each step once, straight from the actors."""
+    rounds: Episodes | Rollouts | None = None
     """Makes the queue on-policy. Without them it carries the agent's columns, but no frames."""
+
+    @property
+    def rollouts(self) -> Rollouts | None:
+        return self.rounds if isinstance(self.rounds, Rollouts) else None
+
+    @property
+    def whole_episodes(self) -> bool:
+        return self.queue and self.rollouts is None
 
     @property
     def can_relabel(self) -> bool:

@@ -1,4 +1,4 @@
-"""Whole episodes, as the learner gets them from the queue."""
+"""Episodes and rollouts, as the learner gets them from the queue."""
 
 import numpy as np
 
@@ -7,11 +7,12 @@ from distrl.replay.chunk import Chunk, ReturnRule, stack_rows
 
 
 class EpisodeRows:
-    """The rows of several chunks, end to end. Each episode ends in a row that is not `stepped`."""
+    """The rows of several chunks, end to end. Each run ends in a row that is not `stepped`."""
 
     def __init__(self, chunks: list[Chunk], rule: ReturnRule, stack: int) -> None:
         self._chunks, self._rule, self._stack = chunks, rule, stack
         self.stepped = np.concatenate([chunk.stepped for chunk in chunks])
+        self.owned = np.concatenate([chunk.owned for chunk in chunks])
         self.action = np.concatenate([chunk.action for chunk in chunks])
         self.columns = _joined([chunk.columns for chunk in chunks])
         self._frames = _joined([chunk.plain_frames() for chunk in chunks])

@@ -55,6 +55,17 @@ class ChunkWriter:
                 table[self._rows] = values
         self._rows += 1
 
+    def cut(self, frames: Observation) -> Chunk | None:
+        """All steps so far, given the `frames` that followed the last. For windows of one step."""
+        if not self._rows:
+            return None
+        last = {key: table[self._rows - 1] for key, table in self._tables.items()}
+        columns = {name: values for (group, name), values in last.items() if group == "columns"}
+        self.append(frames, last["steps", "action"], columns, Outcome.idle(len(self._written)))
+        chunk = self.flush()
+        self._rows -= 1
+        return chunk
+
     def flush(self) -> Chunk | None:
         if not self._rows:
             return None

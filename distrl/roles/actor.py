@@ -17,6 +17,7 @@ from distrl.envs.records import COPIES, Episode, Outcome
 from distrl.envs.watchdog import Stopwatch
 from distrl.networks.devices import acting_device
 from distrl.replay.chunk import Chunk, ChunkId, ReturnRule
+from distrl.replay.data_spec import Episodes
 from distrl.replay.hindsight import CopyWriter
 from distrl.replay.samples import ShardStatus
 from distrl.replay.writer import ChunkLayout, ChunkWriter
@@ -69,12 +70,12 @@ class Actor:
             self._copies = CopyWriter(spec.layout, goals, spec.envs, first_id)
         # The behaviour policy has seeded torch.
         seeds.seed_globals(globals_rng, with_torch=False)
-        self.plays_whole_episodes = bool(
-            spec.recipe.source.settings.exclusive or spec.agent.data_spec.rounds
+        self.plays_whole_episodes = spec.recipe.source.settings.exclusive or isinstance(
+            spec.agent.data_spec.rounds, Episodes
         )
         """If so, a rollout begins with a reset, and must not be cut short but to stop the run."""
         is_past_evaluator = spec.evaluator_index is not None and index >= spec.evaluator_index
-        takes_episodes = spec.agent.data_spec.queue or spec.recipe.hindsight is not None
+        takes_episodes = spec.agent.data_spec.whole_episodes or spec.recipe.hindsight is not None
         self.envs = spec.recipe.open(
             spec.envs,
             env_rng,
@@ -134,16 +135,15 @@ class Actor:
         """Records what each env shows as its episode's last observation."""
         if self.in_episodes:
             action, columns = self.behaviour.act(self.envs.observation, self.envs.first)
-            no, zero = np.zeros(self.envs.count, bool), np.zeros(self.envs.count)
-            self._writer.append(
-                self.envs.frames, action, columns, Outcome(no, zero, no, no, no, [])
-            )
+            idle = Outcome.idle(self.envs.count)
+            self._writer.append(self.envs.frames, action, columns, idle)
             if self._copies is not None:
-                self._copies.append(self.envs.frames, action, columns, no)
+                self._copies.append(self.envs.frames, action, columns, idle.stepped)
             self.in_episodes = False
 
     def _report(self, steps: int, episodes: list[Episode], started: float) -> RolloutReport:
-        chunk, shard, data_spec = self._writer.flush(), None, self._spec.agent.data_spec
+        shard, data_spec = None, self._spec.agent.data_spec
+        chunk = self._writer.cut(self.envs.frames) if data_spec.rollouts else self._writer.flush()
         if chunk is not None and data_spec.replay:
             priorities, rule = None, data_spec.rule
             if Q_TAKEN in chunk.columns and (scale := self._model.reward_scale).is_chosen:

@@ -34,7 +34,7 @@ class CacheSpec:
     def columns(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and type of each part of a frame."""
         columns = {part.key: (part.shape, part.dtype) for part in self.codec.parts}
-        mask = {MASK: ((self.codec.actions.size,), "bool")} if self.codec.mask_source else {}
+        mask = {MASK: ((self.codec.actions.mask_size,), "bool")} if self.codec.mask_source else {}
         return columns | mask
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from distrl.agent import Batch, Update
+from distrl.agent import Update
 from distrl.agents.builder import Model
 from distrl.agents.fused import Work
 from distrl.agents.trainer import ModuleTrainer
@@ -25,12 +25,12 @@ class NotCaptured(Exception):
     """The message is a clause that says why."""
 
 
-def capture(model: Model, trainer: ModuleTrainer, batch: Batch, env_steps: int) -> None:
+def capture(model: Model, trainer: ModuleTrainer, batch: Any, env_steps: int) -> None:
     """Puts graphs in the place of the trainer's work, or raises `NotCaptured`.
 
     Either way, the model, the trainer and the random state are left as they were.
     """
-    device, eager = batch.reward.device, trainer.work
+    device, eager = batch.action.device, trainer.work
     if not all(isinstance(one, Optimizer) for one in trainer.optimizers.values()):
         raise NotCaptured("a graph can hold the agent's own optimizer, and none of torch.optim")
 
@@ -64,12 +64,12 @@ def capture(model: Model, trainer: ModuleTrainer, batch: Batch, env_steps: int) 
     trainer.work = replayed
 
 
-def _graphs(work: list[Work], example: Batch) -> list[Work]:
+def _graphs(work: list[Work], example: Any) -> list[Work]:
     """All read one fixed batch, which the first fills. A replay overwrites its last results."""
-    fixed, device = tree_map(torch.clone, example), example.reward.device
+    fixed, device = tree_map(torch.clone, example), example.action.device
     inputs = tree_leaves(fixed)
 
-    def replay(graph: graphs.Graph, results: Update, is_first: bool, batch: Batch) -> Update:
+    def replay(graph: graphs.Graph, results: Update, is_first: bool, batch: Any) -> Update:
         if is_first:
             torch._foreach_copy_(inputs, tree_leaves(batch))
         graph.replay()

@@ -14,10 +14,9 @@ from dataclasses import dataclass
 from distrl.arrays import State
 from distrl.config.settings import EvalSettings, StopSettings
 from distrl.config.values import Position
-from distrl.replay.data_spec import Episodes
 from distrl.replay.samples import ShardStatus
 from distrl.roles.counters import Counters
-from distrl.roles.flow_control import FlowControl, RoundControl, StreamControl, StreamPlan
+from distrl.roles.flow_control import FlowControl, StreamControl, StreamPlan
 from distrl.roles.messages import (
     DeviceUse,
     Evaluation,
@@ -31,6 +30,7 @@ from distrl.roles.messages import (
     TrainJob,
     TrainReport,
 )
+from distrl.roles.rounds import RoundControl, RoundPlan
 from distrl.roles.scheduler import Scheduler
 from distrl.roles.scores import Scores
 from distrl.roles.weights import Weights
@@ -45,7 +45,7 @@ CURVE_POINTS = 200
 class CoordinatorSpec:
     actors: int
     envs_each: int
-    flow: StreamPlan | Episodes
+    flow: StreamPlan | RoundPlan
     eval: EvalSettings
     stop: StopSettings
     actor_evaluates: bool = False
@@ -60,7 +60,9 @@ class Coordinator:
     def __init__(self, spec: CoordinatorSpec, state: State | None = None) -> None:
         self._spec = spec
         self.flow: FlowControl = (
-            RoundControl(spec.flow) if isinstance(spec.flow, Episodes) else StreamControl(spec.flow)
+            RoundControl(spec.flow)
+            if isinstance(spec.flow, RoundPlan)
+            else StreamControl(spec.flow)
         )
         self._counters, self._scores = Counters(), Scores(spec.eval, self._notify)
         self._scheduler = Scheduler(spec.eval.every_steps, spec.snapshot_every_steps)
@@ -137,8 +139,9 @@ class Coordinator:
             self._scheduler.stepped(
                 counters.env_steps - report.steps, counters.env_steps, self._weights
             )
-            lag = max(counters.updates, self._weights.version) - report.version
-            counters.means.add({"actors/policy_lag": lag}, report.steps)
+            if isinstance(self.flow, StreamControl):  # A round's lag is known once it is learned.
+                lag = max(counters.updates, self._weights.version) - report.version
+                counters.means.add({"actors/policy_lag": lag}, report.steps)
             if report.episodes:
                 counters.means.add(self._scores.trained(report.episodes), len(report.episodes))
         budget = self._spec.stop.steps
@@ -152,6 +155,8 @@ class Coordinator:
     def start(self, report: TrainReport) -> None:
         """Takes the learner's first weights. The run's clock starts here."""
         self._hear(report)
+        if isinstance(self.flow, RoundControl):
+            self.flow.version = report.updates
         self._counters.start()
         self._note_warmth()
 
@@ -180,7 +185,7 @@ class Coordinator:
         if report.has_learned:
             counters.busy["learner"] += report.seconds
             counters.busy["replay"] += report.fetch_seconds
-            self.flow.close_train_job(report)
+            counters.means.add(self.flow.close_train_job(report))
             counters.means.add({f"learner/{name}": value for name, value in report.metrics.items()})
         if report.state is not None:
             counters.log_means()

@@ -1,14 +1,12 @@
-"""When an actor may play and when the learner may learn: by the replay ratio, or by rounds."""
+"""When an actor may play and when the learner may learn: here, by the replay ratio."""
 
-import math
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from distrl.arrays import State
 from distrl.config.settings import ReplaySettings
 from distrl.replay.chunk import Chunk
-from distrl.replay.data_spec import Episodes
 from distrl.replay.limiter import RateLimiter
 from distrl.replay.samples import ShardStatus
 from distrl.roles.messages import RolloutReport, TrainJob, TrainReport
@@ -45,7 +43,8 @@ class FlowControl(Protocol):
 
     def open_train_job(self, env_steps: int) -> TrainJob | None: ...
 
-    def close_train_job(self, report: TrainReport) -> None: ...
+    def close_train_job(self, report: TrainReport) -> dict[str, float]:
+        """Gives metrics of the steps that it learned from."""
 
     def replace_shard(self, status: ShardStatus) -> None: ...
 
@@ -133,9 +132,10 @@ class StreamControl:
         masses = [shard.mass for shard in self.shards]
         return TrainJob(env_steps, batches, masses, chunks, publish)
 
-    def close_train_job(self, report: TrainReport) -> None:
+    def close_train_job(self, report: TrainReport) -> dict[str, float]:
         self._open_train_jobs.popleft()
         self._note(report.shards)
+        return {}
 
     def replace_shard(self, status: ShardStatus) -> None:
         """The balance starts afresh, after another warm-up if too little is left."""
@@ -163,79 +163,3 @@ class StreamControl:
         warmup = max(1, self._plan.settings.warmup)
         if not self.is_warm and sum(shard.inserted for shard in self.shards) >= warmup:
             self.limiter.start()
-
-
-@dataclass
-class _Round:
-    rollouts: int
-    opened: int = 0
-    delivered: list[Chunk | None] = field(default_factory=list)
-
-
-class RoundControl:
-    """The queue of episodes. A round is as many rollouts as there are actors, taken by any of them.
-
-    A round waits for all its rollouts, since dropping the late would favour short episodes. The
-    queue is bounded, as no rollout opens for a round more than `max_lag` ahead of the learner. A
-    round that is not yet learned from is not saved: the next weights could not use it.
-    """
-
-    is_warm = True
-
-    def __init__(self, rounds: Episodes) -> None:
-        self._settings, self._rollouts_each = rounds, 1
-        self._rounds: dict[int, _Round] = {}
-        self._begun = self._taught = self._learned = 0
-        self.shards: list[ShardStatus] = []
-        self.open_rollouts: dict[int, int] = {}
-        """The round that each belongs to."""
-
-    @property
-    def owes_train_job(self) -> bool:
-        return self._learned < self._begun
-
-    def resize(self, wanted: int, present: int) -> None:
-        self._rollouts_each = wanted
-
-    def limit_calls(self, batches: int) -> None:
-        pass
-
-    def open_rollout(self, actor: int, steps_left: float) -> int | None:
-        # A round that has begun is finished, also past the budget.
-        unfilled = (number for number, one in self._rounds.items() if one.opened < one.rollouts)
-        number = next(unfilled, self._begun)
-        if number == self._begun:
-            if number > self._learned + self._settings.max_lag or steps_left <= 0:
-                return None
-            self._rounds[number], self._begun = _Round(self._rollouts_each), number + 1
-        self._rounds[number].opened += 1
-        self.open_rollouts[actor] = number
-        return math.ceil(self._settings.steps / self._rounds[number].rollouts)
-
-    def close_rollout(self, report: RolloutReport) -> None:
-        if report.actor in self.open_rollouts:
-            self._rounds[self.open_rollouts.pop(report.actor)].delivered.append(report.chunk)
-
-    def cancel_rollout(self, actor: int) -> None:
-        if actor in self.open_rollouts:
-            self._rounds[self.open_rollouts.pop(actor)].opened -= 1
-
-    def open_train_job(self, env_steps: int) -> TrainJob | None:
-        oldest = self._rounds.get(self._taught)
-        if oldest is None or len(oldest.delivered) < oldest.rollouts:
-            return None
-        del self._rounds[self._taught]
-        self._taught += 1
-        return TrainJob(env_steps, chunks=[chunk for chunk in oldest.delivered if chunk])
-
-    def close_train_job(self, report: TrainReport) -> None:
-        self._learned += 1
-
-    def replace_shard(self, status: ShardStatus) -> None:
-        raise AssertionError("rounds have no shards")
-
-    def state_dict(self) -> State:
-        return {}
-
-    def load_state_dict(self, state: State) -> None:
-        pass

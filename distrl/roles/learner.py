@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from distrl import seeds
-from distrl.agent import Batch
+from distrl.agent import Batch, Minibatch
 from distrl.agents.builder import EpisodeTrainer, ReplayTrainer
 from distrl.agents.model import WEIGHTS
 from distrl.agents.trainer import ModuleTrainer
 from distrl.arrays import State
 from distrl.errors import RunError
 from distrl.networks import devices
+from distrl.replay.episodes import EpisodeRows
 from distrl.roles.capture import NotCaptured, capture
 from distrl.roles.diagnosis import ValueBound
 from distrl.roles.loader import Draw, Drawn, Loader, Prefetched
@@ -71,7 +72,9 @@ class Learner:
     def learn(self, prefetched: Prefetched, interrupted: Interrupted) -> TrainReport:
         started, job, metrics = time.perf_counter(), prefetched.job, {}
         with devices.repeatable(self._placement.device):
-            if prefetched.episodes is not None:
+            if prefetched.episodes and (rollouts := self._spec.agent.data_spec.rollouts):
+                self._round(prefetched.episodes, rollouts.epochs, job.env_steps, interrupted)
+            elif prefetched.episodes is not None:
                 cast(EpisodeTrainer, self.trainer).learn(prefetched.episodes, job.env_steps)
                 self.updates += not self._spec.agent.data_spec.replay
                 self._is_ahead = True
@@ -110,6 +113,17 @@ class Learner:
         self._require_finite("policy", self.model.is_finite({WEIGHTS: model}))
         return {"updates": self.updates, "model": model, "trainer": self.trainer.state_dict()}
 
+    def _round(
+        self, rows: EpisodeRows, epochs: int, env_steps: int, interrupted: Interrupted
+    ) -> None:
+        trainer = cast(ModuleTrainer, self.trainer)
+        for batch in trainer.minibatches(rows, epochs, env_steps):
+            self._capture(batch, env_steps)
+            trainer.update(batch, env_steps)
+            self.updates, self._is_ahead = self.updates + 1, True
+            if interrupted():
+                break
+
     def _replay(self, drawn: Drawn, env_steps: int, interrupted: Interrupted) -> None:
         trainer, on_device = cast(ReplayTrainer, self.trainer), []
         trainer.observe(drawn.observations)
@@ -117,8 +131,7 @@ class Learner:
             fields = drawn.source.fields
             self.model.fit_reward_scale(fields["reward"], fields["discount"], rule.n_step)
         for batch in drawn:
-            if self._placement.graph and not self._has_graph:
-                self._capture(batch, env_steps)
+            self._capture(batch, env_steps)
             on_device.append(trainer.update(batch, env_steps))
             self.updates, self._is_ahead = self.updates + 1, True
             if self._is_due():
@@ -147,7 +160,9 @@ class Learner:
             if note := self._value_bound.note(value, scale.rewards(reward, discount), discount):
                 notices.append(Notice(note, is_warning=True))
 
-    def _capture(self, batch: Batch, env_steps: int) -> None:
+    def _capture(self, batch: Batch | Minibatch, env_steps: int) -> None:
+        if self._has_graph or not self._placement.graph:
+            return
         try:
             capture(self.model, cast(ModuleTrainer, self.trainer), batch, env_steps)
             self._has_graph = True

@@ -13,6 +13,7 @@ from distrl.envs.confinement import confined
 from distrl.envs.probe import Trial, play_randomly
 from distrl.envs.watchdog import interrupting
 from distrl.networks.devices import acting_device, torch_state
+from distrl.replay.data_spec import Episodes
 from distrl.roles.placement import Placement
 from distrl.runtime.driver.starts import first_checkpoint
 from distrl.runtime.dry_run import dry_run
@@ -32,8 +33,6 @@ def check(source: Source, overrides: Overrides) -> Findings:
         dry_run(plan)
     device, (trial, native) = _device(plan), _try(plan)
     scores = [episode.score for episode in trial.episodes]
-    rounds = plan.agent.data_spec.rounds
-    ratio = config.replay.samples_per_insert if plan.agent.data_spec.replay else None
     return {
         "config": config.model_dump(mode="json"),
         "env": {
@@ -64,9 +63,7 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "actors_device": plan.actor.device,
         },
         "device": device,
-        "updates_per_step": 1 / rounds.steps
-        if rounds
-        else ratio and ratio / config.learner.batch_size,
+        "updates_per_step": _updates_per_step(plan),
         "memory": {
             "replay_bytes": plan.replay_memory,
             "replay_disk_bytes": plan.replay_disk,
@@ -77,6 +74,14 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "free_bytes": machine.free_memory(),
         },
     }
+
+
+def _updates_per_step(plan: Plan) -> float | None:
+    data, size = plan.agent.data_spec, plan.config.learner.batch_size
+    if isinstance(data.rounds, Episodes):
+        return 1 / data.rounds.steps
+    ratio = plan.config.replay.samples_per_insert if data.replay else None
+    return data.rounds.epochs / size if data.rounds else ratio and ratio / size
 
 
 def _suggestions(plan: Plan) -> list[str]:

@@ -39,6 +39,9 @@ def dry_run(plan: Plan) -> None:
                 batch = _batch(plan, chunk, rows)
                 trainer.observe(batch.observation)
                 trainer.update(batch, 0, all_due=True)
+            elif agent.data_spec.rollouts:
+                for minibatch in trainer.minibatches(rows, 1, 0):
+                    trainer.update(minibatch, 0, all_due=True)
             else:
                 trainer.learn(rows, 0, all_due=True)
             trainer.metrics()

@@ -47,8 +47,10 @@ from torch import nn
 
 class Eyes(nn.Identity):
     def forward(self, seen):
-        if Path(__file__).with_name(f"hang-{os.getpid()}").exists():
+        # Zeros come while a process starts, for which it has many minutes.
+        if seen.any() and Path(__file__).with_name(f"hang-{os.getpid()}").exists():
             time.sleep(3600)
+        time.sleep(0.003)  # It leaves the cores to the processes that restart.
         return seen
 """
 

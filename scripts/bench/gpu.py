@@ -25,6 +25,7 @@ TESTS = {
     "the graph equals eager updates, or falls back": ["tests/roles/test_capture.py"],
     "updates match a CPU's": ["tests/networks/test_devices.py"],
     "each agent solves a small game": ["tests/agents/test_contract.py"],
+    "PPO's graph equals eager updates": ["tests/agents/test_ppo.py"],
     "a user's agent trains": ["tests/test_agent.py"],
     "the pixel presets learn a small game": ["tests/test_presets.py"],
     "actors act on the GPU": ["tests/runtime/test_gpu.py", "-k", "actors"],

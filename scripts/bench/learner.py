@@ -21,7 +21,8 @@ from distrl.agents import registry
 from distrl.agents.builder import Builder
 from distrl.agents.registry import read_config
 from distrl.config.settings import Config
-from distrl.envs.codec import Bounds, Choices, Codec, Part
+from distrl.envs.actions import Bounds, Choices
+from distrl.envs.codec import Codec, Part
 from distrl.networks import devices
 from distrl.roles.capture import capture
 

@@ -5,7 +5,8 @@ from gymnasium import spaces
 
 import distrl
 from distrl.agents import Reinforce
-from distrl.envs.codec import Bounds, Choices, Codec, Part
+from distrl.envs.actions import Bounds, Choices
+from distrl.envs.codec import Codec, Part
 from distrl.envs.records import Outcome
 from distrl.errors import InputError
 from distrl.networks.devices import as_tensors
@@ -41,7 +42,7 @@ def bandit_gradient(logits, acted_logits, actions=None, pay=PAYS.__getitem__, **
     trainer = agent.trainer(model)
     trainer.learn(EpisodeRows([writer.flush()], agent.data_spec.rule, 1), 0)
     gradients = trainer.module.optimizer.gradients
-    return [-gradients[one].numpy() for one in (bias, model.module.log_std) if one is not None]
+    return [-gradients[one].numpy() for one in (bias, *model.module.head.parameters())]
 
 
 def softmax(logits):
@@ -140,7 +141,7 @@ def test_a_round_is_whole_episodes_played_by_the_very_policy_that_learns(tmp_pat
             rows = episodes.stepped.nonzero()[0]
             observation, policy = as_tensors(episodes.observation(rows), "cpu"), model.module
             head = policy.head(policy.network(observation), observation)
-            logs = policy.log_prob(head, torch.tensor(episodes.action[rows]))
+            logs = head.log_prob(torch.tensor(episodes.action[rows]))
             acted = episodes.columns["extras/log_prob"][rows]
             assert logs.tolist() == pytest.approx(acted, abs=1e-5)
             assert np.array_equal(episodes.discounts[rows] == 0, ~episodes.stepped[rows + 1])

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from distrl.arrays import MASK
-from distrl.envs.codec import Choices, Codec, Part
+from distrl.envs.actions import Choices
+from distrl.envs.codec import Codec, Part
 from distrl.envs.spaces import action_codec, observation_parts
 from distrl.errors import InputError
 

@@ -31,6 +31,10 @@ class Mixed(tiny.Noise):
         return MIXED.sample()
 
 
+class Hybrid(tiny.Noise):
+    action_space = spaces.Tuple([spaces.Box(3, 5, (2,)), spaces.Discrete(4, start=2)])
+
+
 def corner():
     return tiny.Bowl(low=(0, -5), high=(1, 20))
 
@@ -42,6 +46,9 @@ CASES = {
     "image": ("pong", {"env.id": "ALE/Breakout-v5", "agent.head_hidden": 16}, None),
     "continuous": ("naf", {"env.id": "Pendulum-v1", "agent.body": "d2rl"}, None),
     "masked policy": ("reinforce", {"env.id": "Taxi-v4", "agent.baseline": True}, None),
+    "sac": ("sac", {"env.id": "Pendulum-v1"}, None),
+    "factored": ("ppo", {"agent.rollout_steps": 16, "learner.lr": 0.01}, Mixed),
+    "hybrid": ("ppo", {"agent.rollout_steps": 16, "learner.lr": 0.01}, Hybrid),
     "continuous policy": ("reinforce", {"agent.round_steps": 100}, corner),
 }
 
@@ -76,13 +83,14 @@ def test_onnxruntime_acts_as_the_policy_does(train, case):
     rows, expected = [], []
     for observation, mask in seen(policy):
         rows.append(by_name(observation) | ({} if mask is None else {"action_mask": mask}))
-        expected.append(policy.act(observation, mask))
+        action = policy.act(observation, mask)
+        expected.append(np.hstack(action) if isinstance(action, tuple) else action)
     inputs = {
         name: np.array([row[name] for row in rows], ports[name].split()[0]) for name in rows[0]
     }
     session = onnxruntime.InferenceSession("out/policy.onnx")
     (actions,) = session.run(["action"], inputs)
-    assert actions.dtype == policy.make_env().action_space.dtype
+    assert actions.dtype == (policy.make_env().action_space.dtype or np.float32)
     np.testing.assert_allclose(actions, expected, atol=1e-5)
     (first,) = session.run(None, {name: values[:1] for name, values in inputs.items()})
     np.testing.assert_allclose(first, expected[:1], atol=1e-5)

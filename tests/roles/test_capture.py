@@ -11,7 +11,8 @@ import distrl
 from distrl.agent import Batch, value_at
 from distrl.agents import Dqn, Naf, Sac
 from distrl.agents.dqn import QLearner
-from distrl.envs.codec import Bounds, Choices, Codec, Part
+from distrl.envs.actions import Bounds, Choices
+from distrl.envs.codec import Codec, Part
 from distrl.errors import InputError
 from distrl.networks import devices
 from distrl.roles.capture import NotCaptured, capture

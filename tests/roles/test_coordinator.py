@@ -1,12 +1,13 @@
 """The coordinator, driven by stand-ins for roles of any speed."""
 
 import heapq
+import time
 
 import pytest
 
 from distrl.config.settings import EvalSettings, ReplaySettings, StopSettings
 from distrl.envs.records import Episode
-from distrl.replay.data_spec import Episodes
+from distrl.replay.data_spec import Episodes, Rollouts
 from distrl.replay.samples import ShardStatus
 from distrl.roles.coordinator import Coordinator, CoordinatorSpec
 from distrl.roles.flow_control import StreamPlan
@@ -19,6 +20,7 @@ from distrl.roles.messages import (
     TrainJob,
     TrainReport,
 )
+from distrl.roles.rounds import RoundPlan
 from distrl.roles.weights import Weights
 
 
@@ -28,7 +30,9 @@ def learned(updates):
 
 def started(actors=1, shards=1, ratio=8, warmup=100, every=None, rounds=None, **stop):
     replay = ReplaySettings(samples_per_insert=ratio, warmup=warmup)
-    flow = rounds or StreamPlan(replay, shards, rollout_steps=50, batch_size=32, batches_per_call=4)
+    flow = (rounds and RoundPlan(rounds, is_parallel=True)) or StreamPlan(
+        replay, shards, rollout_steps=50, batch_size=32, batches_per_call=4
+    )
     spec = CoordinatorSpec(actors, 1, flow, EvalSettings(every_steps=every), StopSettings(**stop))
     coordinator = Coordinator(spec)
     coordinator.start(learned(0))
@@ -177,3 +181,37 @@ def test_the_learner_publishes_no_more_often_for_more_actors(actors):
         published += coordinator.next_train_job().publish
     assert published == 4
     assert coordinator.next_rollout(0).seconds == (1 if actors == 8 else 4)
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_round_of_rollouts_gives_up_on_a_late_actor_and_drops_what_is_stale(monkeypatch, lag):
+    coordinator, now = started(actors=2, rounds=Rollouts(5, max_lag=lag)), [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
+    def deliver(actor, name, seconds=1.0):
+        coordinator.finish_rollout(RolloutReport(actor, 5, [], 0, seconds, chunk=name))
+
+    def play_on():
+        while coordinator.next_rollout(1):
+            deliver(1, "quick")
+
+    def learn():
+        job = coordinator.next_train_job()
+        coordinator.finish_train_job(learned(0))
+        return job.chunks
+
+    assert coordinator.next_rollout(0)
+    play_on()
+    assert coordinator.next_train_job() is None
+    now[0] = 5.0
+    play_on()
+    assert learn() == ["quick", "quick"]
+    play_on()
+    deliver(0, "late", seconds=5.0)
+    # It is known to be slow now, so it plays on, but no round waits for it.
+    assert coordinator.next_rollout(0)
+    assert learn() == ["quick", "quick", "late"][: 2 + lag]
+    play_on()
+    assert learn() == ["quick", "quick"]
+    metrics = {one.name: one.value for one in coordinator.status().metrics}
+    assert metrics["actors/dropped_steps"] == (0 if lag else 5 / 3)

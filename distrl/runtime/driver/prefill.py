@@ -28,7 +28,7 @@ def prefilled(plan: Plan, start: Checkpoint) -> Checkpoint:
         return start
     if data_spec.rounds:
         raise InputError(
-            f"{plan.config.agent.name} learns only from its own episodes, so it cannot use "
+            f"{plan.config.agent.name} learns only from its own steps, so it cannot use "
             "replay.prefill. Remove that, or use another agent."
         )
     if plan.footprint.extras_bytes:

@@ -31,6 +31,7 @@ from distrl.roles.coordinator import CoordinatorSpec
 from distrl.roles.evaluator import EvaluatorSpec
 from distrl.roles.flow_control import StreamPlan
 from distrl.roles.placement import LearnerSpec, batches_per_call
+from distrl.roles.rounds import RoundPlan
 from distrl.runtime.plan.hardware import (
     GPU_BYTES_PER_ACTOR,
     learner_device,
@@ -74,7 +75,7 @@ def plan_for(
         config.runtime == "inline"
         and (actors > 1 or bool(config.eval.every_steps and not _lends_envs(config, actors)))
     )
-    enumerates = "continuous" not in registry.find(config.agent.name, kind).actions
+    kinds = tuple(registry.find(config.agent.name, kind).actions)
 
     def look(keeps_normalizers: bool) -> Probe:
         source = EnvSource(config.env, env, keeps_normalizers)
@@ -83,7 +84,7 @@ def plan_for(
                 source,
                 config.seed,
                 watch,
-                enumerates=enumerates,
+                kinds=kinds,
                 in_company=in_company,
                 relabels=config.replay.hindsight > 0,
             )
@@ -159,7 +160,11 @@ def _lay_out(
     # Actors share the learner's GPU, if it has one.
     acting_device: str = config.actors.device if footprint.multiplications else "cpu"
     acting_device = device if "cpu" not in (device, acting_device) else acting_device
-    flow = agent.data_spec.rounds or _stream_plan(config, agent, actors, envs_each, device)
+    flow: RoundPlan | StreamPlan
+    if rounds := agent.data_spec.rounds:
+        flow = RoundPlan(rounds, envs_each, config.learner.batch_size, config.runtime == "ray")
+    else:
+        flow = _stream_plan(config, agent, actors, envs_each, device)
     coordinator = CoordinatorSpec(
         actors,
         envs_each,
@@ -171,7 +176,7 @@ def _lay_out(
     )
     data_spec = agent.data_spec
     layout = ChunkLayout(
-        None if data_spec.queue else data_spec.rule.n_step,
+        None if data_spec.whole_episodes else data_spec.rule.n_step,
         codec.stack,
         _packed_keys(config, codec),
         has_frames=data_spec.replay or data_spec.rounds is not None,
@@ -252,9 +257,10 @@ def _require_fitting_settings(config: Config, agent: Builder, device: str, why_d
             f"replay.hindsight needs an agent that learns from replayed transitions alone, and "
             f"{name} does not. Set it to 0, or use sac, naf or dqn."
         )
-    if agent.data_spec.rounds and settings.publish_every_updates not in ("auto", 1):
+    periods = ("auto",) if agent.data_spec.rollouts else ("auto", 1)
+    if agent.data_spec.rounds and settings.publish_every_updates not in periods:
         raise InputError(
-            f"{name} must act on its newest weights, so it publishes after each update. "
+            f"{name} must act on its newest weights, so it publishes after each round. "
             "Remove learner.publish_every_updates."
         )
 

@@ -68,16 +68,17 @@ class Plan:
 
     @property
     def episode_memory(self) -> int:
-        """The most that whole episodes take on their way, if all are as long as they may be."""
+        """The most that rounds and whole episodes take on their way, at their longest."""
         layout, flow, spec = self.actor.layout, self.coordinator.flow, self.coordinator
-        if layout.n_step is not None and not self.config.env.exclusive:
+        is_whole = layout.n_step is None or self.config.env.exclusive
+        if isinstance(flow, StreamPlan) and not is_whole:
             return 0
         row = BYTES_PER_HELD_ROW + self.footprint.entry_bytes + self.footprint.extras_bytes
         row += self.env.recipe.codec.frame_bytes if layout.has_frames else 0
-        each = spec.envs_each * self.env.longest_episode
+        each = spec.envs_each * self.env.longest_episode * is_whole
         if not isinstance(flow, StreamPlan):
             # The actor's table, the chunks that wait, and the learner's, unpacked and then joined.
-            return (4 + flow.max_lag) * (spec.actors * each + flow.steps) * row
+            return (4 + flow.data.max_lag) * spec.actors * (each + flow.steps(spec.actors)) * row
         each += flow.rollout_steps
         # The actor's table, the chunk that is cut from it, and that chunk on its way.
         rows = 3 * min(spec.actors * each, self.config.stop.steps or spec.actors * each)

@@ -53,7 +53,8 @@ def act(
             while (job := ray.get(coordinator.next_job.remote(key, report))) is not Stop.STOP:
                 with progress.working():
                     if isinstance(job, RolloutJob):
-                        ended = stopping if actor.plays_whole_episodes else _after(job.seconds)
+                        is_whole = actor.plays_whole_episodes or spec.agent.data_spec.rounds
+                        ended = stopping if is_whole else _after(job.seconds)
                         report = actor.play(job, progress.stepping(ended))
                         progress.step()
                     else:

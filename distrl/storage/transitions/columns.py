@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distrl.arrays import Array
-from distrl.envs.codec import Part, Shape
+from distrl.arrays import Array, Shape
+from distrl.envs.codec import Part
 from distrl.errors import InputError
 
 FORMAT_VERSION = 1

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from distrl.arrays import MASK, Array, Observation, prefixed, under
-from distrl.envs.codec import Codec, Part, Shape
+from distrl.arrays import MASK, Array, Observation, Shape, prefixed, under
+from distrl.envs.codec import Codec, Part
 from distrl.errors import InputError
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.storage.transitions.columns import GROUP_BYTES, SIDES, from_column, name_of
@@ -147,6 +147,6 @@ def _chunk(rows: Steps, codec: Codec, identity: ChunkId) -> Chunk:
 def _observation(rows: _Rows, codec: Codec, side: str) -> Observation:
     observation = {part.key: rows.frames(part, side, codec.stack) for part in codec.parts}
     if codec.mask_source:
-        mask = rows.flags(f"{side}{MASK}", (codec.actions.size,))
+        mask = rows.flags(f"{side}{MASK}", (codec.actions.mask_size,))
         observation[MASK] = (mask | ~mask.any(axis=1, keepdims=True))[:, None]
     return observation

@@ -1,0 +1,187 @@
+"""Proximal policy optimisation (Schulman et al. 2017), with V-trace (Espeholt et al. 2018)."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from distrl.agent import (
+    Agent,
+    Count,
+    Fraction,
+    LearnerModule,
+    Minibatch,
+    NonNegative,
+    PolicyModule,
+    Positive,
+    Progress,
+    RolloutBatch,
+    Rollouts,
+    Schedule,
+    Step,
+    Tensors,
+    Update,
+    Whole,
+    standardized,
+)
+
+RETURN_RATE = 0.2
+"""The least weight of a round in the running statistics of the returns."""
+
+
+class Ppo(Agent):
+    actions = ("factored", "discrete", "continuous")
+    preset: ClassVar[Mapping[str, Any]] = {"extends": "ppo"}
+    capturable = True
+
+    class Settings(Agent.Settings):
+        rollout_steps: Count = 128
+        """The steps of each env in a round."""
+        epochs: Count = 4
+        """Passes over a round, in minibatches of `learner.batch_size`."""
+        max_lag_rounds: Whole = 0
+        """How far actors may run ahead of the learner. At 0 this is PPO with GAE; above, V-trace
+        corrects for the lag."""
+        gae_lambda: Fraction = 0.95
+        """Lower values trust the critic more, and the rewards that followed less."""
+        clip: Schedule = 0.2
+        """How far a round may move an action's probability, as a share of it."""
+        entropy_bonus: Schedule = 0.01
+        """The weight of the policy's entropy in the loss."""
+        value_weight: NonNegative = 0.25
+        """The weight of the critic's squared error in the loss."""
+        standardize: bool = True
+        """Gives each minibatch's advantages a mean of 0 and a deviation of 1."""
+        normalize_values: bool = True
+        """The critic learns returns less their running mean, over their deviation (PopArt)."""
+        initial_std: Positive = 0.5
+        """For continuous actions, which run from −1 to 1 here: the deviation before it is
+        learned."""
+
+    settings: Settings
+
+    def data(self) -> Rollouts:
+        settings = self.settings
+        return Rollouts(settings.rollout_steps, settings.epochs, settings.max_lag_rounds)
+
+    def make_policy(self) -> "PpoPolicy":
+        return PpoPolicy(self)
+
+    def make_learner(self, policy: "PpoPolicy") -> "PpoLearner":
+        return PpoLearner(self, policy)
+
+    def loss(self, ratio: Tensor, advantage: Tensor, clip: Tensor | float) -> Tensor:
+        """The policy's, of each step, [B]."""
+        return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)  # type: ignore[arg-type]
+
+
+def vtrace_advantage(
+    reward: Tensor,
+    discount: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    continues: Tensor,
+    ratio: Tensor,
+    gae_lambda: float,
+) -> Tensor:
+    """V-trace's target less the value, [N]. Where `ratio`, π/μ, is 1, this is GAE.
+
+    `continues` is false where the next item is not the step that followed.
+    """
+    weight = ratio.clamp(max=1)
+    advantage = weight * (reward + discount * next_value - value)
+    carry = gae_lambda * weight * discount * continues
+    # Each pass doubles the steps that are summed, so the recursion takes log N operations.
+    for reach in (2**power for power in range((len(reward) - 1).bit_length())):
+        advantage[:-reach] += carry[:-reach] * advantage[reach:]
+        carry[:-reach] = carry[:-reach] * carry[reach:]
+    return advantage
+
+
+class PpoPolicy(PolicyModule):
+    """The actor and the critic share only the encoder, which has weights only for images."""
+
+    saved_only = ("critic",)
+    value_mean: Tensor
+    value_std: Tensor
+
+    def __init__(self, agent: Ppo) -> None:
+        super().__init__()
+        self.encoder, self.head = agent.encoder(), agent.action_head(agent.settings.initial_std)
+        self.critic = agent.ensemble(1, self.encoder.width, 1)
+        self.actor = agent.ensemble(1, self.encoder.width, self.head.width)
+        self.register_buffer("value_mean", torch.zeros(()))
+        self.register_buffer("value_std", torch.ones(()))
+        with torch.no_grad():  # No action starts with an advantage.
+            for parameter in (*self.actor.head.parameters(), *self.critic.head.parameters()):
+                parameter.mul_(0.01)
+
+    def forward(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
+        actions = self.actions(self.encoder(observation), observation)
+        if explore is None:
+            return Step(actions.mode())
+        action = actions.sample()
+        return Step(action, extras={"log_prob": actions.log_prob(action)})
+
+    def actions(self, features: Tensor, observation: Tensors) -> Any:
+        return self.head(self.actor(features).squeeze(0), observation)
+
+    def log_prob(self, observation: Tensors, action: Tensor) -> Tensor:
+        log_prob: Tensor = self.actions(self.encoder(observation), observation).log_prob(action)
+        return log_prob
+
+    def value(self, observation: Tensors) -> Tensor:
+        """Of the policy that samples its actions, as in training."""
+        normalized: Tensor = self.critic(self.encoder(observation)).view(-1)
+        return self.value_mean + self.value_std * normalized
+
+
+class PpoLearner(LearnerModule):
+    rounds: Tensor
+
+    def __init__(self, agent: Ppo, policy: PpoPolicy) -> None:
+        super().__init__(policy)
+        self.agent, self.optimizer = agent, agent.optimizer(policy.parameters())
+        self.register_buffer("rounds", torch.zeros(()))
+
+    def prepare(self, rollouts: RolloutBatch, progress: Progress) -> Tensors:
+        policy, settings, acted = self.policy, self.agent.settings, rollouts.extras["log_prob"]
+        value, next_value = rollouts.values(policy.value)
+        log_prob = rollouts.map(policy.log_prob) if settings.max_lag_rounds else acted
+        steps = rollouts.reward, rollouts.discount, value, next_value, rollouts.continues
+        advantage = vtrace_advantage(*steps, (log_prob - acted).exp(), settings.gae_lambda)
+        if settings.normalize_values:
+            self._follow_returns(value + advantage, advantage)
+        return {"log_prob": log_prob, "advantage": advantage, "return": value + advantage}
+
+    def update(self, batch: Minibatch, progress: Progress) -> Update:
+        policy, settings, targets = self.policy, self.agent.settings, batch.targets
+        actions = policy.actions(features := policy.encoder(batch.observation), batch.observation)
+        ratio = (log_ratio := actions.log_prob(batch.action) - targets["log_prob"]).exp()
+        advantage = (standardized if settings.standardize else torch.clone)(targets["advantage"])
+        policy_loss = self.agent.loss(ratio, advantage, progress.at(settings.clip)).mean()
+        wanted = (targets["return"] - policy.value_mean) / policy.value_std
+        value_loss = torch.nn.functional.mse_loss(policy.critic(features).view(-1), wanted)
+        entropy = actions.entropy().mean()
+        loss = policy_loss + settings.value_weight * value_loss
+        self.optimizer.minimize(loss := loss - progress.at(settings.entropy_bonus) * entropy)
+        metrics = {"loss": loss, "value_loss": value_loss, "value": targets["return"]}
+        metrics |= {"entropy": entropy, "kl": ratio.detach() - 1 - log_ratio.detach()}
+        return Update(metrics=metrics | {"gradient_norm": self.optimizer.gradient_norm})
+
+    def _follow_returns(self, returns: Tensor, error: Tensor) -> None:
+        """Moves their statistics on, and the critic's head with them, so that no value changes."""
+        policy, head = self.policy, self.policy.critic.head
+        self.rounds += 1
+        rate, shift = (1 / self.rounds).clamp(min=RETURN_RATE), returns.mean() - policy.value_mean
+        # A critic that is far off must be able to move that far, however alike the returns are.
+        spread = returns.var(correction=0).maximum(error.square().mean())
+        variance = (policy.value_std**2 + rate * shift**2).lerp(spread, rate)
+        mean = policy.value_mean + rate * shift
+        # The floor keeps a perfect fit from blowing the head up.
+        std = variance.sqrt().maximum(1e-2 + 1e-3 * mean.abs())
+        head.weight.mul_(policy.value_std / std)
+        head.bias.copy_((policy.value_std * head.bias + policy.value_mean - mean) / std)
+        policy.value_mean.copy_(mean)
+        policy.value_std.copy_(std)

@@ -1,0 +1,117 @@
+"""From a network's outputs to a distribution over actions, with a part for each element."""
+
+import math
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from distrl.arrays import MASK
+from distrl.envs.actions import Actions
+from distrl.networks.encoders import Tensors
+
+FORBIDDEN = -1e9
+"""The logit of a masked action. With −inf, its share of the entropy would be NaN."""
+_LOG_ROOT_TAU = math.log(math.tau) / 2
+
+
+class Categorical(NamedTuple):
+    log_probs: Tensor
+    """[B, values], or [B, elements, values]."""
+
+    def mode(self) -> Tensor:
+        return self.log_probs.argmax(-1)
+
+    def sample(self) -> Tensor:
+        # The largest logit, each with Gumbel noise, is a draw from their softmax.
+        noise = torch.empty_like(self.log_probs).exponential_().clamp_(min=1e-30).log_()
+        return (self.log_probs - noise).argmax(-1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.log_probs.gather(-1, action.unsqueeze(-1)).flatten(1).sum(1)
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).flatten(1).sum(1)
+
+
+class Gaussian(NamedTuple):
+    mean: Tensor
+    log_std: Tensor
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def sample(self) -> Tensor:
+        """The env gets it clipped. It is stored as drawn, which has `log_prob`."""
+        return self.mean + self.log_std.exp() * torch.randn_like(self.mean)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        distance = ((action - self.mean) / self.log_std.exp()).square().sum(1)
+        return -distance / 2 - (self.log_std + _LOG_ROOT_TAU).sum()
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + _LOG_ROOT_TAU + 0.5).sum().expand(len(self.mean))
+
+
+class Factored(NamedTuple):
+    """Independent parts, whose elements lie side by side in one row of floats."""
+
+    parts: list[Categorical | Gaussian]
+    widths: list[int]
+
+    def mode(self) -> Tensor:
+        return torch.cat([part.mode().float() for part in self.parts], dim=1)
+
+    def sample(self) -> Tensor:
+        return torch.cat([part.sample().float() for part in self.parts], dim=1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        pairs = zip(self.parts, action.split_with_sizes(self.widths, dim=1), strict=True)
+        each = [
+            part.log_prob(mine.long() if isinstance(part, Categorical) else mine)
+            for part, mine in pairs
+        ]
+        return sum(each[1:], each[0])
+
+    def entropy(self) -> Tensor:
+        return sum((part.entropy() for part in self.parts[1:]), self.parts[0].entropy())
+
+
+Distribution = Categorical | Gaussian | Factored
+
+
+class ActionHead(nn.Module):
+    """Reads the first `width` outputs: each discrete element's logits, and then the means.
+
+    Means pass through a tanh. One far outside the bounds would only ever be clipped, and never
+    learn its way back. Deviations are learned, but do not depend on the observation.
+    """
+
+    def __init__(self, actions: Actions, initial_std: float) -> None:
+        super().__init__()
+        self._kind, self._logits = actions.kind, actions.mask_size
+        self._means = 0 if actions.kind == "discrete" else len(actions.low)
+        self.width = self._logits + self._means
+        if self._means:
+            self.log_std = nn.Parameter(torch.full([self._means], math.log(initial_std)))
+        # Neighbouring elements of one size are one softmax.
+        sizes = actions.sizes if actions.kind == "factored" else ()
+        self._runs = [(len(list(run)), size) for size, run in groupby(sizes)]
+
+    def forward(self, outputs: Tensor, observation: Tensors) -> Distribution:
+        """It has `mode()`, `sample()`, `log_prob(action)` and `entropy()`, and obeys the mask."""
+        parts: list[Categorical | Gaussian] = []
+        if self._logits:
+            logits = outputs[:, : self._logits]
+            logits = logits.where(observation[MASK], FORBIDDEN) if MASK in observation else logits
+            if self._kind == "discrete":
+                return Categorical(logits.log_softmax(1))
+            pieces = logits.split_with_sizes(list(map(math.prod, self._runs)), dim=1)
+            for piece, shape in zip(pieces, self._runs, strict=True):
+                parts.append(Categorical(piece.reshape(-1, *shape).log_softmax(2)))
+        widths = [count for count, _ in self._runs]
+        if self._means:
+            parts.append(Gaussian(outputs[:, self._logits : self.width].tanh(), self.log_std))
+            widths.append(self._means)
+        return Factored(parts, widths) if self._kind == "factored" else parts[0]
