@@ -19,7 +19,8 @@ PEERS = {
         "cpprb",
         "ale-py==0.12.1",
         "opencv-python-headless",
-        "gymnasium[box2d]",
+        "gymnasium[box2d,mujoco]",
+        "sbx-rl",
     ],
     "rllib": ["ray[rllib]==2.61.0"],
 }

@@ -27,7 +27,7 @@ def updates_per_second(run: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=["bench-mlp", "bench-cnn"])
+    parser.add_argument("workload", choices=["bench-mlp", "bench-cnn", "bench-sac", "bench-ppo"])
     parser.add_argument("overrides", nargs="*", help="for distrl, such as learner.precision=fp32")
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--rounds", type=int, default=3)
@@ -50,9 +50,15 @@ def main() -> None:
         )
         return rate / plan["updates_per_step"]
 
-    contenders = {"distrl": ours, "bare update loop": bare}
+    contenders, python = {"distrl": ours}, peer_python("sb3")
+    if workload != "bench-ppo":
+        contenders["bare update loop"] = bare
+    peer = [HERE / "peer_sb3.py"]
+    if workload in ("bench-sac", "bench-ppo"):
+        peer = [HERE / "peer_actor_critic.py", "stable_baselines3"]
+        contenders["SBX"] = partial(last_json, python, peer[0], "sbx", workload, seconds / 2, 1)
     for threads in (1, 2):
-        command = (peer_python("sb3"), HERE / "peer_sb3.py", workload, seconds / 2, threads)
+        command = (python, *peer, workload, seconds / 2, threads)
         contenders[f"SB3, threads={threads}"] = partial(last_json, *command)
     if arguments.rllib:
         contenders["RLlib"] = partial(

@@ -1,4 +1,4 @@
-"""Seconds of the whole command until a greedy mean of 10 LunarLander episodes passes 200.
+"""Seconds of the whole command until a greedy mean of 10 episodes passes the mark.
 
 distrl has its preset, and Stable-Baselines3 has RL Zoo's settings. They take each seed in turn.
 """
@@ -12,24 +12,36 @@ import time
 
 from harness import HERE, distrl, last_json, peer_python
 
-MARK = 200
+MARKS = {"lunarlander": 200, "ppo-lunarlander": 200, "halfcheetah": 5000}
 
 Result = tuple[float, str]
 """Seconds, which are infinite if the mark was not passed, and the table's cell."""
 
 
-def ours(seed: int) -> Result:
+def ours(preset: str, overrides: list[str], seed: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        settings = f"seed={seed}", f"run_dir={folder}", f"stop.score={MARK}", "eval.episodes=10"
+        settings = (
+            f"seed={seed}",
+            f"run_dir={folder}",
+            f"stop.score={MARKS[preset]}",
+            "eval.episodes=10",
+        )
         started = time.perf_counter()
-        distrl("train", "lunarlander", *settings)
+        distrl("train", preset, *settings, *overrides)
         seconds = time.perf_counter() - started
         summary = distrl("status", folder, "--json")
-    return result(seconds, summary["env_steps"] if summary["best_score"] >= MARK else None)
+    return result(seconds, summary["env_steps"] if summary["stop_reason"] == "stop.score" else None)
 
 
-def theirs(seed: int, limit: float | None) -> Result:
-    command = peer_python("sb3"), HERE / "peer_sb3_lunarlander.py", seed, MARK
+def theirs(preset: str, seed: int, threads: int, limit: float | None) -> Result:
+    command = (
+        peer_python("sb3"),
+        HERE / "peer_sb3_to_score.py",
+        preset,
+        seed,
+        MARKS[preset],
+        threads,
+    )
     started = time.perf_counter()
     try:
         steps = last_json(*command, timeout=limit)
@@ -46,13 +58,19 @@ def result(seconds: float, steps: int | None) -> Result:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("preset", choices=MARKS)
+    parser.add_argument("overrides", nargs="*", help="for distrl")
+    parser.add_argument("--threads", type=int, default=1, help="for SB3")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--limit", type=float, help="seconds after which SB3 is stopped")
     arguments = parser.parse_args()
     print("| seed | distrl | SB3 |\n|---|---|---|")
     rows = []
     for seed in range(arguments.seeds):
-        rows.append(row := (ours(seed), theirs(seed, arguments.limit)))
+        mine = ours(arguments.preset, arguments.overrides, seed)
+        rows.append(
+            row := (mine, theirs(arguments.preset, seed, arguments.threads, arguments.limit))
+        )
         print(f"| {seed} | {row[0][1]} | {row[1][1]} |", flush=True)
     mine, peer = (statistics.median(row[side][0] for row in rows) for side in (0, 1))
     print(f"| median | {mine:.0f} s | {peer:.0f} s |\n\nSB3 takes {peer / mine:.1f} times as long.")
