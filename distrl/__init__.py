@@ -10,15 +10,19 @@ from distrl.errors import DistrlError, InputError, RunError
 
 if TYPE_CHECKING:
     from distrl.experiments.run import Run, load_run
+    from distrl.policies.episode import PolicyEpisode
     from distrl.policies.evaluation import EvalResult, evaluate
     from distrl.policies.policy import Policy, load_policy
+    from distrl.runtime.driver.callbacks import EvalEvent
     from distrl.training import resume, train
 
 __all__ = [
     "DistrlError",
+    "EvalEvent",
     "EvalResult",
     "InputError",
     "Policy",
+    "PolicyEpisode",
     "Run",
     "RunError",
     "evaluate",
@@ -30,6 +34,8 @@ __all__ = [
 
 # Each is imported at first use: torch takes seconds, and `--help` and the shards do without it.
 _HOMES = {
+    "EvalEvent": "runtime.driver.callbacks",
+    "PolicyEpisode": "policies.episode",
     "EvalResult": "policies.evaluation",
     "Policy": "policies.policy",
     "evaluate": "policies.evaluation",

@@ -9,6 +9,7 @@ from pathlib import Path
 from distrl.agents import registry
 from distrl.config import usercode
 from distrl.config.entries import Overrides, Source, names_agent
+from distrl.config.settings import Config
 from distrl.envs.catalog import EnvFactory
 from distrl.errors import InputError
 from distrl.experiments import display
@@ -18,8 +19,11 @@ from distrl.roles.messages import Notice
 from distrl.runtime import signals
 from distrl.runtime.contract import Runner
 from distrl.runtime.driver import changes, starts, surroundings
-from distrl.runtime.driver.recorder import Callback, Recorder
-from distrl.runtime.plan import Plan, plan_for
+from distrl.runtime.driver.callbacks import Callback, Callbacks, OnEval
+from distrl.runtime.driver.recorder import Recorder
+from distrl.runtime.driver.trackers import require_installed
+from distrl.runtime.plan import Plan, plan_for, with_on_eval
+from distrl.runtime.ray.startup import granted_cores
 from distrl.storage import directory, filenames, files
 from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
 
@@ -31,6 +35,7 @@ def train(
     env: EnvFactory | None = None,
     agent: registry.AgentClass = None,
     callback: Callback | None = None,
+    on_eval: OnEval | None = None,
     progress: bool = True,
     resume: bool = False,
 ) -> Run:
@@ -42,6 +47,9 @@ def train(
         env: A class or function that makes the env, in place of `env.id`.
         agent: A subclass of `distrl.agent.Agent`, in place of `agent.name`.
         callback: Called with each new summary, about once a second. `False` stops the run.
+        on_eval: Called with an `EvalEvent` for each multiple of `eval.every_steps`, in order.
+            `False` stops the run. So does Optuna's `TrialPruned`, which is raised again once the
+            run is saved.
         progress: Whether to show progress.
         resume: If `run_dir` holds a run, continues that as `distrl.resume` does.
 
@@ -56,14 +64,15 @@ def train(
         raise InputError(
             "train needs a config: a preset or a file. Pass an agent's class as agent=."
         )
+    callbacks = Callbacks(callback, on_eval)
     with _entered() as home:
         settings = registry.read_config(config, overrides := overrides or (), agent)
         if resume and settings.run_dir is None:
             raise InputError("--resume needs to know which run. Add run_dir=FOLDER.")
         if resume and directory.holds_run(path := home / Path(str(settings.run_dir)).expanduser()):
             address = settings.ray_address
-            return _resume(path, home, overrides, env, agent, callback, progress, address)
-        plan = plan_for(settings, env, agent)
+            return _resume(path, home, overrides, env, agent, callbacks, progress, address)
+        plan = _planned(settings, env, agent, callbacks)
         with contextlib.chdir(home):
             start = [starts.first_checkpoint(plan)]
         with (
@@ -71,7 +80,7 @@ def train(
             _prepared(plan) as (plan, runner),
             directory.claim(settings.run_dir, _stem(config), home) as path,
         ):
-            return _run(runner, plan, path, start, [], callback, progress)
+            return _run(runner, plan, path, start, [], callbacks, progress)
 
 
 def resume(
@@ -81,6 +90,7 @@ def resume(
     env: EnvFactory | None = None,
     agent: registry.AgentClass = None,
     callback: Callback | None = None,
+    on_eval: OnEval | None = None,
     progress: bool = True,
 ) -> Run:
     """Continues a run from its newest checkpoint, with its saved settings and `overrides` on top.
@@ -90,7 +100,9 @@ def resume(
     """
     with _entered() as home:
         folder = Path(path).expanduser()
-        return _resume(folder, home, overrides or (), env, agent, callback, progress)
+        return _resume(
+            folder, home, overrides or (), env, agent, Callbacks(callback, on_eval), progress
+        )
 
 
 @contextmanager
@@ -111,7 +123,7 @@ def _resume(
     overrides: Overrides,
     env: EnvFactory | None,
     agent: registry.AgentClass,
-    callback: Callback | None,
+    callbacks: Callbacks,
     progress: bool,
     ray_address: str | None = None,
 ) -> Run:
@@ -137,7 +149,8 @@ def _resume(
             )
         place = {"run_dir": str(path), "ray_address": settings.ray_address or ray_address}
         # Planning reads the sizes of the checkpoints.
-        plan = files.read(path, lambda _: plan_for(settings.model_copy(update=place), env, agent))
+        placed = settings.model_copy(update=place)
+        plan = files.read(path, lambda _: _planned(placed, env, agent, callbacks))
         warnings = list[str]()
         changed = changes.between(saved, plan.config)
         keeps_scores = not changes.outdate_scores(changed)
@@ -157,7 +170,15 @@ def _resume(
             if not keeps_scores and (kept := changes.retire_scores(path, start[0])):
                 text = f"scores start afresh with these settings. The best policy so far is {kept}."
                 notices.append(Notice(text, is_warning=True))
-            return _run(runner, plan, path, start, notices, callback, progress)
+            return _run(runner, plan, path, start, notices, callbacks, progress)
+
+
+def _planned(
+    settings: Config, env: EnvFactory | None, agent: registry.AgentClass, callbacks: Callbacks
+) -> Plan:
+    require_installed(settings)
+    plan = plan_for(settings, env, agent, granted_cores())
+    return with_on_eval(plan) if callbacks.on_eval else plan
 
 
 def _stem(config: Source) -> str:
@@ -179,12 +200,12 @@ def _run(
     path: Path,
     start: list[Checkpoint],
     notices: list[Notice],
-    callback: Callback | None,
+    callbacks: Callbacks,
     progress: bool,
 ) -> Run:
     title = f"{plan.config.agent.name} on {plan.env.recipe.source.name}"
     shown = display.choose(path, title) if progress else display.Silent()
-    recorder = Recorder(plan, path, start[0], shown, callback)
+    recorder = Recorder(plan, path, start[0], shown, callbacks)
     for note in plan.env.notes:
         recorder.log.alert(note)
     for notice in notices:
@@ -199,4 +220,6 @@ def _run(
             recorder.close(error)
             raise
         recorder.close()
+    if callbacks.raised is not None:
+        raise callbacks.raised
     return Run(path)

@@ -6,7 +6,7 @@ from pydantic_core import to_jsonable_python
 
 from distrl.agents import registry
 from distrl.config.entries import SECTIONS
-from distrl.config.settings import AgentSettings, Config
+from distrl.config.settings import AgentSettings, Config, EvalEnvSettings
 from distrl.config.values import Section, options_of
 
 INTRODUCTION = """# Settings
@@ -56,7 +56,8 @@ def table(title: str, prefix: str, section: type[Section], skip: set[str]) -> st
 
 def page() -> str:
     tables = [table("The run", "", Config, set(SECTIONS))]
-    tables += [table(name, f"{name}.", section, set()) for name, section in SECTIONS.items()]
+    tables += [table(name, f"{name}.", section, {"env"}) for name, section in SECTIONS.items()]
+    tables.append(table("eval.env", "eval.env.", EvalEnvSettings, set()))
     common = set(AgentSettings.model_fields)
     tables += [
         table(f"agent: {name}", "agent.", kind.Settings, common)

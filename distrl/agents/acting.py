@@ -141,7 +141,7 @@ class Stateless(nn.Module):
         if any(values is not first.get(name) for name, values in (step.state or given).items()):
             raise InputError(
                 "this policy carries a state from step to step, so one observation does not decide "
-                "its action. Play it with distrl.evaluate."
+                "its action. Play it with policy.new_episode()."
             )
         return step.action
 
@@ -161,6 +161,12 @@ class Behaviour:
             remedy = "Give a number, or one for each of position.ranks."
             raise mistake(self._agent.exploration, f"gave {given!r:.60}", remedy)
         self._explore = torch.empty_like(self._explore).copy_(torch.tensor(numbers))
+
+    def peek(self, observation: Observation) -> dict[str, Array]:
+        state, self._state = self._state, dict(self._state)
+        columns = self.act(observation, np.zeros(len(self._explore), bool)).columns
+        self._state = state
+        return columns
 
     @torch.inference_mode()
     def act(self, observation: Observation, first: Array) -> Decision:

@@ -108,6 +108,9 @@ class BehaviourPolicy(Protocol):
     def act(self, observation: Observation, first: Array) -> Decision:
         """`first` marks the envs that have just begun an episode."""
 
+    def peek(self, observation: Observation) -> dict[str, Array]:
+        """The columns of a last observation, in which nothing is done."""
+
 
 class Trainer(Protocol):
     """An agent's is a `ReplayTrainer`, an `EpisodeTrainer` or both, as its data spec says."""

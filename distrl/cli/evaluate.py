@@ -11,6 +11,9 @@ from distrl.cli.shared import JsonOption, TrustOption
 
 def command(
     policy: Annotated[str, typer.Argument(metavar="POLICY", help="A run, a policy file or a URL.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[env.KEY=VALUE]...", help="Changes to its env.")
+    ] = None,
     episodes: Annotated[int, typer.Option(min=1, metavar="N", help="Episodes to play.")] = 10,
     seed: Annotated[int, typer.Option(min=0, metavar="S", help="Seeds the envs.")] = 0,
     last: Annotated[
@@ -29,6 +32,7 @@ def command(
             policy,
             episodes,
             seed=seed,
+            overrides=overrides or (),
             last=last,
             trust_code=trust_code,
             video=video,
@@ -37,10 +41,13 @@ def command(
     if json:
         shared.print_json(dataclasses.asdict(result))
         return
-    from distrl.experiments.formatting import counted, number
+    from distrl.experiments.formatting import counted, number, printable
 
+    error = f" ± {number(result.stderr)} (standard error)" if episodes > 1 else ""
     print(
-        f"score {number(result.mean)} ± {number(result.std)} over {counted(episodes, 'episode')} "
-        f"(from {number(min(result.returns))} to {number(max(result.returns))}), "
+        f"score {number(result.mean)}{error} over {counted(episodes, 'episode')}, which range from "
+        f"{number(min(result.returns))} to {number(max(result.returns))} and last "
         f"{number(sum(result.lengths) / episodes)} steps on average"
     )
+    if result.info:
+        shared.print_facts({f"  {printable(k)}": number(v) for k, v in result.info.items()})

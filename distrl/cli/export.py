@@ -25,11 +25,13 @@ def command(
     if onnx is None and replay is None:
         raise InputError("say what to export: --onnx FILE.onnx, --replay FILE.parquet, or both.")
     if onnx is not None:
-        from distrl.policies.onnx_graph import export_onnx
+        from distrl.policies.onnx_graph import export_onnx, steps_file
 
         ports = export_onnx(distrl.load_policy(run, trust_code=trust_code), onnx.expanduser())
         print(f"Wrote {onnx}")
         shared.print_facts({f"  {name}": kind for name, kind in ports.items()})
+        if steps_file(onnx.expanduser()).exists():
+            print(f"Wrote {steps_file(onnx)}, which says how to prepare its inputs")
     if replay is not None:
         from distrl.storage.transitions.export import export_replay
 

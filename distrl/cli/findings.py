@@ -47,16 +47,18 @@ def _plan_lines(findings: Findings) -> dict[str, str]:
         needs += f", and {size(memory['replay_disk_bytes'])} of disk"
     memory_line = f"a full replay needs {needs}"
     if not roles["shards"]:
-        updates = "one whenever episodes end"
-        if rate:
-            updates = f"one for each round of at least {1 / rate:,.0f} steps"
+        if not findings["learns_from_rollouts"]:
+            rounds = rate and f"one for each round of at least {1 / rate:,.0f} steps"
+            updates = rounds or "one whenever episodes end"
         memory_line = "this agent has no replay, so the replay settings play no part"
     if memory["cache_bytes"]:
         memory_line += f"; the device cache needs {size(memory['cache_bytes'])}"
     if memory["dictionary_bytes"]:
         memory_line += f"; the dictionaries need up to {size(memory['dictionary_bytes'])}"
     if memory["episode_bytes"]:
-        memory_line += f"; whole episodes need up to {size(memory['episode_bytes'])}"
+        memory_line += (
+            f"; steps on their way to the learner need up to {size(memory['episode_bytes'])}"
+        )
     return {
         "agent": f"{name}, which acted, updated, saved and loaded" if ":" in name else name,
         "network": findings["network"],

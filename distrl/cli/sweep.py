@@ -27,7 +27,7 @@ def command(
     """Train configs × a grid of settings × seeds. The same command resumes it."""
     from distrl.cli import shared
     from distrl.experiments import formatting
-    from distrl.experiments.reports import groups, tables
+    from distrl.experiments.reports import groups, ranking, tables
     from distrl.experiments.sweeps.grid import jobs_of
     from distrl.experiments.sweeps.pool import Pool
     from distrl.experiments.sweeps.shares import share_out
@@ -44,7 +44,10 @@ def command(
     pool.run()
     ran = (job.run_dir for job in every if (job.run_dir / filenames.SUMMARY).exists())
     if results := list(map(groups.read_result, ran)):
-        _say("\n" + tables.as_plain_text(tables.score_rows(groups.grouped(results))))
+        ranked = ranking.ranked(groups.grouped(results))
+        _say("\n" + tables.as_plain_text(tables.score_rows(ranked)))
+        for verdict in ranking.verdicts(ranked):
+            _say("\n" + formatting.printable(f"{verdict.text} The best policy is {verdict.policy}"))
         report = shlex.join(["report", str(out), "--out", str(out / "report.html")])
         _say(f"\nSee the curves: {formatting.command()} {report}")
     if pool.failed:

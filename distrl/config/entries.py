@@ -29,6 +29,7 @@ _TEXT = {
     ("replay", "prefill"),
     ("network", "encoder"),
     ("eval", "metric"),
+    ("eval", "env", "id"),
 }
 """Settings whose value on a command line is never YAML: `run_dir=1e3` names a folder."""
 
@@ -144,7 +145,9 @@ def _plain(value: Any, name: str = "") -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     plain = value.tolist() if hasattr(value, "tolist") else value
-    is_argument = name.startswith(("env.kwargs.", "env.wrappers"))
+    is_argument = name.startswith(
+        ("env.kwargs.", "env.wrappers", "eval.env.kwargs.", "eval.env.wrappers")
+    )
     if is_argument and not isinstance(plain, str | int | float | None):
         raise InputError(
             f"{name} is of type {type(value).__name__}, and settings hold only numbers, text, "
@@ -154,14 +157,20 @@ def _plain(value: Any, name: str = "") -> Any:
     return plain
 
 
-def _flatten(given: Mapping[Any, Any]) -> Iterator[tuple[KeyPath, KeyPath, Any]]:
+def _flatten(
+    given: Mapping[Any, Any], above: KeyPath = ()
+) -> Iterator[tuple[KeyPath, KeyPath, Any]]:
     """(key, key as written, value). Sections are opened; a setting's own mapping stays whole."""
     for name, value in given.items():
-        if name in SECTIONS and isinstance(value, dict | None):
-            for inner, item in (value or {}).items():
-                yield (name, *str(inner).split(".")), (name, str(inner)), item
+        written = (*above, str(name))
+        key = tuple(".".join(written).split("."))
+        is_section = key == ("eval", "env") or (len(key) == 1 and key[0] in SECTIONS)
+        if is_section and isinstance(value, dict) and (value or len(key) == 1):
+            yield from _flatten(value, written)
+        elif is_section and value is None:
+            yield from [(key, written, {})] * (len(key) > 1)
         else:
-            yield tuple(str(name).split(".")), (str(name),), value
+            yield key, written, value
 
 
 def _refuse_repeats(layer: Entries) -> None:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from distrl.config.entries import SECTIONS, Entry
-from distrl.config.settings import AgentSettings, Config
+from distrl.config.settings import AgentSettings, Config, EvalEnvSettings
 from distrl.config.values import Conflict
 from distrl.config.yamltext import KeyPath
 from distrl.errors import did_you_mean
@@ -48,7 +48,7 @@ def explain(
     if not path:  # Pydantic gives no location for a name that is not valid Unicode.
         broken = next((one for one in given if not one.key[0].isprintable()), given[-1])
         return f"{broken.key[0]!a} is not a setting ({broken.where}). Remove it."
-    key = path[: 2 if path[0] in SECTIONS else 1]
+    key = path[: 3 if path[:2] == ("eval", "env") else 2 if path[0] in SECTIONS else 1]
     entry = _entry(given, path) or _entry(given, key)
     where = f" ({entry.where})" if entry else ""
     if first["type"] == "extra_forbidden" and len(path) == len(key):
@@ -111,8 +111,9 @@ def _unknown(
         )
     sections = {**SECTIONS, "agent": agents[agent]}
     known = [f"{group}.{field}" for group, kind in sections.items() for field in kind.model_fields]
-    known += Config.model_fields
-    if moved := [other for other in known if other.split(".")[-1] == key[-1].lower()]:
+    known += [*Config.model_fields, *(f"eval.env.{one}" for one in EvalEnvSettings.model_fields)]
+    moved = [other for other in known if other.split(".")[-1] == key[-1].lower()]
+    if moved := [other for other in moved if not other.startswith("eval.env") or key[0] == "eval"]:
         hint = f" Did you mean {' or '.join(moved)}?"
     else:
         hint = did_you_mean(name, [*known, "extends"]) or " `distrl check --json` lists them all."

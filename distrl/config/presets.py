@@ -6,6 +6,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds them inside the package, and a clone beside it.
 FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+KINDS = ("Starting points, for your own env", "Tuned presets", "Benchmarks")
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,12 @@ class Preset:
     about: str
     needs: str
     reaches: str
+
+    @property
+    def kind(self) -> str:
+        """One of `KINDS`."""
+        is_open = self.needs == "env.id"
+        return KINDS[0 if is_open else 2 if self.name.startswith("bench-") else 1]
 
 
 def files() -> dict[str, Path]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from pydantic import ValidationError
 from distrl.config import entries, usercode
 from distrl.config.entries import SECTIONS, Entries, Entry, Overrides, Source
 from distrl.config.explain import explain
-from distrl.config.settings import AgentSettings, Config
+from distrl.config.settings import AgentSettings, Config, EnvSettings
 from distrl.config.values import Section
 from distrl.errors import InputError, did_you_mean, first_line
 
@@ -64,6 +65,24 @@ def read_config(
         return Config.model_validate(tree)
     except ValidationError as error:
         raise InputError(explain(error, (), given, name, agents)) from None
+
+
+def changed_env(settings: EnvSettings, overrides: Overrides) -> tuple[EnvSettings, set[str]]:
+    """With `env.*` or `eval.env.*` on top. Also gives the names of the settings that were given."""
+    tree, given = {"env": settings.model_dump()}, []
+    for entry in entries.override_layer(overrides):
+        key = entry.key[entry.key[:2] == ("eval", "env") :]
+        if key[0] != "env":
+            raise InputError(
+                f"{'.'.join(key)} cannot change in an evaluation. Give env.KEY=VALUE, such as "
+                "env.kwargs.size=9."
+            )
+        given.append(dataclasses.replace(entry, key=key))
+        _place(tree, given[-1], SECTIONS)
+    try:
+        return EnvSettings.model_validate(tree["env"]), {entry.key[1] for entry in given}
+    except ValidationError as error:
+        raise InputError(explain(error, ("env",), given, "", {"": AgentSettings})) from None
 
 
 def _agent_name(entry: Entry, built_in: Mapping[str, Any]) -> str:
@@ -153,5 +172,6 @@ def _with_absolute_files(entry: Entry) -> Any:
     if names_file and isinstance(entry.value, str) and not entries.is_url(entry.value):
         place = Path(entry.value).expanduser()
         return str((entry.folder / place if (entry.folder / place).exists() else place).absolute())
-    names_code = entry.key in (("env", "id"), ("env", "wrappers"), ("network", "encoder"))
+    key = entry.key[entry.key[:2] == ("eval", "env") :]
+    names_code = key in (("env", "id"), ("env", "wrappers"), ("network", "encoder"))
     return copy.deepcopy(anchor(entry.value) if names_code else entry.value)

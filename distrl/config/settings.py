@@ -56,6 +56,8 @@ class EnvSettings(Section):
     """How to read arrays of two or three axes. `flat` makes them vectors."""
     use_action_mask: bool = True
     """Obeys the env's action mask, if it has one."""
+    summed_info: list[str] = Field(default_factory=list)
+    """Keys of `info` that are summed over an episode. Other keys give their last value."""
     exclusive: bool = False
     """Only one instance of the env ever exists, and it never waits within an episode."""
     step_timeout_seconds: Positive | None = 300.0
@@ -250,16 +252,42 @@ class LearnerSettings(Section):
         return self
 
 
+class EvalEnvSettings(Section):
+    id: str | None = None
+    """Another env to evaluate on, with the same spaces."""
+    kwargs: Arguments = Field(default_factory=dict)
+    """Arguments that replace those of the same names in `env.kwargs`."""
+    wrappers: list[str | dict[str, Arguments]] | None = None
+    """These replace `env.wrappers`."""
+    max_episode_steps: Count | None = None
+    """This replaces `env.max_episode_steps`."""
+
+    def __bool__(self) -> bool:
+        return self != EvalEnvSettings()
+
+    def over(self, env: EnvSettings) -> EnvSettings:
+        given = {name: value for name, value in self if value is not None}
+        return env.model_copy(update=given | {"kwargs": env.kwargs | self.kwargs})
+
+
 class EvalSettings(Section):
     every_steps: Count | None = 10_000
     """Steps between evaluations; `null` turns them off."""
     episodes: Many = 10
     """Episodes in an evaluation. A result that would be the best, or end the run, is checked on as
-    many fresh episodes, and the lower of the two means counts."""
+    many fresh episodes, and the worse of the two means counts."""
     epsilon: Fraction = 0.0
     """The probability of a random action in evaluation."""
     metric: str = "score"
     """What picks the best policy and stops the run: `score`, or a key of `info`."""
+    mode: Literal["max", "min"] = "max"
+    """Which way `eval.metric` is better, for the best policy, `stop.score` and reports."""
+    env: EvalEnvSettings = EvalEnvSettings()
+
+    @property
+    def sign(self) -> int:
+        """Times this, a higher value of the metric is better."""
+        return 1 if self.mode == "max" else -1
 
 
 class StopSettings(Section):
@@ -312,6 +340,9 @@ class Config(Section):
     """A run, a policy file or a URL, whose weights a new run starts from."""
     max_restarts: Whole = 10
     """How often in a row one process, or one env, is replaced before the run saves and fails."""
+    trackers: list[Literal["mlflow", "wandb"]] = Field(default_factory=list)
+    """`mlflow`, `wandb` or both. Each needs the extra of its name, and is set up by its own
+    environment variables."""
     env: EnvSettings = EnvSettings()
     agent: SerializeAsAny[AgentSettings]
     network: NetworkSettings = NetworkSettings()
@@ -327,8 +358,22 @@ class Config(Section):
     def _keep_login_secret(self, place: str) -> str:
         return without_login(place)
 
+    @field_validator("trackers", mode="before")
+    @classmethod
+    def _listed(cls, given: Any) -> Any:
+        names = [given] if isinstance(given, str) else [] if given is None else given
+        is_text = isinstance(names, list) and all(isinstance(one, str) for one in names)
+        return list(dict.fromkeys(one.lower() for one in names)) if is_text else names
+
     @model_validator(mode="after")
     def _one_exclusive_env(self) -> Self:
+        if self.env.exclusive and self.eval.env:
+            raise Conflict(
+                "env.exclusive allows one env, and eval.env would be a second. Remove eval.env, "
+                "and score the policy afterwards with `distrl eval RUN env.KEY=VALUE`.",
+                "env.exclusive",
+                "eval.env",
+            )
         if self.env.exclusive and {self.actors.count, self.actors.envs_each} - {"auto", 1}:
             raise Conflict(
                 "env.exclusive allows one env. Set actors.count=1 and actors.envs_each=1.",
@@ -361,3 +406,12 @@ class Config(Section):
     def saved(self) -> dict[str, Any]:
         """The settings as plain values, without those that say where one run took place."""
         return self.model_dump(mode="json", exclude={"run_dir", "ray_address"})
+
+
+def dotted(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Saved settings by their dotted keys. A setting's own mapping stays whole."""
+    settings: dict[str, Any] = {}
+    for name, value in tree.items():
+        is_section = isinstance(value, dict) and (not prefix or f"{prefix}{name}" == "eval.env")
+        settings |= dotted(value, f"{prefix}{name}.") if is_section else {f"{prefix}{name}": value}
+    return settings

@@ -31,6 +31,14 @@ class Nest:
         built = tuple([item.build(elements) for item in self.items])
         return built if self.kind == "tuple" else dict(zip(self.keys, built, strict=True))
 
+    def build_batch(self, columns: Iterator[Array]) -> Any:
+        """As `build`, from one array [B] for each element."""
+        if self.kind in ("index", "array"):
+            own = [next(columns) for _ in range(math.prod(self.shape))]
+            return np.stack(own, axis=1).astype(self.dtype).reshape(-1, *self.shape)
+        built = tuple([item.build_batch(columns) for item in self.items])
+        return built if self.kind == "tuple" else dict(zip(self.keys, built, strict=True))
+
     @property
     def has_choices(self) -> bool:
         """Whether any of its elements is discrete."""

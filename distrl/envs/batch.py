@@ -2,32 +2,30 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
-from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distrl import seeds
 from distrl.arrays import MASK, Array, Observation
+from distrl.envs import infos
 from distrl.envs.codec import Codec
 from distrl.envs.confinement import confined
 from distrl.envs.goals import Hindsight, Relabeler
+from distrl.envs.native import Native
 from distrl.envs.notes import ONE_EACH
 from distrl.envs.records import Episode, Outcome
 from distrl.envs.restarts import Restarter
 from distrl.envs.source import Env, EnvSource
-from distrl.envs.steppers import Loop, Native, Raw, Stepper
+from distrl.envs.steppers import Loop, Raw, Stepper
 from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
 from distrl.errors import InputError, RunError, UserCodeError
 
 STEPS_TO_FORGIVE = 100
 """An env's faults are forgiven when it ends an episode or, if it need not, lasts this long."""
 LARGEST_REWARD = float(np.finfo(np.float32).max)
-DEEPEST_INFO = 4
-"""Levels of nested dicts that are searched for numbers. One may hold itself."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class EnvRecipe:
 
         def make_vector() -> Any:
             with confined(), seeds.global_streams(making_rng):
-                return self.source.make_vector(count, must_end)
+                return self.source.make_vector(count, must_end, actor_index)
 
         def make(index: int) -> Env:
             with stopwatch.timing(SECONDS_TO_MAKE), seeds.global_streams(making_rng):
@@ -64,7 +62,8 @@ class EnvRecipe:
                 return Relabeler(env, self.hindsight) if self.hindsight else env
 
         stepper: Stepper
-        needs_loop = self.codec.mask_source or self.codec.actions.nest or self.hindsight
+        is_plain = not (self.codec.mask_source or self.codec.actions.nest)
+        needs_loop = self.hindsight or not (is_plain or self.source.is_vector)
         if not needs_loop and (vector := make_vector()) is not None:
             stepper = Native(vector, self.codec, stopwatch, restarter, make_vector)
         else:
@@ -79,7 +78,7 @@ class EnvRecipe:
                     unless_all_are_made.callback(envs[-1].close)
                 unless_all_are_made.pop_all()
             stepper = Loop(envs, self.codec, stopwatch, restarter, make)
-        return EnvBatch(stepper, self.codec, count, rng, must_end)
+        return EnvBatch(stepper, self.codec, count, rng, must_end, self.source.settings.summed_info)
 
     def around(
         self, env: Env, rng: np.random.Generator, stopwatch: Stopwatch | None = None
@@ -88,7 +87,14 @@ class EnvRecipe:
         loop = Loop(
             [env], self.codec, stopwatch or Stopwatch(), Restarter(1, 0, rng), lambda _: env
         )
-        return EnvBatch(loop, self.codec, 1, rng)
+        return EnvBatch(loop, self.codec, 1, rng, summed=self.source.settings.summed_info)
+
+
+class Last(NamedTuple):
+    envs: Array
+    """Which envs it is for. The arrays have a row for all."""
+    frames: Observation
+    observation: Observation
 
 
 class EnvBatch:
@@ -97,6 +103,9 @@ class EnvBatch:
     Where `ended` is set, the row is an episode's last observation. Its action is ignored, and the
     env starts a new episode instead. An env that raises is made anew, and its row counts as such a
     one: the episode is cut, but not terminated, and has no score.
+
+    A vector env may instead have reset at once. Then `ended` is never set, and `last` holds the
+    last observations of the episodes that the latest step ended.
     """
 
     def __init__(
@@ -106,7 +115,11 @@ class EnvBatch:
         count: int,
         rng: np.random.Generator,
         must_end: bool = False,
+        summed: Sequence[str] = (),
     ) -> None:
+        self._sums = {key: np.full(count, np.nan) for key in summed}
+        """Of keys of `info`, over each env's episode. NaN until it has given one."""
+        self.last: Last | None = None
         self.count, self.codec, self._must_end = count, codec, must_end
         self.frames: Observation = {}
         """The newest frame of each env."""
@@ -131,7 +144,7 @@ class EnvBatch:
         """Starts a new episode in every env. Only the first call seeds them."""
         raw = self._stepper.reset(self._seeds)
         self._seeds = None
-        self._scores[:], self._lengths[:] = 0, 0
+        self._forget(slice(None))
         self.first, self.ended = self._everyone, ~self._everyone
         self._show(raw)
 
@@ -141,7 +154,7 @@ class EnvBatch:
         raw = self._stepper.step(actions, self.ended, playing)
         if raw.remade is not None:
             self.ended = self.ended | raw.remade
-            self._scores[raw.remade], self._lengths[raw.remade] = 0, 0
+            self._forget(raw.remade)
         stepped = playing & ~self.ended
         reward = np.where(stepped, raw.reward, 0.0)
         if not (largest := np.abs(reward).max()) <= LARGEST_REWARD:
@@ -156,13 +169,21 @@ class EnvBatch:
         life_lost = (raw.lives < self._lives) & stepped
         self._scores += reward
         self._lengths += stepped
+        for key, sums in self._sums.items():
+            adds = stepped & np.isfinite(values := raw.numbers(key))
+            sums[adds] = np.nan_to_num(sums[adds]) + values[adds]
         self.first, self.ended = self.ended, terminated | truncated
         episodes = [self._finish(index, raw) for index in self.ended.nonzero()[0].tolist()]
         if self._stepper.restarter.has_streaks:
             has_lasted = (self._lengths >= STEPS_TO_FORGIVE) & (not self._must_end)
             self._stepper.restarter.forgive(self.ended | has_lasted)
         self._show(raw)
+        if raw.reset_frames is not None:
+            self._begin_again(raw, raw.reset_frames)
         return Outcome(stepped, reward, terminated, truncated, life_lost, episodes)
+
+    def set_attributes(self, attributes: dict[str, Any]) -> None:
+        self._stepper.set_attributes(attributes)
 
     def take_faults(self) -> list[str]:
         """What the envs that were made anew have raised since the last call."""
@@ -173,17 +194,37 @@ class EnvBatch:
 
     def _finish(self, index: int, raw: Raw) -> Episode:
         score, length = float(self._scores[index]), int(self._lengths[index])
-        self._scores[index], self._lengths[index] = 0, 0
-        return Episode(index, score, length, _numbers(raw.info(index)))
+        info = infos.numbers(raw.info(index))
+        for key, sums in self._sums.items():
+            if not math.isnan(sums[index]):
+                info[infos.metric_name(key)] = float(sums[index])
+        self._forget(index)
+        return Episode(index, score, length, info)
+
+    def _forget(self, envs: int | slice | Array) -> None:
+        self._scores[envs], self._lengths[envs] = 0, 0
+        for sums in self._sums.values():
+            sums[envs] = np.nan
+
+    def _begin_again(self, raw: Raw, frames: Observation) -> None:
+        """Shows the first observations of the envs that have already been reset."""
+        last, again = (
+            Last(self.ended, self.frames, self.observation),
+            raw.terminated | raw.truncated,
+        )
+        self.observation = {key: values.copy() for key, values in last.observation.items()}
+        for key, values in frames.items():
+            _require_finite(key, values)
+            self.observation[key][again] = values[again] if key == MASK else values[again, None]
+        self.frames, self.first, self.ended, self.last = frames, again, ~self._everyone, last
 
     def _show(self, raw: Raw) -> None:
         observation = {}
         for key, frames in raw.frames.items():
-            if frames.dtype.kind == "f" and not np.isfinite(frames).all():
-                raise _not_finite(key if key == "observation" else f"observation `{key}`", frames)
+            _require_finite(key, frames)
             observation[key] = frames if key == MASK else self._stacked(key, frames[:, None])
         self.frames, self.observation, self._lives = raw.frames, observation, raw.lives
-        self.info = raw.info
+        self.info, self.last = raw.info, None
 
     def _stacked(self, key: str, newest: Array) -> Array:
         if self.codec.stack == 1:
@@ -195,26 +236,9 @@ class EnvBatch:
         return stack
 
 
-def _numbers(info: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> dict[str, float]:
-    found: dict[str, float] = {}
-    for key, value in info.items():
-        name = f"{prefix}{key}"
-        if isinstance(value, Mapping):
-            found |= _numbers(value, f"{name}/", depth + 1) if depth < DEEPEST_INFO else {}
-        elif (number := _number(value)) is not None:
-            # `score` and `length` are the episode's own.
-            found[f"info_{name}" if name in ("score", "length") else name] = number
-    return found
-
-
-def _number(value: Any) -> float | None:
-    """What a number, or an array or tensor of one, holds, if sums of it stay finite."""
-    try:
-        value = value.item() if hasattr(value, "item") else value
-        number = float(value) if isinstance(value, Real | Decimal) else math.nan
-    except Exception:
-        return None
-    return number if abs(number) < 1e300 else None
+def _require_finite(key: str, frames: Array) -> None:
+    if frames.dtype.kind == "f" and not np.isfinite(frames).all():
+        raise _not_finite(key if key == "observation" else f"observation `{key}`", frames)
 
 
 def _not_finite(what: str, values: Array) -> RunError:

@@ -17,7 +17,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from distrl.config import usercode
 from distrl.errors import InputError, did_you_mean
 
-EnvFactory = Callable[..., gym.Env[Any, Any]]
+EnvFactory = Callable[..., gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]]
 
 ONE_AGENT = (
     "distrl trains one agent. Wrap the env in a gymnasium.Env that plays one of its agents, and "
@@ -73,7 +73,11 @@ def takes(maker: EnvSpec | EnvFactory, argument: str) -> bool:
 def _declared(maker: EnvSpec | EnvFactory) -> Mapping[str, inspect.Parameter] | None:
     try:
         return inspect.signature(
-            _load(maker.entry_point if isinstance(maker, EnvSpec) else maker)
+            _load(
+                maker.entry_point or maker.vector_entry_point
+                if isinstance(maker, EnvSpec)
+                else maker
+            )
         ).parameters
     except (TypeError, ValueError):
         return None

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import TypeAdapter
 
-from distrl.arrays import MASK, Array, Observation, Shape, as_numbers
+from distrl.arrays import Array, Observation, Shape, as_numbers
 from distrl.envs.actions import Actions
 from distrl.errors import InputError
 
@@ -99,6 +99,12 @@ class Part:
             )
         return array
 
+    def finite(self, array: Array) -> Array:
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            where = f", in `{self.key}`" if self.path else ""
+            raise InputError(f"the observation holds NaN or infinity{where}. Give finite numbers.")
+        return array
+
     def shaped(self, array: Array, leading: Shape = ()) -> Array:
         """`array`, if its shape is [*leading, *env_shape]. A lone number may have any."""
         expected = leading + self.env_shape
@@ -162,21 +168,14 @@ class Codec:
     envs_each: int = field(default=1, compare=False)
     """How many instances a process is known to hold."""
 
-    def encode_stacked(self, observation: Any, mask: Any = None) -> Observation:
-        """A batch of one, from an observation of the env that `Policy.make_env` gives."""
+    def encode_stacked(self, observations: Any, count: int | None = None) -> Observation:
+        """From so many observations of the env that `Policy.make_env` gives; None is a lone one."""
+        leading = (*([] if count is None else [count]), *([self.stack] if self.stack > 1 else []))
         encoded = {}
         for part in self.parts:
-            frames = part.shaped(part.pick(observation), (self.stack,) if self.stack > 1 else ())
-            encoded[part.key] = part.encode(frames.reshape(self.stack, *part.env_shape))[None]
-        if mask is None and self.mask_source == "observation":
-            try:
-                mask = observation[MASK][-1] if self.stack > 1 else observation[MASK]
-            except (LookupError, TypeError, ValueError):
-                raise InputError(
-                    f"the observation has no `{MASK}`. Give it as the env does."
-                ) from None
-        if mask is not None:
-            encoded[MASK] = self.encode_mask(mask)[None]
+            frames = part.shaped(part.finite(part.pick(observations)), leading)
+            flat = part.encode(frames.reshape(-1, *part.env_shape))
+            encoded[part.key] = flat.reshape(-1, self.stack, *part.shape)
         return encoded
 
     def encode_mask(self, mask: Any, episode_over: bool = False) -> Array:
@@ -190,6 +189,17 @@ class Codec:
         raise InputError(
             "the action mask allows no action. End the episode there, or allow at least one."
         )
+
+    def ready_masks(self, masks: Array, count: int) -> Array | None:
+        """So many masks at once, if each is already in its encoded form and allows an action."""
+        actions = self.actions
+        if actions.kind == "continuous" or masks.shape != (count, actions.mask_size):
+            return None
+        flags = masks.astype(bool)
+        if actions.kind == "factored":
+            return flags if np.logical_or.reduceat(flags, actions.offsets, 1).all() else None
+        is_for_elements = len(actions.sizes) > 1 and sum(actions.sizes) == actions.size
+        return flags if flags.any(1).all() and not is_for_elements else None
 
     @property
     def frame_bytes(self) -> int:

@@ -60,28 +60,34 @@ class PrepareImages(gym.ObservationWrapper[Any, Any, Any]):
         )
 
     def _image(self, image: Array, channels: Channels) -> Array:
-        """An image with a channel axis keeps it, also when it is grey."""
-        import cv2
+        return prepared(image, channels, self._size, self._grayscale)
 
-        cv2.setNumThreads(1)
-        pixels = np.moveaxis(image, 0, -1) if channels == "first" else np.atleast_3d(image)
-        pixels = np.ascontiguousarray(pixels, np.uint8 if image.dtype == np.uint8 else np.float32)
-        if self._grayscale and pixels.shape[2] != 1:
-            if pixels.shape[2] != 3:
-                raise InputError(
-                    f"env.grayscale needs RGB images, and these have {pixels.shape[2]} channels. "
-                    "Set env.grayscale=false."
-                )
-            pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None]
-        if self._size is not None:
-            # OpenCV averages areas over four channels at most.
-            groups = [pixels[..., first : first + 4] for first in range(0, pixels.shape[2], 4)]
-            pixels = np.dstack(
-                [cv2.resize(one, self._size[::-1], interpolation=cv2.INTER_AREA) for one in groups]
+
+def prepared(
+    image: Array, channels: Channels, size: tuple[int, int] | None, grayscale: bool
+) -> Array:
+    """An image with a channel axis keeps it, also when it is grey."""
+    import cv2
+
+    cv2.setNumThreads(1)
+    pixels = np.moveaxis(image, 0, -1) if channels == "first" else np.atleast_3d(image)
+    pixels = np.ascontiguousarray(pixels, np.uint8 if image.dtype == np.uint8 else np.float32)
+    if grayscale and pixels.shape[2] != 1:
+        if pixels.shape[2] != 3:
+            raise InputError(
+                f"env.grayscale needs RGB images, and these have {pixels.shape[2]} channels. "
+                "Set env.grayscale=false."
             )
-        if image.dtype.kind != "f" and pixels.dtype.kind == "f":
-            pixels = pixels.round()
-        pixels = pixels.astype(image.dtype, copy=False)
-        if channels == "none":
-            return pixels[..., 0]
-        return np.moveaxis(pixels, -1, 0) if channels == "first" else pixels
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None]
+    if size is not None:
+        # OpenCV averages areas over four channels at most.
+        groups = [pixels[..., first : first + 4] for first in range(0, pixels.shape[2], 4)]
+        pixels = np.dstack(
+            [cv2.resize(one, size[::-1], interpolation=cv2.INTER_AREA) for one in groups]
+        )
+    if image.dtype.kind != "f" and pixels.dtype.kind == "f":
+        pixels = pixels.round()
+    pixels = pixels.astype(image.dtype, copy=False)
+    if channels == "none":
+        return pixels[..., 0]
+    return np.moveaxis(pixels, -1, 0) if channels == "first" else pixels

@@ -19,7 +19,7 @@ STEPS, SECONDS = 12, 0.5
 
 def on_a_second(recipe: EnvRecipe, first: Env, stopwatch: Stopwatch) -> list[str]:
     """Makes another env beside `first`, and gives a note if either suffers from it."""
-    if recipe.source.is_stock:
+    if recipe.source.is_stock or recipe.source.is_vector:
         return []
     with contextlib.ExitStack() as cleanup:
         try:

@@ -8,7 +8,9 @@ import numpy as np
 
 from distrl.arrays import Array, Observation
 from distrl.envs.codec import Codec, Part
+from distrl.envs.infos import metric_name
 from distrl.envs.source import EnvSource
+from distrl.errors import did_you_mean
 
 ONE_EACH = (
     "If a process can hold only one, set actors.envs_each=1 (with runtime=inline, also "
@@ -18,6 +20,10 @@ ON_OTHER_REWARD = (
     "The env's reward differs from that of its compute_reward. Hindsight's copies keep the "
     "difference, which is right only if it does not depend on the goal. If it does, or if a "
     "wrapper changes the goals, make the two agree."
+)
+ON_NO_AUTORESET_MODE = (
+    "The vector env's metadata has no autoreset_mode, so distrl takes it to reset an env on the "
+    "step after its episode ends. If it does otherwise, learning will suffer: declare the mode."
 )
 SMALLEST_PICTURE = 36
 """The network standardises a smaller image, so the bounds of that do not matter."""
@@ -60,6 +66,16 @@ def on_normalizers(names: list[str], are_kept: bool) -> list[str]:
         f"{' and '.join(names)}, with any clip that follows. The policy takes raw observations, "
         "and scores are in the env's own reward. Remove these wrappers, also where you use the "
         "policy."
+    ]
+
+
+def on_summed_info(summed: list[str], seen: list[str]) -> list[str]:
+    """A key may come only with rare events, so one that is missing proves nothing by itself."""
+    hints = {key: did_you_mean(key, seen) for key in summed if metric_name(key) not in seen}
+    return [
+        f"env.summed_info names {key}, which the env's info has not held so far.{hint}"
+        for key, hint in hints.items()
+        if hint
     ]
 
 

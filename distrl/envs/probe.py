@@ -18,6 +18,7 @@ from distrl.envs import goals, neighbours, normalizers, notes, steppers
 from distrl.envs.batch import EnvBatch, EnvRecipe
 from distrl.envs.codec import Codec, converted
 from distrl.envs.confinement import Within, confined, counting_output, muted
+from distrl.envs.infos import numbers
 from distrl.envs.records import Episode
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.spaces import PLAIN_KINDS, Kinds, action_codec, observation_parts
@@ -45,6 +46,8 @@ class Probe:
     """Likely mistakes that do not stop a run, each in whole sentences with its remedy."""
     has_normalizers: bool = False
     has_goals: bool = False
+    eval_recipe: EnvRecipe | None = None
+    """If evaluation has an env of its own."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,9 @@ def _examine(
     frames = exact | {part.key: converted(exact[part.key], part.dtype, part.name) for part in parts}
     names = normalizers.found_in(env)
     remarks = notes.on_normalizers(names, source.keeps_normalizers) + notes.on_values(codec, exact)
+    remarks += notes.on_summed_info(source.settings.summed_info, list(numbers(envs.info(0))))
+    if source.is_vector and "autoreset_mode" not in env.unwrapped.metadata:
+        remarks.append(notes.ON_NO_AUTORESET_MODE)
     if printed:
         source.is_muted = True
         remarks.append(

@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, SupportsIndex
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from distrl.config import usercode
 from distrl.config.settings import EnvSettings
@@ -15,6 +16,7 @@ from distrl.envs import atari, catalog, normalizers
 from distrl.envs.catalog import EnvFactory
 from distrl.envs.confinement import Folder, Within, confined, muted
 from distrl.envs.images import PrepareImages
+from distrl.envs.vectors import Single, Vector
 from distrl.errors import InputError, did_you_mean
 
 Env = gym.Env[Any, Any]
@@ -22,6 +24,7 @@ PORTING = (
     "Subclass gymnasium.Env, with reset(self, *, seed=None, options=None) returning "
     "(observation, info), and step returning (observation, reward, terminated, truncated, info)."
 )
+_FOUND = ("is_muted", "is_vector", "vector_size")
 _IMPORT_FOLDERS: dict[str, Path] = {}
 """The folder that importing an `env.id` changed to. A process imports it only once."""
 
@@ -44,7 +47,11 @@ class EnvSource:
         if factory is None and settings.id is None:
             raise InputError("no env is set. Add env.id=CartPole-v1, or env.id=file.py:Class.")
         self.settings, self.keeps_normalizers = settings, keeps_normalizers
-        self.is_muted = False
+        self.factory, self.is_muted = factory, False
+        self.is_vector = False
+        """Whether it makes a vector env, which is known once it has made one."""
+        self.vector_size: int | None = None
+        """If that takes no `num_envs`: how many envs it has."""
         folder = Folder()
         with confined(), folder.entered():
             self._maker = factory or catalog.find(str(settings.id))
@@ -69,7 +76,7 @@ class EnvSource:
         """Each process imports an env's file itself: its module may have another name there."""
         if self._is_importable:
             arguments = (self.settings, None, self.keeps_normalizers)
-            return EnvSource, arguments, {"is_muted": self.is_muted}
+            return EnvSource, arguments, {name: vars(self)[name] for name in _FOUND}
         return super().__reduce_ex__(protocol)
 
     @property
@@ -101,7 +108,7 @@ class EnvSource:
         with confined(), usercode.running("loading env.wrappers"):
             wrappers = [(_wrapper(name), given) for one in named for name, given in one.items()]
         with confined(), folder.entered(), usercode.running(f"making {self.name}"):
-            env = self._bare({"actor_index": actor_index, "env_index": env_index}, render_mode)
+            env = self._single(self._bare(actor_index, env_index, 1, render_mode))
             for wrapper, arguments in wrappers:
                 env = wrapper(env, **copy.deepcopy(arguments))
             if not self.keeps_normalizers:
@@ -128,28 +135,54 @@ class EnvSource:
         copied = gym.wrappers.TransformObservation(env, copy.deepcopy, env.observation_space)
         return gym.wrappers.FrameStackObservation(copied, self.stack)
 
-    def make_vector(self, count: int, must_end: bool) -> VectorEnv[Any, Any, Any] | None:
+    def make_vector(self, count: int, must_end: bool, actor_index: int = 0) -> Vector | None:
         """The env's own vector form, where it has one that behaves as `make` does."""
         settings, spec = self.settings, self._maker
-        if settings.wrappers or not isinstance(spec, EnvSpec) or spec.additional_wrappers:
-            return None
-        if self.is_muted or settings.id in _IMPORT_FOLDERS:
+        if not self.has_vector or self.why_no_vector(must_end):
             return None
         if self._game is not None:
-            native = self._game.is_native and not settings.max_episode_steps
-            return self._game.vector(count, self._size) if native else None
-        limit = settings.max_episode_steps or spec.max_episode_steps
-        prepared = self._size or settings.grayscale is True
-        if spec.vector_entry_point is None or prepared or (must_end and not limit):
-            return None
+            return self._game.vector(count, self._size)
+        if self.is_vector:
+            if self.vector_size not in (None, count):
+                return None
+            with usercode.running(f"making {self.name}"):
+                vector: Vector = self._bare(actor_index, 0, count, None)
+            if vector.num_envs != count:
+                raise InputError(
+                    f"{self.name} was asked for {count} envs, and made {vector.num_envs}. "
+                    "Have it make num_envs of them."
+                )
+            return vector
+        assert isinstance(spec, EnvSpec)
         try:
+            limit = settings.max_episode_steps or spec.max_episode_steps
             limited = dataclasses.replace(spec, max_episode_steps=limit)
-            vector = gym.make_vec(limited, count, "vector_entry_point", **settings.kwargs)  # type: ignore[arg-type]
+            return gym.make_vec(limited, count, "vector_entry_point", **settings.kwargs)  # type: ignore[arg-type]
         except TypeError:
             return None  # The vector form takes fewer arguments than the single one.
-        if vector.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
-            return vector
-        vector.close()
+
+    @property
+    def has_vector(self) -> bool:
+        spec = self._maker
+        if self._game is not None:
+            return self._game.is_native
+        is_registered = isinstance(spec, EnvSpec) and not spec.additional_wrappers
+        return self.is_vector or (is_registered and getattr(spec, "vector_entry_point") is not None)  # noqa: B009
+
+    def why_no_vector(self, must_end: bool) -> str | None:
+        """What keeps it from using the vector form that it has, as a clause."""
+        settings, is_own = self.settings, self.is_vector or self._game is not None
+        limit = settings.max_episode_steps or getattr(self._maker, "max_episode_steps", None)
+        if settings.wrappers:
+            return "env.wrappers apply to single envs"
+        if self._game is None and (self._size or settings.grayscale is True):
+            return "env.resize and env.grayscale apply to single envs"
+        if settings.max_episode_steps and is_own:
+            return "env.max_episode_steps applies to single envs"
+        if must_end and self._game is None and (self.is_vector or not limit):
+            return "this agent needs episodes that end, and only single envs can be cut off"
+        if self.is_muted or settings.id in _IMPORT_FOLDERS:
+            return "it prints so much, or changes the current folder"
         return None
 
     def has_limit(self, env: Env) -> bool:
@@ -168,11 +201,13 @@ class EnvSource:
         frames = self._game.arguments.get("max_num_frames_per_episode") or 108_000
         return int(frames) // self._game.skip[0]
 
-    def _bare(self, indices: dict[str, int], render_mode: str | None) -> Env:
+    def _bare(self, actor_index: int, env_index: int, count: int, render_mode: str | None) -> Any:
+        """What the maker gives. `count` is for one that takes `num_envs`."""
         if self._game is not None:
             return self._game.single(render_mode)
         asked = catalog.parameters(self._maker)
-        arguments: dict[str, Any] = {key: index for key, index in indices.items() if key in asked}
+        known = {"actor_index": actor_index, "env_index": env_index, "num_envs": count}
+        arguments: dict[str, Any] = {key: value for key, value in known.items() if key in asked}
         arguments |= copy.deepcopy(self.settings.kwargs)
         if render_mode is not None:
             if not catalog.takes(self._maker, "render_mode"):
@@ -181,12 +216,22 @@ class EnvSource:
                     "that returns an array of [height, width, 3] when that is 'rgb_array'."
                 )
             arguments["render_mode"] = render_mode
+        if isinstance(self._maker, EnvSpec) and self._maker.entry_point is None:
+            return gym.make_vec(self._maker, **{"num_envs": count} | arguments)
         if isinstance(self._maker, EnvSpec):
             own_limit = -1 if self.settings.max_episode_steps else None
             arguments = {"max_episode_steps": own_limit, **arguments}
-            env = gym.make(self._maker, disable_env_checker=True, **arguments)
-        else:
-            env = self._maker(**arguments)
+            return gym.make(self._maker, disable_env_checker=True, **arguments)
+        return self._maker(**arguments)
+
+    def _single(self, env: Any) -> Env:
+        if isinstance(env, VectorEnv):
+            env = Single(env)
+            is_told = isinstance(self._maker, EnvSpec) or "num_envs" in catalog.parameters(
+                self._maker
+            )
+            is_free = is_told and "num_envs" not in self.settings.kwargs
+            self.is_vector, self.vector_size = True, None if is_free else env.vector.num_envs
         is_single = isinstance(env, gym.Env) and not callable(getattr(env, "action_space", None))
         if not is_single and hasattr(env, "possible_agents"):
             raise InputError(f"{self.name} is an env for several agents, and {catalog.ONE_AGENT}")
@@ -211,12 +256,12 @@ def names_code(settings: EnvSettings) -> list[str]:
     return named
 
 
-def _wrapper(name: str) -> EnvFactory:
+def _wrapper(name: str) -> Callable[..., Env]:
     if not name.isidentifier():
         return usercode.load_callable(name, "env.wrappers")
     known = [known for known in gym.wrappers.__all__ if known[0].isupper()]
     if name not in known:
         hint = did_you_mean(name, known) + " For your own, give file.py:Class."
         raise InputError(f"env.wrappers: {name} is not in gymnasium.wrappers.{hint}")
-    found: EnvFactory = getattr(gym.wrappers, name)
+    found: Callable[..., Env] = getattr(gym.wrappers, name)
     return found

@@ -1,10 +1,11 @@
-"""Two ways to step several envs: in a loop, or through the env's own vector form.
+"""Stepping several envs: the contract, and a loop over separate ones. `native.py` has the other.
 
-Both reset an env on the call after its episode ended, so its last observation is seen like any
-other, and both copy what the env returns before anything can overwrite it.
+An episode's last observation is always seen, and what an env returns is copied before anything can
+overwrite it.
 """
 
 import contextlib
+import copy
 import functools
 import os
 import time
@@ -12,12 +13,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from gymnasium.vector import VectorEnv
 
 from distrl import seeds
 from distrl.arrays import MASK, Array, Observation
 from distrl.config import usercode
 from distrl.envs.codec import Codec
+from distrl.envs.infos import number_at
 from distrl.envs.restarts import Restarter
 from distrl.envs.source import PORTING, Env
 from distrl.envs.watchdog import Stopwatch
@@ -33,8 +34,12 @@ class Raw(NamedTuple):
     truncated: Array
     lives: Array
     info: Callable[[int], dict[str, Any]]
+    numbers: Callable[[str], Array]
+    """What each env's `info` holds under a key; NaN where it has no number."""
     remade: Array | None = None
     """The envs that raised, and so were made anew and reset; None if there are none."""
+    reset_frames: Observation | None = None
+    """If the envs that ended have been reset already: all frames as they are now."""
 
 
 class Stepper(Protocol):
@@ -48,6 +53,9 @@ class Stepper(Protocol):
 
         `actions` are distrl's, which the codec turns into the env's own.
         """
+
+    def set_attributes(self, attributes: dict[str, Any]) -> None:
+        """On every env, and on each that is made anew."""
 
     def close(self) -> None: ...
 
@@ -65,7 +73,7 @@ class Loop:
     ) -> None:
         self.restarter, self._make = restarter, make
         self._remade: list[int] = []
-        self._pid = os.getpid()
+        self._pid, self._attributes = os.getpid(), dict[str, Any]()
         self._envs, self._codec, self._stopwatch = envs, codec, stopwatch
         self._parts: list[list[Array]] = [[] for _ in envs]
         self._masks: list[Any] = [None for _ in envs]
@@ -87,6 +95,11 @@ class Loop:
             ]
         )
 
+    def set_attributes(self, attributes: dict[str, Any]) -> None:
+        self._attributes = attributes
+        for env in self._envs:
+            self._equip(env)
+
     def close(self) -> None:
         with usercode.running("closing the env"), contextlib.ExitStack() as all_of_them:
             for env in self._envs:
@@ -104,7 +117,14 @@ class Loop:
         with contextlib.suppress(Exception, SystemExit), self._stopwatch.timing():
             self._envs[index].close()
         self._envs[index] = self._make(index)
+        self._equip(self._envs[index])
         return self._attempt(index, None, seed)
+
+    def _equip(self, env: Env) -> None:
+        with usercode.running("setting an attribute of the env"):
+            for name, value in self._attributes.items():
+                if not env.set_wrapper_attr(name, copy.deepcopy(value), force=False):
+                    raise lacks_attribute(name)
 
     def _attempt(self, index: int, action: Any, seed: int | None) -> tuple[float, bool, bool]:
         env = self._envs[index]
@@ -147,76 +167,11 @@ class Loop:
         lives = np.array([_lives(info) for info in self._infos])
         remade = np.isin(np.arange(len(lives)), self._remade) if self._remade else None
         self._remade = []
-        return Raw(frames, reward, terminated, truncated, lives, self._infos.__getitem__, remade)
+        infos = self._infos.__getitem__, self._numbers
+        return Raw(frames, reward, terminated, truncated, lives, *infos, remade)
 
-
-class Native:
-    """A vector env that resets on the next step."""
-
-    def __init__(
-        self,
-        vector: VectorEnv[Any, Any, Any],
-        codec: Codec,
-        stopwatch: Stopwatch,
-        restarter: Restarter,
-        make: Callable[[], Any],
-    ) -> None:
-        self.restarter, self._make = restarter, make
-        self._vector, self._codec, self._stopwatch = vector, codec, stopwatch
-        self._no_lives = np.zeros(vector.num_envs, int)
-
-    def reset(self, rng: np.random.Generator | None) -> Raw:
-        # Its envs take the seeds s, s + 1, ..., which must all stay within 31 bits.
-        try:
-            return self._reset(seeds.draw_seed(rng) // 2 if rng else None)
-        except UserCodeError as error:
-            return self.restarter.restart(slice(None), error, self._remake)
-
-    def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
-        try:
-            return self._raw(*self._call("step", self._codec.actions.decode(actions)))
-        except UserCodeError as error:
-            return self.restarter.restart(slice(None), error, self._remake)
-
-    def close(self) -> None:
-        self._call("close")
-
-    def _reset(self, seed: int | None) -> Raw:
-        observation, info = self._call("reset", seed=seed)
-        zeros = np.zeros(self._vector.num_envs)
-        return self._raw(observation, zeros, zeros, zeros, info)
-
-    def _remake(self, seed: int) -> Raw:
-        with contextlib.suppress(DistrlError):
-            self.close()
-        with usercode.running("making the env"):
-            self._vector = self._make()
-        return self._reset(seed)._replace(remade=np.ones(self._vector.num_envs, bool))
-
-    def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        self._stopwatch.since = time.monotonic()
-        try:
-            return getattr(self._vector, method)(*arguments, **keywords)
-        except (Exception, SystemExit) as error:
-            raise explain(error, method) from None
-        finally:
-            self._stopwatch.since = None
-
-    def _raw(
-        self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any
-    ) -> Raw:
-        count = self._vector.num_envs
-        return Raw(
-            {
-                part.key: part.encode(part.pick(observation).reshape(count, *part.env_shape))
-                for part in self._codec.parts
-            },
-            np.array(reward, float),
-            np.array(terminated, bool),
-            np.array(truncated, bool),
-            np.array(info.get("lives", self._no_lives)),
-            functools.partial(_info_of, info),
-        )
+    def _numbers(self, key: str) -> Array:
+        return np.array([number_at(info, key) for info in self._infos])
 
 
 def mask_of(env: Env, source: str | None, observation: Any, info: dict[str, Any]) -> Any:
@@ -225,13 +180,11 @@ def mask_of(env: Env, source: str | None, observation: Any, info: dict[str, Any]
     return (observation if source == "observation" else info).get(MASK)
 
 
-def _info_of(info: dict[str, Any], index: int) -> dict[str, Any]:
-    """One env's share of a vector env's `info`."""
-    return {
-        key: _info_of(values, index) if isinstance(values, dict) else values[index]
-        for key, values in info.items()
-        if f"_{key}" in info and info[f"_{key}"][index]
-    }
+def lacks_attribute(name: str) -> InputError:
+    return InputError(
+        f"set_env_attr names {name!r}, and the env has no such attribute. Correct the name, or "
+        "give the attribute a first value in the env's __init__."
+    )
 
 
 def reset(env: Env, seed: int | None) -> tuple[Any, dict[str, Any]]:

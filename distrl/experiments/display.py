@@ -76,7 +76,9 @@ class Terminal:
             table.add_row("", bar)
         for label, words in formatting.facts(summary).items():
             text = Text(words)
-            if label == "score" and self._live.console.encoding.startswith("utf"):
+            if label == formatting.metric_label(summary) and self._live.console.encoding.startswith(
+                "utf"
+            ):
                 text.append(f"  {sparkline([score for _, score in curve])}", style="cyan")
             table.add_row(label, text)
         heading = Text.assemble((self._title, "bold"), f": {formatting.state(summary)}")

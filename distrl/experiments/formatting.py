@@ -36,6 +36,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def printable(text: str) -> str:
+    """No line break, and nothing that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def metric_label(summary: Summary) -> str:
+    name = printable(summary["score_metric"].partition("/")[2])
+    is_taken = name in ("progress", "speed", "replay", "bottleneck", "actors", "restarts")
+    return f"info's {name}" if is_taken else name
+
+
 def facts(summary: Summary) -> dict[str, str]:
     """Labelled lines about a run."""
     progress = (
@@ -44,7 +55,7 @@ def facts(summary: Summary) -> dict[str, str]:
     )
     if summary["status"] == "running" and summary["seconds_left"] is not None:
         progress += f"; at most {duration(summary['seconds_left'])} left"
-    lines = {"progress": progress, "speed": _speed(summary), "score": _score(summary)}
+    lines = {"progress": progress, "speed": _speed(summary), metric_label(summary): _score(summary)}
     if summary["replay_capacity"]:
         lines["replay"] = (
             f"{summary['replay_size']:,} of {summary['replay_capacity']:,} "
@@ -75,7 +86,7 @@ def one_line(summary: Summary) -> str:
         parts[-1] += f" ({summary['progress']:.0%})"
     if summary["seconds_left"] is not None:
         parts.append(f"at most {duration(summary['seconds_left'])} left")
-    parts += [_speed(summary), f"score {_score(summary)}"]
+    parts += [_speed(summary), f"{metric_label(summary)} {_score(summary)}"]
     if summary["replay_capacity"]:
         parts.append(f"replay {summary['replay_size'] / summary['replay_capacity']:.0%}")
     if summary["bottleneck"]:
@@ -95,7 +106,11 @@ def state(summary: Summary) -> str:
 def closing_lines(path: Path, summary: Summary) -> list[str]:
     """How the run ended, where it is, and what to type next."""
     shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    best = "" if summary["best_score"] is None else f" Best score: {number(summary['best_score'])}."
+    best = (
+        ""
+        if summary["best_score"] is None
+        else f" Best {metric_label(summary)}: {number(summary['best_score'])}."
+    )
     was = "was " if summary["status"] == "interrupted" else ""
     lines = [
         f"The run {was}{state(summary)}, after {summary['env_steps']:,} steps "

@@ -3,17 +3,28 @@
 import contextlib
 import os
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
 
 from distrl import seeds
-from distrl.envs.batch import EnvBatch, EnvRecipe
-from distrl.envs.catalog import EnvFactory
+from distrl.arrays import MASK
+from distrl.config import usercode
+from distrl.config.entries import Overrides
+from distrl.config.reader import changed_env
+from distrl.config.settings import EnvSettings
+from distrl.envs.batch import EnvRecipe
+from distrl.envs.catalog import EnvFactory, parameters
+from distrl.envs.codec import Codec
 from distrl.envs.confinement import confined
 from distrl.envs.probe import probe
+from distrl.envs.records import Episode
+from distrl.envs.source import Env, EnvSource
+from distrl.envs.steppers import mask_of
 from distrl.errors import InputError, warn
 from distrl.networks.devices import torch_state
 from distrl.policies.policy import Policy, load_policy
@@ -24,71 +35,147 @@ from distrl.roles.evaluator import play
 ENVS_AT_ONCE = 8
 
 
+Heuristic = Callable[..., Any]
+
+
 @dataclass(frozen=True)
 class EvalResult:
     mean: float
     std: float
+    """Of the episodes' scores."""
     returns: list[float]
     lengths: list[int]
+    stderr: float = 0.0
+    """Of the mean. It is 0 for one episode, which cannot show it."""
+    info: dict[str, float] = field(default_factory=dict)
+    """The mean of each number in the episodes' `info`."""
 
 
 def evaluate(
-    policy: Policy | Place,
+    policy: Policy | Place | Heuristic,
     episodes: int = 10,
     *,
     seed: int = 0,
-    env: EnvFactory | None = None,
+    env: EnvFactory | str | None = None,
+    overrides: Overrides = (),
     trust_code: bool = False,
     last: bool = False,
     video: str | os.PathLike[str] | None = None,
     render: bool = False,
 ) -> EvalResult:
-    """Plays `episodes` greedily. No seed gives episodes that a run trained or was scored on.
+    """Plays `episodes` greedily, with other seeds than any run trains or evaluates on.
 
-    `video` is an MP4 or a GIF to write them to, and `render` shows them in the env's own window.
+    Args:
+        policy: A policy, or where one is. Or a function from an observation of `env` to an action,
+            which is also given the `action_mask` if it has a parameter of that name.
+        env: A class, a function or an id, in place of the policy's own env.
+        overrides: Settings of the env, such as `{"env.kwargs.size": 9}`.
+        video: An MP4 or a GIF to write the episodes to.
+        render: Shows them in the env's own window.
     """
     if episodes < 1 or seed < 0:
         raise InputError("episodes must be at least 1, and seed at least 0.")
+    if isinstance(env, str):
+        is_mapping = isinstance(overrides, Mapping)
+        named = (
+            {"env.id": env, **cast(Any, overrides)} if is_mapping else [f"env.id={env}", *overrides]
+        )
+        env, overrides = None, named
     with contextlib.ExitStack() as cleanup:
         file = None if video is None else Path(video).expanduser()
         film = None if file is None else cleanup.enter_context(filming(file.absolute()))
-        if not isinstance(policy, Policy):
-            policy = load_policy(policy, env=env, trust_code=trust_code, last=last)
+        if isinstance(policy, str | os.PathLike):
+            policy = load_policy(policy, trust_code=trust_code, last=last)
         elif last:
             raise InputError("a loaded policy has no last. Give its run directory.")
-        source = policy._source(env, trust_code)
-        recipe = probe(source, seed, kinds=(policy._codec.actions.kind,)).recipe
-        if recipe.codec != policy._codec:
-            raise InputError(
-                f"{source.name} has other spaces or masks than this policy was trained on. "
-                "Use the env as it was then."
-            )
+        recipe = _recipe(policy, env, overrides, seed, trust_code)
         env_rng, rng, globals_rng = seeds.stream(seed, seeds.Role.PLAYER, index=1).spawn(3)
         cleanup.enter_context(confined())
         cleanup.enter_context(seeds.global_streams(globals_rng))
-        if film or render:
-            with seeds.global_streams(globals_rng):
-                envs = _watched(recipe, env_rng, film, render)
-        else:
+        if isinstance(policy, Policy) and not (film or render):
+            source = recipe.source
             room = ENVS_AT_ONCE if source.is_stock else policy._codec.envs_each
             count = min(episodes, ENVS_AT_ONCE, room)
             envs = recipe.open(1 if source.settings.exclusive else count, env_rng, must_end=True)
+        else:
+            with seeds.global_streams(globals_rng):
+                lone = _watched(recipe, film, render)
+            lone = lone if isinstance(policy, Policy) else Driven(lone, policy, recipe.codec)
+            envs = recipe.around(lone, env_rng)
         with contextlib.closing(envs), torch_state(threads=1, seed=seed):
-            played = play(policy._model, envs, episodes, 0.0, rng)
-    returns = [episode.score for episode in played]
-    lengths = [episode.length for episode in played]
-    return EvalResult(float(np.mean(returns)), float(np.std(returns)), returns, lengths)
+            model = policy._model if isinstance(policy, Policy) else None
+            return _result(play(model, envs, episodes, float(model is None), rng))
 
 
-def _watched(
-    recipe: EnvRecipe, rng: np.random.Generator, film: Film | None, render: bool
-) -> EnvBatch:
+def _recipe(
+    policy: Policy | Heuristic,
+    env: EnvFactory | None,
+    overrides: Overrides,
+    seed: int,
+    trusts: bool,
+) -> EnvRecipe:
+    if not isinstance(policy, Policy):
+        if not callable(policy) or (env is None and not overrides):
+            raise InputError("evaluate takes a policy or its path; or a function, and its env=.")
+        source = EnvSource(changed_env(EnvSettings(), overrides)[0], env)
+        return probe(source, seed, kinds=("factored", "discrete", "continuous")).recipe
+    source = policy._source(env, trusts, overrides)
+    recipe = probe(source, seed, kinds=(policy._codec.actions.kind,)).recipe
+    if recipe.codec != policy._codec:
+        raise InputError(
+            f"{source.name} has other spaces or masks than this policy was trained on. "
+            "Use the env as it was then."
+        )
+    return recipe
+
+
+def _result(played: list[Episode]) -> EvalResult:
+    returns, count = [episode.score for episode in played], len(played)
+    keys = sorted({key for episode in played for key in episode.info})
+    return EvalResult(
+        float(np.mean(returns)),
+        float(np.std(returns)),
+        returns,
+        [episode.length for episode in played],
+        float(np.std(returns) / np.sqrt(max(1, count - 1))),
+        {key: sum(episode.info.get(key, 0.0) for episode in played) / count for key in keys},
+    )
+
+
+class Driven(gym.Wrapper[Any, Any, Any, Any]):
+    """A function chooses the actions, from the env's own observations. Others are ignored."""
+
+    def __init__(self, env: Env, function: Heuristic, codec: Codec) -> None:
+        super().__init__(env)
+        self._function, self._mask_source = function, codec.mask_source
+        self._takes_mask = MASK in parameters(function)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._observation, self._info = self.env.reset(seed=seed, options=options)
+        return self._observation, self._info
+
+    def step(self, action: Any) -> Any:
+        seen, source = self._observation, self._mask_source
+        mask = (
+            {MASK: source and mask_of(self.env, source, seen, self._info)}
+            if self._takes_mask
+            else {}
+        )
+        with usercode.running("the function that is evaluated"):
+            action = self._function(seen, **mask)
+        self._observation, *outcome, self._info = self.env.step(action)
+        return self._observation, *outcome, self._info
+
+
+def _watched(recipe: EnvRecipe, film: Film | None, render: bool) -> Env:
     screens = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
     if render and sys.platform == "linux" and not any(map(os.environ.get, screens)):
         warn("there is no display for a window. --video needs none.")
-    env = recipe.source.make(must_end=True, render_mode="rgb_array" if film else "human")
+    env = recipe.source.make(
+        must_end=True, render_mode="rgb_array" if film else "human" if render else None
+    )
     if film:
         env = Filmed(env, film)
     if film and render:
         env = gym.wrappers.HumanRendering(env)
-    return recipe.around(env, rng)
+    return env

@@ -19,6 +19,7 @@ from distrl.envs.codec import Codec, Part
 from distrl.errors import DistrlError, InputError
 from distrl.networks.devices import as_dtype
 from distrl.networks.encoders import Tensors
+from distrl.policies.episode import preprocessing
 from distrl.policies.policy import Policy
 from distrl.storage import files
 
@@ -79,7 +80,18 @@ def export_onnx(policy: Policy, file: Path) -> dict[str, str]:
         preparation |= policy._env.model_dump(mode="json", include={"resize", "grayscale"})
         program.model.metadata_props["distrl"] = json.dumps(preparation)
         program.save(partial, external_data=False)
+    if steps := preprocessing(policy._env, codec):
+        lines = [f"{number}. {step}\n" for number, step in enumerate(steps, 1)]
+        heading = f"Before an observation goes into {file.name}:\n\n"
+        files.write_text(steps_file(file), heading + "".join(lines))
+    else:
+        steps_file(file).unlink(missing_ok=True)
     return {name: _describe(values) for name, values in (examples | {"action": action}).items()}
+
+
+def steps_file(model: Path) -> Path:
+    """It says what the caller must do to an observation, if anything."""
+    return model.with_suffix(".preprocessing.txt")
 
 
 def _examples(codec: Codec) -> Tensors:

@@ -1,5 +1,6 @@
 """A trained policy: loading it, and acting."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -9,13 +10,20 @@ from pydantic import ValidationError
 from distrl.agent import AgentSpec
 from distrl.agents import registry
 from distrl.agents.builder import Builder, Model
-from distrl.arrays import MASK, Array, Observation
-from distrl.config.settings import EnvSettings, NetworkSettings
+from distrl.arrays import MASK, Array, Observation, as_numbers
+from distrl.config.entries import Overrides
+from distrl.config.reader import changed_env
+from distrl.config.settings import EnvSettings, EvalEnvSettings, NetworkSettings
 from distrl.envs.catalog import EnvFactory
 from distrl.envs.codec import Codec
 from distrl.envs.source import EnvSource, names_code
+from distrl.envs.vectors import row_of
 from distrl.errors import InputError
+from distrl.policies.episode import PolicyEpisode
 from distrl.policies.policy_file import Place, read_policy
+
+BYTES_AT_ONCE = 2**20
+"""Of observations in one pass through the network."""
 
 
 class Policy:
@@ -28,20 +36,42 @@ class Policy:
         env: EnvSettings,
         factory: EnvFactory | None = None,
         trusted: bool = True,
+        eval_env: EvalEnvSettings | None = None,
     ) -> None:
         self._agent, self._model, self._env = agent, model, env
-        self._codec = agent.spec.codec
+        self._codec, self._eval_env = agent.spec.codec, eval_env or EvalEnvSettings()
         self._factory, self._trusted = factory, trusted
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
         """The best action, in the env's own action space."""
-        action = self._model.greedy(self._encode(observation, action_mask))
-        if (actions := self._codec.actions).kind != "continuous":
-            return actions.for_envs(action)[0]
-        return np.asarray(actions.decode(action)[0])
+        return self._for_env(self._model.greedy(self._encode(observation, action_mask)))
+
+    def act_batch(self, observations: Any, action_mask: Any = None) -> Any:
+        """As `act`, with all stacked on a first axis, as a Gymnasium vector env has them."""
+        codec, actions = self._codec, self._codec.actions
+        if not (count := len(np.atleast_1d(codec.parts[0].pick(observations)))):
+            raise InputError("act_batch got no observations. Give at least one.")
+        seen = codec.encode_stacked(observations, count)
+        if (masks := self._mask(observations, action_mask, batched=True)) is not None:
+            seen[MASK] = self._masks(masks, count)
+        starts = range(0, count, size := max(1, BYTES_AT_ONCE // codec.stack // codec.frame_bytes))
+        parts = ({key: values[one : one + size] for key, values in seen.items()} for one in starts)
+        decoded = actions.decode(np.concatenate(list(map(self._model.greedy, parts))))
+        return actions.nest.build_batch(iter(decoded.T)) if actions.nest else decoded
+
+    def new_episode(self) -> PolicyEpisode:
+        """For observations straight from your env, and for a policy that has a state."""
+        return PolicyEpisode(self)
+
+    @property
+    def actions(self) -> list[Any]:
+        """The env's own action for each entry of `q_values`."""
+        if (actions := self._codec.actions).kind != "discrete":
+            raise InputError("this policy's actions are not enumerated, so they cannot be listed.")
+        return list(actions.for_envs(np.arange(actions.size)))
 
     def value(self, observation: Any, action_mask: Any = None) -> float:
-        """The largest Q. Reward scaling is undone; clipping cannot be."""
+        """The largest Q, or the critic's value. Reward scaling is undone; clipping cannot be."""
         value = self._model.values(self._encode(observation, action_mask))[0]
         return float(value) / self._agent.spec.settings.fixed_reward_scale
 
@@ -57,35 +87,74 @@ class Policy:
         """The env, with training's wrappers, resizing and stacking."""
         return self._source().make_stacked(render_mode)
 
-    def _source(self, factory: EnvFactory | None = None, trust_code: bool = False) -> EnvSource:
-        factory = factory or self._factory
-        imported = names_code(self._env.model_copy(update={"id": None}) if factory else self._env)
+    def _source(
+        self,
+        factory: EnvFactory | None = None,
+        trust_code: bool = False,
+        overrides: Overrides | None = None,
+    ) -> EnvSource:
+        """With `overrides`, even none, it is the env of evaluation."""
+        settings, given = self._env, {"id"} if factory else set()
+        if overrides is not None:
+            settings, changed = changed_env(self._eval_env.over(settings), overrides)
+            given |= changed
+        if overrides is None or not (self._eval_env.id or "id" in given):
+            factory = factory or self._factory
+        stored = {"id": None} if factory or "id" in given else {}
+        imported = names_code(
+            settings.model_copy(update=stored | {one: [] for one in given & {"wrappers"}})
+        )
         if imported and not (self._trusted or trust_code):
             raise _untrusted(imported)
         remedy = "In Python, pass the env's class or factory as env=."
-        if factory is None and self._env.id is None:
+        if factory is None and settings.id is None:
             raise InputError(f"this policy's env was defined in a script or notebook. {remedy}")
         try:
-            return EnvSource(self._env, factory, not self._codec.bypasses_normalizers)
+            return EnvSource(settings, factory, not self._codec.bypasses_normalizers)
         except InputError as error:
             raise (error if factory else InputError(f"{error}\n{remedy}")) from None
 
     def _encode(self, observation: Any, mask: Any) -> Observation:
-        if mask is None and self._codec.mask_source in ("info", "method"):
-            where = f"info['{MASK}']" if self._codec.mask_source == "info" else "env.action_masks()"
+        mask, seen = self._mask(observation, mask), self._codec.encode_stacked(observation)
+        return seen if mask is None else seen | {MASK: self._codec.encode_mask(mask)[None]}
+
+    def _mask(
+        self, observation: Any, mask: Any, stacked: bool = True, batched: bool = False
+    ) -> Any:
+        """The one that was given, or else the observation's own."""
+        source = self._codec.mask_source
+        if mask is not None or source is None:
+            return mask
+        if source != "observation":
+            where = f"info['{MASK}']" if source == "info" else "env.action_masks()"
             raise InputError(
                 f"this policy was trained with action masks. Pass action_mask={where}."
             )
-        for part in self._codec.parts:
-            if not np.isfinite(part.pick(observation)).all():
-                where = f", in `{part.key}`" if part.path else ""
-                raise InputError(
-                    f"the observation holds NaN or infinity{where}. Give finite numbers."
-                )
-        return self._codec.encode_stacked(observation, mask)
+        try:
+            if stacked and self._codec.stack > 1:
+                return np.asarray(observation[MASK])[:, -1] if batched else observation[MASK][-1]
+            return observation[MASK]
+        except (LookupError, TypeError, ValueError):
+            raise InputError(f"the observation has no `{MASK}`. Give it as the env does.") from None
+
+    def _masks(self, masks: Any, count: int) -> Array:
+        array = as_numbers(masks)
+        if array is not None and (flags := self._codec.ready_masks(array, count)) is not None:
+            return flags
+        if not isinstance(masks, Mapping | tuple) and np.shape(np.array(masks, object))[:1] != (
+            count,
+        ):
+            raise InputError(f"there are {count} observations. Give as many action masks.")
+        return np.array([self._codec.encode_mask(row_of(masks, index)) for index in range(count)])
+
+    def _for_env(self, action: Array) -> Any:
+        """From a batch of one."""
+        if (actions := self._codec.actions).kind != "continuous":
+            return actions.for_envs(action)[0]
+        return np.asarray(actions.decode(action)[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        others = self._env, self._factory, self._trusted
+        others = self._env, self._factory, self._trusted, self._eval_env
         return _unpickled, (self._agent, self._model.state_dict(), *others)
 
 
@@ -122,6 +191,7 @@ def load_policy(
             Codec.from_json(header["codec"]),
         )
         env_settings = EnvSettings.model_validate(header["env"])
+        eval_env = EvalEnvSettings.model_validate(header.get("eval_env", {}))
     except InputError:
         raise
     except (KeyError, TypeError, ValueError) as error:
@@ -139,7 +209,7 @@ def load_policy(
         model = registry.loaded_model(builder, arrays)
     except registry.Misfit as error:
         raise InputError(f"the weights in {file} do not fit its network: {error}") from None
-    return Policy(builder, model, env_settings, env, trusted)
+    return Policy(builder, model, env_settings, env, trusted, eval_env)
 
 
 def _untrusted(names: list[str]) -> InputError:

@@ -12,7 +12,7 @@ from distrl.agents.builder import Builder, Model
 from distrl.agents.migrations import policy_from_1
 from distrl.arrays import Array
 from distrl.config import entries
-from distrl.config.settings import EnvSettings
+from distrl.config.settings import EnvSettings, EvalEnvSettings
 from distrl.errors import InputError
 from distrl.storage import files
 from distrl.storage.filenames import BEST, LAST
@@ -32,7 +32,12 @@ class Stored(NamedTuple):
 
 
 def save_policy(
-    file: Path, agent: Builder, model: Model, env: EnvSettings, score: float | None = None
+    file: Path,
+    agent: Builder,
+    model: Model,
+    env: EnvSettings,
+    score: float | None = None,
+    eval_env: EvalEnvSettings | None = None,
 ) -> None:
     header = {
         "format_version": FORMAT_VERSION,
@@ -42,6 +47,8 @@ def save_policy(
         "codec": agent.spec.codec.to_json(),
         "score": score,
     }
+    if eval_env:
+        header["eval_env"] = eval_env.model_dump(mode="json")
     with files.replacing(file) as partial:
         safetensors.numpy.save_file(model.state_dict(), partial, {"distrl": json.dumps(header)})
 

@@ -31,13 +31,25 @@ class ChunkWriter:
         self._tables: dict[tuple[str, str], Array] = {}
         """[time, env, ...], by (group, name)."""
         self._rows = 0
+        self._partial: dict[int, Array] = {}
+        """The envs that have a row at each time at which not all do."""
         self._written = np.zeros(envs, int)
         """For each env, the time before which all steps are in a chunk."""
 
     def append(
-        self, frames: Observation, action: Array, columns: dict[str, Array], outcome: Outcome
+        self,
+        frames: Observation,
+        action: Array,
+        columns: dict[str, Array],
+        outcome: Outcome,
+        only: Array | None = None,
     ) -> None:
-        """`frames` is what `action` was chosen on, and `outcome` what followed."""
+        """`frames` is what `action` was chosen on, and `outcome` what followed.
+
+        With `only`, the other envs get no row. None of them may have stepped.
+        """
+        if only is not None:
+            self._partial[self._rows] = only
         steps = {
             "action": action,
             "reward": outcome.reward,
@@ -69,6 +81,7 @@ class ChunkWriter:
     def flush(self) -> Chunk | None:
         if not self._rows:
             return None
+        self._close_gaps()
         n_step, stack = self._layout.n_step, self._layout.stack
         stepped = self._tables["steps", "stepped"][: self._rows].T
         time = np.arange(self._rows)
@@ -89,6 +102,17 @@ class ChunkWriter:
         self._written = ready
         self._forget(int(ready.min()) - (stack - 1))
         return chunk
+
+    def _close_gaps(self) -> None:
+        """Moves each env's missing rows to the start, where they are steps that were not taken."""
+        if not self._partial:
+            return
+        present, time = np.ones((self._rows, len(self._written)), bool), np.arange(self._rows)
+        present[list(self._partial)], self._partial = list(self._partial.values()), {}
+        self._written = self._rows - (present & (time[:, None] >= self._written)).sum(axis=0)
+        order, env = present.argsort(axis=0, kind="stable"), np.arange(present.shape[1])
+        for table in self._tables.values():
+            table[: self._rows] = table[order, env]
 
     def _chunk(self, keep: Array, owned: Array) -> Chunk:
         env, time = keep.nonzero()

@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +44,11 @@ class ActorSpec:
     lends_envs: bool = False
     """Whether the evaluator plays in them too, between the actor's episodes."""
 
+    @property
+    def must_end(self) -> bool:
+        """Whether episodes are cut off, in an env that has no limit."""
+        return bool(self.agent.data_spec.whole_episodes or self.recipe.hindsight or self.lends_envs)
+
 
 class Actor:
     """Call `play` for each rollout, `finish` after the last, and `close` whatever happens."""
@@ -75,15 +81,14 @@ class Actor:
         )
         """If so, a rollout begins with a reset, and must not be cut short but to stop the run."""
         is_past_evaluator = spec.evaluator_index is not None and index >= spec.evaluator_index
-        takes_episodes = spec.agent.data_spec.whole_episodes or spec.recipe.hindsight is not None
         self.envs = spec.recipe.open(
             spec.envs,
             env_rng,
             actor_index=index + is_past_evaluator,
-            must_end=self.plays_whole_episodes or takes_episodes or spec.lends_envs,
+            must_end=spec.must_end,
             stopwatch=stopwatch,
         )
-        self.in_episodes = False
+        self.in_episodes, self._env_attributes = False, dict[str, Any]()
 
     def play(
         self, rollout: RolloutJob, interrupted: Interrupted, to_the_end: bool = False
@@ -92,6 +97,9 @@ class Actor:
         started, to_the_end = time.perf_counter(), to_the_end or self.plays_whole_episodes
         self._follower.follow(rollout.weights, may_lag=self._spec.agent.data_spec.rounds is None)
         self.behaviour.follow(rollout.position)
+        if rollout.env_attributes != self._env_attributes:
+            self._env_attributes = rollout.env_attributes
+            self.envs.set_attributes(rollout.env_attributes)
         envs, steps, episodes = self.envs, 0, list[Episode]()
         if not self.in_episodes:
             envs.reset()
@@ -102,7 +110,9 @@ class Actor:
             steps += int(np.count_nonzero(outcome.stepped))
             episodes += outcome.episodes
             if steps >= rollout.steps:
-                playing = playing & ~envs.ended & to_the_end
+                playing = (
+                    playing & ~(outcome.terminated | outcome.truncated | envs.ended) & to_the_end
+                )
                 if not playing.any():
                     break
             if interrupted():
@@ -125,6 +135,10 @@ class Actor:
         action, columns = self.behaviour.act(self.envs.observation, self.envs.first)
         outcome = self.envs.step(action, playing)
         self._writer.append(frames, action, columns, outcome)
+        if (last := self.envs.last) is not None:
+            # Only a truncated episode needs the value of its last observation.
+            values = self.behaviour.peek(last.observation) if outcome.truncated.any() else columns
+            self._writer.append(last.frames, action, values, Outcome.idle(len(action)), last.envs)
         if self._copies is not None:
             self._copies.append(frames, action, columns, outcome.stepped)
             for env, *_ in outcome.episodes:

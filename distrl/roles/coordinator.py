@@ -10,6 +10,7 @@ import dataclasses
 import math
 import statistics
 from dataclasses import dataclass
+from typing import Any
 
 from distrl.arrays import State
 from distrl.config.settings import EvalSettings, StopSettings
@@ -19,6 +20,7 @@ from distrl.roles.counters import Counters
 from distrl.roles.flow_control import FlowControl, StreamControl, StreamPlan
 from distrl.roles.messages import (
     DeviceUse,
+    Evaluated,
     Evaluation,
     EvaluationReport,
     Notice,
@@ -50,6 +52,7 @@ class CoordinatorSpec:
     stop: StopSettings
     actor_evaluates: bool = False
     snapshot_every_steps: int | None = None
+    has_on_eval: bool = False
 
     @property
     def shards(self) -> int:
@@ -65,7 +68,9 @@ class Coordinator:
             else StreamControl(spec.flow)
         )
         self._counters, self._scores = Counters(), Scores(spec.eval, self._notify)
-        self._scheduler = Scheduler(spec.eval.every_steps, spec.snapshot_every_steps)
+        self._scheduler = Scheduler(
+            spec.eval.every_steps, spec.snapshot_every_steps, not spec.has_on_eval
+        )
         self._weights: Weights | None = None
         self._device: DeviceUse | None = None
         self._notices: list[Notice] = []
@@ -79,6 +84,8 @@ class Coordinator:
         """Whether the run ends at once, and not after a last evaluation."""
         self.holds_actors = False
         """Set while the disk is too far behind the replay."""
+        self.evaluated: list[Evaluated] = []
+        self._answered_steps, self._env_attributes = 0, dict[str, Any]()
         self.scale(spec.actors)
         if state is not None:
             self.load_state_dict(state)
@@ -87,6 +94,11 @@ class Coordinator:
         """Those numbered from `actors` up are told to stop when they next ask for a rollout."""
         self._wanted = actors
         self.flow.resize(actors, len(self._present))
+
+    def answer(self, env_steps: int, env_attributes: dict[str, Any]) -> None:
+        """How far `on_eval` has been called, and all that it has set."""
+        self._answered_steps = max(self._answered_steps, env_steps)
+        self._env_attributes = dict(env_attributes)
 
     def join(self, actor: int) -> None:
         place = bisect.bisect_left(self._present, actor)
@@ -114,7 +126,8 @@ class Coordinator:
             self.leave(actor)
             return Stop.STOP
         self.join(actor)
-        steps_left = (spec.stop.steps or math.inf) - counters.env_steps
+        most = min(spec.stop.steps or math.inf, self._scheduler.most_steps(self._answered_steps))
+        steps_left = most - counters.env_steps
         if self._weights is None or self.holds_actors:
             return None
         if not (steps := self.flow.open_rollout(actor, steps_left)):
@@ -125,7 +138,7 @@ class Coordinator:
             counters.env_steps, counters.episodes, first_env, total_envs, spec.envs_each
         )
         seconds = min(LONGEST_ROLLOUT, max(1.0, len(self._present) / SHORT_ROLLOUTS_PER_SECOND))
-        return RolloutJob(steps, self._weights, position, seconds)
+        return RolloutJob(steps, self._weights, position, seconds, self._env_attributes)
 
     def finish_rollout(self, report: RolloutReport) -> None:
         counters = self._counters
@@ -137,7 +150,10 @@ class Coordinator:
         self._note_warmth()
         if self._weights is not None:
             self._scheduler.stepped(
-                counters.env_steps - report.steps, counters.env_steps, self._weights
+                counters.env_steps - report.steps,
+                counters.env_steps,
+                self._weights,
+                self._spec.stop.steps or math.inf,
             )
             if isinstance(self.flow, StreamControl):  # A round's lag is known once it is learned.
                 lag = max(counters.updates, self._weights.version) - report.version
@@ -207,8 +223,12 @@ class Coordinator:
         job = self._scheduler.evaluation(self._weights, env_steps, is_last)
         if job is None:
             return Stop.STOP if is_last else None
-        best, mark = self._scores.best_score, self._spec.stop.score
-        bar = -math.inf if best is None else best if mark is None else min(best, mark)
+        best, mark, sign = self._scores.best_score, self._spec.stop.score, self._spec.eval.sign
+        bar = (
+            -math.inf
+            if best is None
+            else min(sign * best, math.inf if mark is None else sign * mark)
+        )
         return dataclasses.replace(job, bar=bar, with_random=self._scores.wants_random)
 
     def finish_evaluation(self, report: EvaluationReport) -> None:
@@ -219,6 +239,11 @@ class Coordinator:
         if report.episodes:
             metrics = self._scores.evaluated(report.episodes, report.job)
             self._counters.log(metrics, report.job.env_steps)
+            if (
+                self._spec.has_on_eval
+                and report.job.env_steps % (self._spec.eval.every_steps or 1) == 0
+            ):
+                self.evaluated.append(Evaluated(report.job, metrics))
             self._check_budgets()
 
     def cancel_evaluation(self) -> None:
@@ -244,6 +269,7 @@ class Coordinator:
             self._scores.diagnose(is_over=True)
         metrics, env_faults = counters.take_news()
         notices, self._notices = self._notices, []
+        evaluated, self.evaluated = self.evaluated, []
         return RunStatus(
             env_steps=counters.env_steps,
             updates=counters.updates,
@@ -260,6 +286,7 @@ class Coordinator:
             metrics=metrics,
             latest=self._weights,
             best=self._scores.take_new_best(),
+            evaluated=evaluated,
             numbered=self._scheduler.take_numbered(),
             saved=saved,
             env_faults=env_faults,
@@ -279,6 +306,7 @@ class Coordinator:
         self._counters.load_state_dict(state)
         self._scores.load_state_dict(state["scores"])
         self._scheduler.load_state_dict(state["schedule"])
+        self._answered_steps = state["schedule"]["evaluated_steps"]
         self.flow.load_state_dict(state["pace"])
 
     def reached(self) -> str | None:

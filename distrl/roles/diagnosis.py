@@ -3,6 +3,7 @@
 import numpy as np
 
 from distrl.arrays import Array
+from distrl.config.settings import EvalSettings
 
 ADVICE = 'The manual\'s page "When it does not learn" has more.'
 EVALUATIONS, EVALUATIONS_AT_END, NOISY_EVALUATIONS = 5, 3, 10
@@ -18,9 +19,11 @@ def standard_error(scores: list[float]) -> float:
 
 
 def no_better_than_random(
-    scores: list[float], random: list[float], episodes: int, is_over: bool
+    scores: list[float], random: list[float], settings: EvalSettings, is_over: bool
 ) -> str:
-    """A note, or nothing. `scores` are means of so many `episodes`; `random` has one an episode."""
+    """A note, or nothing. `scores` has one for each evaluation, and `random` for each episode."""
+    sign, episodes = settings.sign, settings.episodes
+    scores, random = [sign * one for one in scores], [sign * one for one in random]
     latest, level, error = scores[-EVALUATIONS:], np.mean(random), standard_error(random)
     if len(latest) < (EVALUATIONS_AT_END if is_over else EVALUATIONS):
         return ""
@@ -32,7 +35,7 @@ def no_better_than_random(
             return ""
     return (
         f"the last {len(latest)} evaluations are no better than a random policy, which scores "
-        f"{level:.4g}. If rewards are rare, explore for longer, or on a goal env set "
+        f"{sign * level + 0:.4g}. If rewards are rare, explore for longer, or on a goal env set "
         "replay.hindsight. If the observation hides something, set env.frame_stack. Also try "
         f"agent.reward_scale=auto, another agent.gamma, or a lower learner.lr. {ADVICE}"
     )

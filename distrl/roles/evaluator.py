@@ -69,7 +69,8 @@ class Evaluator:
             return play(self._model, self._envs, count, epsilon, self._rng, interrupted)
 
         def score(some: list[Episode]) -> float:
-            return statistics.fmean(metric_of(one, settings) for one in some) if some else -math.inf
+            values = [settings.sign * metric_of(one, settings) for one in some]
+            return statistics.fmean(values) if values else -math.inf
 
         episodes = played()
         if episodes and score(episodes) >= job.bar:
@@ -84,7 +85,7 @@ class Evaluator:
 
 
 def play(
-    model: Model,
+    model: Model | None,
     envs: EnvBatch,
     count: int,
     epsilon: float,
@@ -96,7 +97,7 @@ def play(
     Every episode that begins is played out. Taking the first to end would favour short ones.
     """
     envs.reset()
-    playing, act = np.arange(envs.count) < count, model.greedy_policy(envs.count)
+    playing, act = np.arange(envs.count) < count, model and model.greedy_policy(envs.count)
     to_begin = count - int(playing.sum())
     episodes: list[Episode] = []
     while playing.any():
@@ -105,7 +106,7 @@ def play(
         seen = {key: values[playing] for key, values in envs.observation.items()}
         action = envs.codec.actions.random(rng, envs.count, envs.observation.get(MASK))
         greedy = rng.random(envs.count) >= epsilon
-        if epsilon < 1:
+        if act is not None and epsilon < 1:
             action[playing & greedy] = act(seen, playing, envs.first)[greedy[playing]]
         for episode in envs.step(action, playing).episodes:
             episodes.append(episode)

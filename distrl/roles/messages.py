@@ -35,6 +35,7 @@ class RolloutJob:
     position: Position
     seconds: float = 1.0
     """After this a Ray actor sends what it has, so that a slow env's steps are soon learned."""
+    env_attributes: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,8 @@ class Evaluation:
     weights: Weights
     env_steps: int
     bar: float = math.inf
-    """A score from this up would be the best or end the run, so it must be earned twice."""
+    """A score from this up would be the best or end the run, so it must be earned twice. For
+    `eval.mode=min` both are negated."""
     with_random: bool = False
     """Whether to play some episodes at random too."""
 
@@ -117,6 +119,11 @@ class EvaluationReport:
     seconds: float
     env_faults: list[str] = field(default_factory=list)
     random_episodes: list[Episode] = field(default_factory=list)
+
+
+class Evaluated(NamedTuple):
+    job: Evaluation
+    metrics: dict[str, float]
 
 
 class Metric(NamedTuple):
@@ -159,6 +166,8 @@ class RunStatus:
     # The rest is what is new since the last status.
     metrics: list[Metric] = field(default_factory=list)
     best: Weights | None = None
+    evaluated: list[Evaluated] = field(default_factory=list)
+    """For `on_eval`."""
     numbered: dict[int, Weights] = field(default_factory=dict)
     """By env steps."""
     saved: Saved | None = None

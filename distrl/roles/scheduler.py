@@ -1,12 +1,18 @@
 """When weights are evaluated, and when they are kept as a numbered snapshot."""
 
+import math
+
 from distrl.arrays import State
 from distrl.roles.messages import Evaluation
 from distrl.roles.weights import Weights
 
 
 class Scheduler:
-    def __init__(self, evaluation_steps: int | None, snapshot_steps: int | None) -> None:
+    def __init__(
+        self, evaluation_steps: int | None, snapshot_steps: int | None, skips: bool = True
+    ) -> None:
+        """Unless it `skips`, there is an evaluation for each multiple of the period."""
+        self._skips, self._passed = skips, dict[int, Weights]()
         self.evaluation_steps, self._snapshot_steps = evaluation_steps, snapshot_steps
         self._evaluated_steps = 0
         self._evaluated_serial: int | None = None
@@ -18,6 +24,9 @@ class Scheduler:
         period, done = self.evaluation_steps, self._evaluated_steps
         if period is None or self._open is not None:
             return None
+        if not self._skips and (multiple := (done // period + 1) * period) <= env_steps:
+            self._open = Evaluation(self._passed.get(multiple, weights), multiple)
+            return self._open
         if is_last:
             is_due = env_steps > done and weights.serial != self._evaluated_serial
         else:
@@ -30,9 +39,19 @@ class Scheduler:
         if self._open is not None and is_complete:
             self._evaluated_steps = self._open.env_steps
             self._evaluated_serial = self._open.weights.serial
+            self._passed.pop(self._evaluated_steps, None)
         self._open = None
 
-    def stepped(self, before: int, after: int, weights: Weights) -> None:
+    def most_steps(self, answered_steps: int) -> float:
+        """Training may be one period ahead of the evaluation that the driver waits for."""
+        if self._skips or not (period := self.evaluation_steps):
+            return math.inf
+        return (answered_steps // period + 2) * period
+
+    def stepped(self, before: int, after: int, weights: Weights, budget: float) -> None:
+        if not self._skips and (period := self.evaluation_steps) and after < budget:
+            multiples = range((before // period + 1) * period, after + 1, period)
+            self._passed |= dict.fromkeys(multiples, weights)
         if (period := self._snapshot_steps) and after // period > before // period:
             self._numbered[after - after % period] = weights
 

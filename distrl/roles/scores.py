@@ -87,13 +87,13 @@ class Scores:
 
     def diagnose(self, is_over: bool) -> None:
         if self.random:
-            evidence = self._evaluations, self.random, self._settings.episodes
+            evidence = self._evaluations, self.random, self._settings
             self._note("random", diagnosis.no_better_than_random(*evidence, is_over))
 
     def reaches(self, mark: float) -> bool:
         """The first training episodes to end are the shortest, so they alone prove nothing."""
         settled = self._settings.every_steps or len(self._latest) == self._latest.maxlen
-        return bool(settled) and self.score is not None and self.score >= mark
+        return bool(settled) and self.score is not None and self._is_as_good(self.score, mark)
 
     def take_new_best(self) -> Weights | None:
         best, self._new_best = self._new_best, None
@@ -115,6 +115,9 @@ class Scores:
         self._latest.extend(state["latest"])
         self._info_keys, self.random = set(state["info_keys"]), state.get("random", [])
         self._noted = set(state.get("noted", []))
+
+    def _is_as_good(self, score: float, other: float) -> bool:
+        return self._settings.sign * (score - other) >= 0
 
     def _means(self, episodes: list[Episode]) -> dict[str, float]:
         """An episode that lacks a key of `info` counts 0: many envs report only a success."""
@@ -145,5 +148,5 @@ class Scores:
                 )
             return  # It may be reported only on a success, and there has been none.
         self.score = score
-        if self.best_score is None or score >= self.best_score:
+        if self.best_score is None or self._is_as_good(score, self.best_score):
             self.best_score, self._new_best = score, weights

@@ -16,6 +16,7 @@ from distrl.networks.devices import acting_device, torch_state
 from distrl.replay.data_spec import Episodes
 from distrl.roles.placement import Placement
 from distrl.runtime.driver.starts import first_checkpoint
+from distrl.runtime.driver.trackers import require_installed
 from distrl.runtime.dry_run import dry_run
 from distrl.runtime.plan import Plan, make_plan
 
@@ -28,6 +29,7 @@ Findings = dict[str, Any]
 def check(source: Source, overrides: Overrides) -> Findings:
     plan = make_plan(source, overrides)
     config, flow, codec = plan.config, plan.coordinator, plan.env.recipe.codec
+    require_installed(config)
     first_checkpoint(plan)
     if ":" in config.agent.name:
         dry_run(plan)
@@ -46,7 +48,7 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "steps_per_second": trial.steps / trial.seconds,
             "info_keys": sorted({key for episode in trial.episodes for key in episode.info}),
         },
-        "notes": plan.env.notes + _suggestions(plan),
+        "notes": plan.env.notes + _on_goals(plan) + _on_speed(plan, native, trial),
         "random_policy": {
             "episodes": len(scores),
             "steps": trial.steps,
@@ -63,6 +65,7 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "actors_device": plan.actor.device,
         },
         "device": device,
+        "learns_from_rollouts": plan.agent.data_spec.rollouts is not None,
         "updates_per_step": _updates_per_step(plan),
         "memory": {
             "replay_bytes": plan.replay_memory,
@@ -84,7 +87,20 @@ def _updates_per_step(plan: Plan) -> float | None:
     return data.rounds.epochs / size if data.rounds else ratio and ratio / size
 
 
-def _suggestions(plan: Plan) -> list[str]:
+def _on_speed(plan: Plan, is_native: bool, trial: Trial) -> list[str]:
+    source = plan.env.recipe.source
+    if is_native or not source.has_vector:
+        return []
+    why = "replay.hindsight needs single envs" if plan.config.replay.hindsight else None
+    if not (why := why or source.why_no_vector(plan.actor.must_end)):
+        return []
+    return [
+        f"The env has a vector form, which is usually several times as fast, but {why}. So its "
+        f"envs are stepped one by one, at {trial.steps / trial.seconds:,.0f} steps a second."
+    ]
+
+
+def _on_goals(plan: Plan) -> list[str]:
     if not plan.env.has_goals or plan.config.replay.hindsight:
         return []
     how = "" if plan.agent.data_spec.can_relabel else ", with sac or dqn"
@@ -106,12 +122,14 @@ def _device(plan: Plan) -> dict[str, Any]:
 def _try(plan: Plan) -> tuple[Trial, bool]:
     """Makes one actor's envs, plays in them, and passes what they show through the network."""
     rng = seeds.stream(plan.config.seed, seeds.Role.PLAYER)
-    device = "cpu" if plan.hardware.is_cluster else plan.actor.device
+    device, actor = "cpu" if plan.hardware.is_cluster else plan.actor.device, plan.actor
     with (
         confined(),
         seeds.global_streams(rng.spawn(1)[0]),
         interrupting(plan.config.step_timeout) as stopwatch,
-        contextlib.closing(plan.env.recipe.open(plan.actor.envs, rng, stopwatch=stopwatch)) as envs,
+        contextlib.closing(
+            actor.recipe.open(actor.envs, rng, must_end=actor.must_end, stopwatch=stopwatch)
+        ) as envs,
     ):
         trial = play_randomly(envs, rng, TRIAL_EPISODES, TRIAL_SECONDS)
         with torch_state(threads=1, seed=plan.config.seed):

@@ -84,6 +84,7 @@ class Inline:
     def run(self) -> None:
         coordinator = self.coordinator
         coordinator.start(self.learner.start())
+        self._answer()
         try:
             while not coordinator.stop_reason:
                 self._round()
@@ -92,7 +93,8 @@ class Inline:
                 coordinator.finish_rollout(actor.finish())
             coordinator.finish_learning(self.learner.finish())
             self._evaluate(self._waiting)
-            self._evaluate(coordinator.next_evaluation())
+            while isinstance(last := coordinator.next_evaluation(), Evaluation):
+                self._evaluate(last)
         except Exception:
             if self._is_learner_sound:
                 coordinator.finish_learning(self.learner.finish())
@@ -136,6 +138,8 @@ class Inline:
                 job, lambda: self._between_steps() and self.coordinator.hurried
             )
             self.coordinator.finish_evaluation(report)
+            if self.coordinator.evaluated:  # At once, so that a seed repeats a curriculum.
+                self._record()
 
     def _between_steps(self) -> bool:
         self._handlers.reclaim()
@@ -144,14 +148,22 @@ class Inline:
     def _stopping(self, may_record: bool = True) -> bool:
         """Does the driver's work, if it is due."""
         if may_record and self._recorder.due:
-            self._recorder.record(status := self.coordinator.status(), self._store)
-            self._saver.follow(status, self._store)
-            scaling.serve(self._recorder.path, self._refuse_scaling)
-            if self._saver.takes_checkpoint():
-                self.coordinator.ask_to_save()
+            self._record()
         if self._recorder.stop_request:
             self.coordinator.stop(self._recorder.stop_request)
         return self.coordinator.stop_reason is not None
+
+    def _record(self) -> None:
+        self._recorder.record(status := self.coordinator.status(), self._store)
+        self._answer()
+        self._saver.follow(status, self._store)
+        scaling.serve(self._recorder.path, self._refuse_scaling)
+        if self._saver.takes_checkpoint():
+            self.coordinator.ask_to_save()
+
+    def _answer(self) -> None:
+        callbacks = self._recorder.callbacks
+        self.coordinator.answer(callbacks.answered_steps, callbacks.env_attributes)
 
     def _call_shard(self, index: int, method: str, *arguments: Any) -> Any:
         return getattr(self.shards[index], method)(*arguments)

@@ -78,7 +78,8 @@ def test_onnxruntime_acts_as_the_policy_does(train, case):
     preset, settings, env = CASES[case]
     policy = distrl.load_policy(train(settings | {"stop.steps": 300}, env, preset), env=env)
     ports = export_onnx(policy, Path("out/policy.onnx"))
-    assert [file.name for file in Path("out").iterdir()] == ["policy.onnx"]
+    steps = ["policy.preprocessing.txt"] * (case in ("dict", "image"))
+    assert sorted(file.name for file in Path("out").iterdir()) == ["policy.onnx", *steps]
     assert str(ROOT).encode() not in Path("out/policy.onnx").read_bytes()
     rows, expected = [], []
     for observation, mask in seen(policy):

@@ -168,6 +168,9 @@ class EpisodicBehaviour:
     def follow(self, position: Position) -> None:
         self.epsilon = epsilons(self._setting, position)
 
+    def peek(self, observation: Observation) -> dict[str, Array]:
+        return self.act(observation, np.zeros(0, bool)).columns
+
     def act(self, observation: Observation, first: Array) -> Decision:
         keys, hashes, q = self._model.look_up(observation)
         greedy = best_action(q, self._rng.integers(2**62, size=len(q)))

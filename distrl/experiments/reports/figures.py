@@ -3,7 +3,7 @@
 import io
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import matplotlib
@@ -11,17 +11,20 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, PercentFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter, PercentFormatter
 
+from distrl.arrays import Array
+from distrl.experiments.formatting import printable
 from distrl.experiments.reports import curves
 from distrl.experiments.reports.groups import Group
 from distrl.experiments.reports.statistics import interquartile_mean, interval
-from distrl.experiments.reports.tables import printable
 
 WIDTH, PANEL_HEIGHT, LEGEND_LINE = 5.6, 3.3, 0.22
 """Inches."""
 LETTERS_IN_LINE = 56
 _COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #222222 #8c564b".split()  # noqa: SIM905
+Baselines = Sequence[tuple[str, float]]
+_PLAIN = FuncFormatter(lambda value, _: f"{value + 0:,.10f}".rstrip("0").rstrip("."))
 _DASHES = ("-", "--", ":", "-.")
 _STYLE = {
     "text.parse_math": False,  # A user's `$` is no formula.
@@ -35,36 +38,32 @@ _STYLE = {
 }
 
 
-def scores(groups: list[Group], axis: str) -> bytes:
-    """A panel for each env, since their scores cannot be compared."""
-    envs = list(dict.fromkeys(group.env for group in groups))
+def scores(
+    groups: list[Group], axis: str, metric: str | None = None, baselines: Baselines = ()
+) -> bytes:
+    """A panel for each env and metric, since their scores cannot be compared."""
+    kinds = [(group.env, metric or group.contest[1]) for group in groups]
+    shown = list(dict.fromkeys(kinds))
 
     def draw(panels: list[Axes]) -> None:
-        for number, group in enumerate(groups):
-            _draw_group(panels[envs.index(group.env)], group, axis, number)
-        for env, axes in zip(envs, panels, strict=True):
-            own = [run for group in groups if group.env == env for run in group.runs]
-            metrics = ", ".join(dict.fromkeys(run.summary["score_metric"] for run in own))
+        for (env, name), axes in zip(shown, panels, strict=True):
+            own = {i: group for i, group in enumerate(groups) if kinds[i] == (env, name)}
+            lines = [y for i, group in own.items() for y in _draw_group(axes, group, axis, name, i)]
             axes.set_title(_wrapped(env), fontsize="medium")
-            axes.set(xlabel="steps" if axis == "env_steps" else axis, ylabel=_wrapped(metrics))
+            axes.set(xlabel="steps" if axis == "env_steps" else axis, ylabel=_wrapped(name))
             axes.set_xlim(left=0)
-            axes.xaxis.set_major_formatter(EngFormatter(sep="") if axis == "env_steps" else "{x:g}")
-            if not axes.lines:
+            axes.xaxis.set_major_formatter(EngFormatter(sep="") if axis == "env_steps" else _PLAIN)
+            axes.yaxis.set_major_formatter(_PLAIN)
+            if not lines:
                 axes.text(0.5, 0.5, "no score yet", ha="center", transform=axes.transAxes)
-            random = [one for run in own if (one := run.summary.get("random_score")) is not None]
-            if random and "," not in metrics:
-                axes.axhline(level := float(np.mean(random)), color="grey", linestyle=":")
-                axes.text(
-                    1,
-                    level,
-                    "random ",
-                    ha="right",
-                    va="bottom",
-                    transform=axes.get_yaxis_transform(),
-                    color="grey",
-                )
+            levels = _random_level(own.values(), name) | dict(baselines)
+            for label, level in levels.items():
+                _draw_level(axes, label, level)
+            if bounds := curves.limits(lines, list(levels.values())):
+                axes.set_ylim(bounds)
+                axes.set_title(f"{_wrapped(env)} (a run leaves the axis)", fontsize="medium")
 
-    return _png(groups, len(envs), draw)
+    return _png(groups, len(shown), draw)
 
 
 def roles(groups: list[Group]) -> bytes:
@@ -82,9 +81,25 @@ def roles(groups: list[Group]) -> bytes:
     return _png(groups, 1, draw)
 
 
-def _draw_group(axes: Axes, group: Group, axis: str, number: int) -> None:
+def _random_level(groups: Iterable[Group], metric: str) -> dict[str, float]:
+    summaries = [run.summary for group in groups for run in group.runs]
+    scores = [one.get("random_score") for one in summaries if one["score_metric"] == metric]
+    known = [score for score in scores if score is not None]
+    return {"random": float(np.mean(known))} if known else {}
+
+
+def _draw_level(axes: Axes, label: str, level: float) -> None:
+    axes.axhline(level, color="#555555", linestyle=":")
+    where = axes.get_yaxis_transform()
+    axes.text(
+        0.99, level, _wrapped(label), ha="right", va="bottom", transform=where, color="#555555"
+    )
+
+
+def _draw_group(axes: Axes, group: Group, axis: str, metric: str, number: int) -> list[Array]:
+    """Returns the values of each seed."""
     colour, dashes = _pen(number)
-    lines = [line for run in group.runs if len((line := curves.score_line(run, axis)).x)]
+    lines = [line for run in group.runs if len((line := curves.score_line(run, axis, metric)).x)]
     for line in lines:
         marker = "." if len(line.x) == 1 else ""
         axes.plot(line.x, line.y, color=colour, linewidth=0.8, alpha=0.35, marker=marker)
@@ -94,6 +109,7 @@ def _draw_group(axes: Axes, group: Group, axis: str, number: int) -> None:
         axes.plot(grid, middle, color=colour, linestyle=dashes, linewidth=2.2, marker=marker)
         if bounds := interval(seeds):
             axes.fill_between(grid, *bounds, color=colour, alpha=0.15, linewidth=0)
+    return [line.y for line in lines]
 
 
 def _png(groups: list[Group], panels: int, draw: Callable[[list[Axes]], None]) -> bytes:

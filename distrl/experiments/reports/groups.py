@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from distrl.config import yamltext
+from distrl.config.settings import dotted
 from distrl.errors import InputError
 from distrl.storage import directory, filenames
 from distrl.storage.directory import Summary
 
 Settings = dict[str, Any]
 """By dotted key."""
-_NO_MATTER = ("seed", "max_restarts", "checkpoint.", "cluster.", "learner.gpu_fraction")
+_NO_MATTER = ("seed", "max_restarts", "checkpoint.", "cluster.", "learner.gpu_fraction", "trackers")
 """Runs that differ only in these are seeds of one group."""
 
 
@@ -34,7 +35,19 @@ class Group:
 
     @property
     def env(self) -> str:
-        return _short("env.id", self.runs[0].settings.get("env.id") or "an env given in Python")
+        """The one that it is scored on."""
+        settings = self.runs[0].settings
+        name = settings.get("eval.env.id") or settings.get("env.id")
+        return _short("env.id", name or "an env given in Python")
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.runs[0].summary.get("score_mode") == "min" else 1
+
+    @property
+    def contest(self) -> tuple[str, str, int]:
+        """Only groups that agree in this can be ranked."""
+        return self.env, self.runs[0].summary["score_metric"], self.sign
 
 
 def find_runs(places: Iterable[str | os.PathLike[str]]) -> list[Result]:
@@ -73,17 +86,6 @@ def grouped(runs: list[Result]) -> list[Group]:
         Group(label, own, sorted(some, key=lambda run: run.settings.get("seed", 0)))
         for label, own, some in zip(_labels(settings), settings, members.values(), strict=True)
     ]
-
-
-def dotted(tree: dict[str, Any]) -> Settings:
-    """Sections are opened; a setting's own mapping stays whole."""
-    settings: Settings = {}
-    for name, value in tree.items():
-        is_section = isinstance(value, dict)
-        settings |= (
-            {f"{name}.{key}": one for key, one in value.items()} if is_section else {name: value}
-        )
-    return settings
 
 
 def as_text(value: Any) -> str:

@@ -5,9 +5,10 @@ import html
 from collections.abc import Sequence
 from pathlib import Path
 
-from distrl.experiments.formatting import duration, number
-from distrl.experiments.reports import figures, tables
+from distrl.experiments.formatting import duration, number, printable
+from distrl.experiments.reports import curves, figures, tables
 from distrl.experiments.reports.groups import Group, as_text, find_runs, grouped
+from distrl.experiments.reports.ranking import Verdict, ranked, verdicts
 from distrl.experiments.reports.statistics import FEWEST_FOR_INTERVAL
 from distrl.storage import files
 
@@ -18,25 +19,29 @@ h1 { font-size: 1.6rem; overflow-wrap: anywhere; } h2 { font-size: 1.2rem; margi
 p { color: #4a525c; max-width: 48rem; } summary { cursor: pointer; margin-top: 1rem; }
 .figures { display: grid; gap: 1rem; align-items: start;
   grid-template-columns: repeat(auto-fill, minmax(min(100%, 26rem), 1fr)); }
+.winner { border-left: 4px solid #0072b2; padding-left: 1rem; overflow-wrap: anywhere; }
 img { width: 100%; } .wide { overflow-x: auto; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #dde1e6; text-align: left;
   vertical-align: top; }
-td:first-child, td.long { min-width: 9rem; overflow-wrap: anywhere; }
-td:not(:first-child):not(.long) { white-space: nowrap; }
+td.long { min-width: 11rem; overflow-wrap: anywhere; }
+td:not(.long) { white-space: nowrap; }
 """
 
 
-def write_report(places: list[str], page: Path) -> list[Path]:
+def write_report(
+    places: list[str], page: Path, metric: str | None = None, baselines: figures.Baselines = ()
+) -> list[Path]:
     """Returns the files that it wrote."""
     files.require_suffix(page, (".html", ".htm"), "a report")
-    groups = grouped(find_runs(places))
+    groups = ranked(grouped(find_runs(places)))
+    metric = metric and curves.resolved(metric, groups)
     images = {
-        "steps": figures.scores(groups, "env_steps"),
-        "time": figures.scores(groups, "seconds"),
+        "steps": figures.scores(groups, "env_steps", metric, baselines),
+        "time": figures.scores(groups, "seconds", metric, baselines),
         "roles": figures.roles(groups),
     }
-    contents = {page: _page(page.stem, groups, images).encode(errors="replace")}
+    contents = {page: _page(page.stem, groups, images, metric).encode(errors="replace")}
     contents[page.with_suffix(".csv")] = tables.as_csv(groups).encode(errors="replace")
     contents |= {page.with_name(f"{page.stem}-{name}.png"): png for name, png in images.items()}
     for file, data in contents.items():
@@ -45,7 +50,7 @@ def write_report(places: list[str], page: Path) -> list[Path]:
     return list(contents)
 
 
-def _page(title: str, groups: list[Group], images: dict[str, bytes]) -> str:
+def _page(title: str, groups: list[Group], images: dict[str, bytes], metric: str | None) -> str:
     differing, common = _settings(groups)
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -54,11 +59,12 @@ def _page(title: str, groups: list[Group], images: dict[str, bytes]) -> str:
   content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{html.escape(title)}</title><style>{_STYLE}</style></head><body>
 <h1>{html.escape(title)}</h1>
+{"".join(map(_verdict, verdicts(groups)))}
 <h2>Scores</h2>
-<p>A run's final score is its last, and its best is the highest, which flatters it. Each figure is
+<p>Groups are ranked by their final score. A run's best score flatters it. Each figure is
 the interquartile mean over the group's seeds. From {FEWEST_FOR_INTERVAL} seeds up, brackets and
 bands give its 95% bootstrap interval.</p>
-{_table(tables.score_rows(groups))}
+{_table(tables.score_rows(groups, metric))}
 <p>Thin lines are seeds, and thick ones their interquartile mean, as far as every seed goes. A run
 that stopped at <code>stop.score</code> keeps its last score.</p>
 <div class="figures">{_image(images["steps"], "Score against steps")}
@@ -74,6 +80,15 @@ another. The replay's is the time in which the learner's batches were fetched.</
 <details><summary>The settings that all groups share</summary>{_table(common)}</details>
 </body></html>
 """
+
+
+def _verdict(verdict: Verdict) -> str:
+    label, text, policy = (
+        html.escape(printable(str(one)))
+        for one in (verdict.winner.label, verdict.text, verdict.policy)
+    )
+    return f"""<section class="winner"><h2>Winner: {label}</h2><p>{text}</p>
+<p>The policy of its best seed is <code>{policy}</code></p></section>"""
 
 
 def _run_rows(groups: list[Group]) -> list[list[str]]:
@@ -112,7 +127,7 @@ def _settings(groups: list[Group]) -> tuple[list[list[str]], list[list[str]]]:
 def _table(rows: Sequence[Sequence[str]]) -> str:
     def cell(tag: str, text: str) -> str:
         kind = ' class="long"' if len(text) > 28 else ""
-        return f"<{tag}{kind}>{html.escape(tables.printable(text))}</{tag}>"
+        return f"<{tag}{kind}>{html.escape(printable(text))}</{tag}>"
 
     lines = (
         f"<tr>{''.join(cell('td' if index else 'th', str(text)) for text in row)}</tr>\n"

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from distrl.experiments.formatting import duration, number
+from distrl.experiments.formatting import duration, number, printable
+from distrl.experiments.reports import curves
 from distrl.experiments.reports.groups import Group, as_text
+from distrl.experiments.reports.ranking import verdicts
 from distrl.experiments.reports.statistics import interquartile_mean, interval
 
 NOTHING = "–"
@@ -24,14 +26,21 @@ def across_seeds(group: Group, key: str) -> tuple[float | None, float | None, fl
     return float(interquartile_mean(values)), low, high
 
 
-def score_rows(groups: list[Group]) -> list[list[str]]:
-    """A heading, and a row for each group."""
+def score_rows(groups: list[Group], metric: str | None = None) -> list[list[str]]:
+    """A heading, and a row for each of the ranked groups. `metric` gets a column of its own."""
+    names = {group.contest[1].partition("/")[2] for group in groups}
+    name, winners = (
+        names.pop() if len(names) == 1 else "score",
+        [one.winner for one in verdicts(groups)],
+    )
     rows = [
         [
+            "rank",
             "group",
-            "final score",
+            f"final {name}",
             "final, by seed",
-            "best score",
+            f"best {name}",
+            *([f"final {metric}"] if metric else []),
             "steps",
             "time",
             "steps/s",
@@ -40,6 +49,7 @@ def score_rows(groups: list[Group]) -> list[list[str]]:
     ]
     for group in groups:
         final, low, high = across_seeds(group, "score")
+        rivals = [one for one in groups if one.contest == group.contest]
         by_seed = [
             _shown(run.summary["score"])
             + ("" if (status := run.summary["status"]) == "finished" else f" ({status})")
@@ -47,10 +57,12 @@ def score_rows(groups: list[Group]) -> list[list[str]]:
         ]
         rows.append(
             [
+                f"{rivals.index(group) + 1}{' (winner)' * (group in winners and len(rivals) > 1)}",
                 group.label,
                 _shown(final) + ("" if low is None else f" ({_shown(low)} to {_shown(high)})"),
                 "; ".join(by_seed),
                 _shown(across_seeds(group, "best_score")[0]),
+                *([_shown(curves.final(group, metric))] if metric else []),
                 _shown(across_seeds(group, "env_steps")[0]),
                 duration(across_seeds(group, "seconds")[0] or 0),
                 _shown(across_seeds(group, "steps_per_second")[0]),
@@ -87,11 +99,6 @@ def as_csv(groups: list[Group]) -> str:
 def as_cell(settings: dict[str, Any], key: str) -> Any:
     value = settings.get(key, "")
     return value if type(value) in (int, float) else as_text(value)
-
-
-def printable(text: str) -> str:
-    """No line break, and nothing that a terminal would obey."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def _inert(value: Any) -> Any:

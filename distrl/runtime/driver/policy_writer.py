@@ -48,8 +48,10 @@ class PolicyWriter:
 
     def write(self, status: RunStatus, store: Store, final: bool) -> None:
         started = time.monotonic()
-        earlier = self._earlier_best
-        if status.best and (earlier is None or earlier <= (status.best_score or 0)):
+        earlier, config = self._earlier_best, self._plan.config
+        if status.best and (
+            earlier is None or config.eval.sign * ((status.best_score or 0) - earlier) >= 0
+        ):
             self._owed[BEST] = status.best, status.best_score
         for steps, weights in status.numbered.items():
             self._owed[f"{SNAPSHOTS}/{steps:012}.safetensors"] = weights, None
@@ -62,7 +64,7 @@ class PolicyWriter:
         self._follower = self._follower or Follower(self._model.receive, store)
         for name, (weights, score) in list(self._owed.items()):
             self._follower.follow(weights)
-            policy = self._plan.agent, self._model, self._plan.config.env, score
+            policy = self._plan.agent, self._model, config.env, score, config.eval.env
             files.patiently(functools.partial(save_policy, self._run_dir / name, *policy))
             del self._owed[name]
         if last is not None:

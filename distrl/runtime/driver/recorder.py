@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from distrl.arrays import State
 from distrl.config import yamltext
@@ -13,8 +14,10 @@ from distrl.errors import InputError, RunError
 from distrl.roles.coordinator import Coordinator
 from distrl.roles.messages import RunStatus
 from distrl.roles.weights import Store
+from distrl.runtime.driver.callbacks import Callbacks
 from distrl.runtime.driver.policy_writer import PolicyWriter
 from distrl.runtime.driver.summarizer import Summarizer
+from distrl.runtime.driver.trackers import Tracker
 from distrl.runtime.plan import Plan
 from distrl.storage import directory, filenames, files
 from distrl.storage.checkpoints.manager import Checkpoint
@@ -23,8 +26,6 @@ from distrl.storage.log import Log
 from distrl.storage.metrics import MetricsWriter, read_curve
 
 SECONDS_BETWEEN_STATUSES = 1.0
-
-Callback = Callable[[Summary], Any]
 
 
 class Display(Protocol):
@@ -43,9 +44,16 @@ class Recorder:
     """A runtime calls `record` whenever `due`, and once more with `final` before it goes."""
 
     def __init__(
-        self, plan: Plan, path: Path, start: Checkpoint, display: Display, callback: Callback | None
+        self,
+        plan: Plan,
+        path: Path,
+        start: Checkpoint,
+        display: Display,
+        callbacks: Callbacks | None,
     ) -> None:
-        self.path, self._plan, self._display, self._callback = path, plan, display, callback
+        self.path, self._plan, self._display = path, plan, display
+        self.callbacks = callbacks or Callbacks()
+        self.callbacks.env_attributes |= start.run.get("env_attributes", {})
         self.processes: list[Process] = []
         self.actors = 0
         """Those that are at work."""
@@ -59,6 +67,9 @@ class Recorder:
         self.log = Log(path / filenames.LOG)
         self._recorded = time.monotonic()
         self._go_to(start)
+        self._trackers = [
+            Tracker(one, plan.config, path, self.log.alert) for one in plan.config.trackers
+        ]
 
     @property
     def due(self) -> bool:
@@ -100,6 +111,8 @@ class Recorder:
         summary = self._summarizer.summary("running" if status.latest else "starting")
         name = summary["score_metric"]
         self._curve += [(one.env_steps, one.value) for one in metrics if one.name == name]
+        for tracker in self._trackers:
+            tracker.log(metrics)
         with self._tolerating(not final):
             self._metrics.add(metrics)
         with self._tolerating(not final):
@@ -107,7 +120,13 @@ class Recorder:
         if not final:
             with self._tolerating():
                 self._publish(summary)
-            self._call_back(summary)
+        self.callbacks.evaluated(status, store, self._plan, self.path)
+        if not final:
+            self.callbacks.summarized(summary)
+        if self.callbacks.has_stopped:
+            self.request_stop("callback")
+        elif status.evaluated:
+            self._recorded = -math.inf  # Training may be waiting for the answer.
 
     def require_score(self) -> None:
         """A run that played to its budget, and never saw its metric, has no best policy."""
@@ -137,13 +156,16 @@ class Recorder:
                 raise
         finally:
             self._metrics.close()
+            for tracker in self._trackers:
+                tracker.close(summary["status"])
             self.log.close()
         if error is None:
-            self._call_back(summary)
+            self.callbacks.summarized(summary)
 
     def state_dict(self) -> State:
         codec = self._plan.env.recipe.codec.to_json()
-        return {"restarts": self.restarts, "lives": self._lives, "codec": codec}
+        state = {"restarts": self.restarts, "lives": self._lives, "codec": codec}
+        return state | {"env_attributes": dict(self.callbacks.env_attributes)}
 
     def _alert(self, cause: str, consequence: str) -> None:
         """The stack that a cause may end with goes only into the log."""
@@ -200,8 +222,3 @@ class Recorder:
         finally:
             with contextlib.suppress(OSError):  # Its terminal may have closed.
                 self._display.show(summary, self._curve)
-
-    def _call_back(self, summary: Summary) -> None:
-        answer = self._callback(summary) if self._callback else None
-        if answer is not None and not answer:
-            self.request_stop("callback")

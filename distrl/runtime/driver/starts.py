@@ -95,8 +95,9 @@ def latest_checkpoint(
         scores |= {"score": None, "best_score": None, "latest": []}
     if not keeps_scores or changes.has_retired_scores(run_dir, checkpoint):
         scores |= {"score": None, "best_score": None, "latest": [], "info_keys": [], "random": []}
+    pick = max if plan.config.eval.mode == "max" else min
     known = (scores["best_score"], best_score(run_dir) if evaluates and keeps_scores else None)
-    scores["best_score"] = max((score for score in known if score is not None), default=None)
+    scores["best_score"] = pick((score for score in known if score is not None), default=None)
     return prefilled(plan, checkpoint)
 
 

@@ -19,7 +19,9 @@ class Summarizer:
     def add(self, status: RunStatus) -> list[Metric]:
         """Takes the next status, and returns the metrics of the time since the one before."""
         # The weights that it names must not be kept alive.
-        status = dataclasses.replace(status, latest=None, best=None, numbered={}, saved=None)
+        status = dataclasses.replace(
+            status, latest=None, best=None, evaluated=[], numbered={}, saved=None
+        )
         before, self.latest = self._recent[-1], status
         seconds = status.training_seconds - before.training_seconds
         if seconds <= 0 or status.env_steps == before.env_steps:
@@ -57,6 +59,7 @@ class Summarizer:
             "best_score": now.best_score,
             "random_score": now.random_score,
             "score_metric": f"{source}/{config.eval.metric}",
+            "score_mode": config.eval.mode,
             "policy_lag": now.policy_lag,
             "replay_size": sum(shard.size for shard in now.shards),
             "replay_capacity": config.replay.capacity if now.shards else 0,

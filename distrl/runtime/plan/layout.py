@@ -16,6 +16,7 @@ from distrl.config import usercode
 from distrl.config.entries import Overrides, Source
 from distrl.config.settings import Config
 from distrl.envs import catalog
+from distrl.envs.batch import EnvRecipe
 from distrl.envs.codec import Codec
 from distrl.envs.goals import Hindsight
 from distrl.envs.probe import Probe, probe
@@ -99,7 +100,54 @@ def plan_for(
     spec = AgentSpec(config.agent, config.network, recipe.codec, config.learner)
     agent = registry.build(spec, kind, recipe.source.name, found.action_space)
     found, footprint = dataclasses.replace(found, recipe=recipe), _footprint(agent, found)
+    if recipe.source.vector_size:
+        config = _with_vector_size(config, recipe.source, agent)
+    if config.eval.env and config.eval.every_steps:
+        found = dataclasses.replace(found, eval_recipe=_eval_recipe(config, recipe))
     return _lay_out(config, hardware, found, agent, footprint)
+
+
+def with_on_eval(plan: Plan) -> Plan:
+    if plan.evaluator is None:
+        raise InputError("on_eval needs evaluations, and eval.every_steps is null. Set it.")
+    return dataclasses.replace(
+        plan, coordinator=dataclasses.replace(plan.coordinator, has_on_eval=True)
+    )
+
+
+def _with_vector_size(config: Config, source: EnvSource, agent: Builder) -> Config:
+    """An actor has one vector env, which here decides for itself how many envs it holds."""
+    size = source.vector_size
+    if source.why_no_vector(agent.data_spec.whole_episodes) or config.replay.hindsight:
+        return config
+    if config.actors.envs_each not in ("auto", size):
+        raise InputError(
+            f"actors.envs_each is {config.actors.envs_each}, and the vector env has {size} envs. "
+            "Set it to auto, or give the env's factory a num_envs parameter."
+        )
+    return config.model_copy(
+        update={"actors": config.actors.model_copy(update={"envs_each": size})}
+    )
+
+
+def _eval_recipe(config: Config, training: EnvRecipe) -> EnvRecipe:
+    factory = None if config.eval.env.id else training.source.factory
+    try:
+        source = EnvSource(
+            config.eval.env.over(config.env), factory, training.source.keeps_normalizers
+        )
+        with interrupting(config.step_timeout) as watch:
+            codec = probe(
+                source, config.seed, watch, kinds=(training.codec.actions.kind,)
+            ).recipe.codec
+    except InputError as error:
+        raise InputError(f"eval.env: {error}") from None
+    if codec != training.codec:
+        raise InputError(
+            "eval.env gives other spaces or masks than the training env has, so the policy cannot "
+            "act in it. Make them the same."
+        )
+    return dataclasses.replace(training, source=source)
 
 
 def _began_under_normalizers(config: Config) -> bool:
@@ -114,7 +162,9 @@ def _began_under_normalizers(config: Config) -> bool:
 def _lends_envs(config: Config, actors: int) -> bool:
     """Whether the evaluator plays in the actor's envs, since its own would be too many."""
     is_full = config.runtime == "inline" and actors == 1 and config.actors.envs_each != "auto"
-    return config.env.exclusive or (is_full and config.eval.every_steps is not None)
+    return config.env.exclusive or (
+        is_full and config.eval.every_steps is not None and not config.eval.env
+    )
 
 
 def _footprint(agent: Builder, env: Probe) -> Footprint:
@@ -130,7 +180,8 @@ def _footprint(agent: Builder, env: Probe) -> Footprint:
 
 def fitted(plan: Plan, cluster: Hardware) -> Plan:
     """Decides each `auto` again, for a cluster that has been joined."""
-    return _lay_out(plan.config, cluster, plan.env, plan.agent, plan.footprint)
+    anew = _lay_out(plan.config, cluster, plan.env, plan.agent, plan.footprint)
+    return with_on_eval(anew) if plan.coordinator.has_on_eval else anew
 
 
 def scaled(plan: Plan, actors: int) -> Plan:
@@ -192,8 +243,8 @@ def _lay_out(
     shares_gpu = acting_device != "cpu" and config.runtime == "ray" and not hardware.is_cluster
     evaluator = EvaluatorSpec(
         agent,
-        recipe,
-        min(config.eval.episodes, envs_each),
+        found.eval_recipe or recipe,
+        1 if recipe.source.vector_size else min(config.eval.episodes, envs_each),
         actors,
         config.eval,
         config.seed,
@@ -218,7 +269,7 @@ def _lay_out(
             config.seed,
             evaluator.actor_index if config.eval.every_steps else None,
             acting_device,
-            _lends_envs(config, actors),
+            _lends_envs(config, actors) and (config.env.exclusive or not recipe.source.is_vector),
         ),
         LearnerSpec(
             agent,

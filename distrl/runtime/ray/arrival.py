@@ -7,7 +7,10 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -26,8 +29,11 @@ class Arrival:
     """Both are for a cluster."""
     arguments: list[str] = field(default_factory=lambda: list(sys.argv))
     """The driver's command line, which an env may read."""
+    folder: Path | None = None
+    import_path: list[str] = field(default_factory=list)
+    """The driver's, for a Ray that was started with others."""
 
-    def settle(self, niceness: int, address: str) -> tuple[int, str]:
+    def settle(self, niceness: int, address: str, get: Callable[[Any], bytes]) -> tuple[int, str]:
         """Returns the process's pid and node."""
         # Collecting garbage at the usual rate takes a sixth of the time of importing torch.
         gc.set_threshold(50_000)
@@ -44,7 +50,10 @@ class Arrival:
         sys.argv[:] = self.arguments
         threading.Thread(target=_bound_output, daemon=True).start()
         if self.bundle is not None:
-            self.bundle.unpack()
+            self.bundle.unpack(get)
+        if self.folder is not None:
+            os.chdir(self.folder)
+            sys.path[:] = dict.fromkeys([*self.import_path, *sys.path])
         # On Linux each thread has its own niceness.
         for thread in [0, *(thread.id for thread in psutil.Process().threads() if psutil.LINUX)]:
             with contextlib.suppress(OSError):

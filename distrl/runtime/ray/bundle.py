@@ -1,19 +1,22 @@
 """Taking the user's own code to nodes that cannot see the driver's disk."""
 
+import contextlib
 import hashlib
-import importlib.util
+import io
 import os
-import shutil
 import sys
 import sysconfig
-from collections.abc import Iterator
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from distrl.config import usercode
+from distrl.errors import RunError
 from distrl.storage import filenames, files
 
-PACKAGE = "distrl_user_code"
 MOST_DATA_BYTES = 2**26
 """Of files that are not Python. The smallest go first."""
 MOST_FILES = 10_000
@@ -35,12 +38,20 @@ class Bundle:
     folders: list[Folder]
     current: Path
     left_out: list[Path]
+    archive: Any
+    """The handle of a ZIP file of the folders."""
 
-    def unpack(self) -> None:
+    def unpack(self, get: Callable[[Any], bytes]) -> None:
         """In a role's process. Where this node has the very same code, it uses that."""
-        found = importlib.util.find_spec(PACKAGE)
-        assert found is not None
-        copies = Path(str(found.origin)).parent
+        copies = Path(tempfile.gettempdir(), f"distrl-code-{os.getuid()}", self.archive.hex())
+        if not all(map(_is_same, self.folders)) and not copies.exists():
+            copies.parent.mkdir(0o700, exist_ok=True)
+            if copies.parent.stat().st_uid != os.getuid():
+                raise RunError(f"{copies.parent} belongs to another user. Set another TMPDIR.")
+            with tempfile.TemporaryDirectory(dir=copies.parent) as partial:
+                _extract(get(self.archive), Path(partial, "code"))
+                with contextlib.suppress(OSError):  # Another process may have been quicker.
+                    Path(partial, "code").rename(copies)
         for number, folder in enumerate(self.folders):
             place = folder.path if _is_same(folder) else copies / str(number) / folder.path.name
             usercode.relocate(folder.path, place, folder.is_package)
@@ -48,10 +59,10 @@ class Bundle:
             os.chdir(current)
 
 
-def pack(into: Path) -> Bundle:
-    """Copies the folders of all imported modules that are not installed, to `into / PACKAGE`."""
-    (into / PACKAGE).mkdir()
-    (into / PACKAGE / "__init__.py").touch()
+def pack(put: Callable[[bytes], Any]) -> Bundle:
+    """The folders of all imported modules that are not installed."""
+    data = io.BytesIO()
+    archive = zipfile.ZipFile(data, "w", strict_timestamps=False)
     folders, left_out, room = [], [], MOST_DATA_BYTES
     for number, (path, is_package) in enumerate(sorted(_own_folders().items())):
         checksums = {}
@@ -63,11 +74,17 @@ def pack(into: Path) -> Bundle:
             else:
                 left_out.append(file)
                 continue
-            copy = into / PACKAGE / str(number) / path.name / file.relative_to(path)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(file, copy)
+            archive.write(file, Path(str(number), path.name, file.relative_to(path)))
         folders.append(Folder(path, is_package, checksums))
-    return Bundle(folders, Path.cwd(), left_out)
+    archive.close()
+    return Bundle(folders, Path.cwd(), left_out, put(data.getvalue()))
+
+
+def _extract(data: bytes, folder: Path) -> None:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for member in archive.infolist():
+            # A simulator among the files must stay executable.
+            Path(archive.extract(member, folder)).chmod(member.external_attr >> 16 & 0o755 | 0o600)
 
 
 def edition() -> str:

@@ -1,11 +1,9 @@
 """Joining a Ray cluster, and where on it each role goes."""
 
 import logging
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from distrl import machine
@@ -20,9 +18,10 @@ class Cluster:
     logs = None
     starts_at_once = 2**31
     """The autoscaler sees only the actors that have been asked for."""
-    learner_goes_first = True
+    learner_goes_first = reserves_gpu = True
 
-    def __init__(self, ray: Any, packed: bundle.Bundle, plan: Plan) -> None:
+    def __init__(self, ray: Any, plan: Plan) -> None:
+        packed = bundle.pack(ray.put)
         self._ray, self.seconds_to_start = ray, plan.config.cluster.wait_seconds
         self.arrival = Arrival(edition=bundle.edition(), bundle=packed)
         self.node: str = ray.util.get_node_ip_address()
@@ -43,6 +42,8 @@ class Cluster:
 
         settings, here = plan.config.cluster, self._ray.get_runtime_context().get_node_id()
         options: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+        # For each process, so that it adds to a job's own runtime env and does not conflict.
+        options["runtime_env"] = {"env_vars": startup.FOR_WORKERS}
         if role == "actor":
             options["num_cpus"] = settings.actor_cpus
         elif role == "coordinator":
@@ -84,24 +85,21 @@ class Cluster:
 @contextmanager
 def joined(address: str, plan: Plan) -> Iterator[Cluster]:
     """The cluster goes on when the block ends. Our processes do not, as they belong to our job."""
-    address = handshake.confirmed(address)
-    ray = startup.import_ray(private=False)
-    with startup.exclusive_use(ray), tempfile.TemporaryDirectory() as folder:
-        packed = bundle.pack(Path(folder))
+    address, ray = handshake.confirmed(address), startup.import_ray()
+    with startup.exclusive_use(ray, is_private=False):
         try:
-            _connect(ray, address, Path(folder) / bundle.PACKAGE)
-            yield Cluster(ray, packed, plan)
+            _connect(ray, address)
+            yield Cluster(ray, plan)
         finally:
             with signals.blocked():
                 ray.shutdown()
 
 
-def _connect(ray: Any, address: str, package: Path) -> None:
+def _connect(ray: Any, address: str) -> None:
     try:
         with signals.handlers_restored(), warnings.catch_warnings(action="ignore"):
             ray.init(
                 address=address,
-                runtime_env={"py_modules": [str(package)], "env_vars": startup.FOR_WORKERS},
                 log_to_driver=False,
                 logging_level=logging.CRITICAL,
             )

@@ -15,7 +15,7 @@ from distrl.runtime.plan import Plan, fitted
 from distrl.runtime.ray import startup
 from distrl.runtime.ray.budget import Budget
 from distrl.runtime.ray.cluster import Cluster, joined
-from distrl.runtime.ray.sites import Site, ThisMachine
+from distrl.runtime.ray.sites import CallersRay, Site, ThisMachine
 from distrl.storage.checkpoints.manager import Checkpoint
 
 ray = startup.import_ray()
@@ -26,18 +26,35 @@ from distrl.runtime.ray.supervisor import Supervisor  # noqa: E402
 def prepared(plan: Plan) -> Iterator[tuple[Plan, Runner]]:
     """Joins the cluster, if there is one. Gives the plan as it fits there, and what runs it."""
     _check_sendable(plan)
-    if (address := plan.config.cluster_address) is None:
+    address = plan.config.cluster_address
+    if startup.is_running():
+        # Ray gives its workers a RAY_ADDRESS, so that alone does not ask for the whole cluster.
+        has_others = sum(node["Alive"] for node in ray.nodes()) > 1 and not startup.is_in_task()
+        if has_others or plan.config.ray_address not in (None, "local"):
+            yield _on_cluster(Cluster(ray, plan), plan)
+        else:
+            here = dataclasses.replace(plan.hardware, is_cluster=False)
+            plan = fitted(plan, here) if plan.hardware.is_cluster else plan
+            yield plan, functools.partial(_run, CallersRay(ray, _gpu_number(plan)))
+    elif address is None:
         yield plan, _run_here
-        return
-    with joined(address, plan) as cluster:
-        yield fitted(plan, cluster.hardware()), functools.partial(_run_on_cluster, cluster)
+    else:
+        with joined(address, plan) as cluster:
+            yield _on_cluster(cluster, plan)
+
+
+def _on_cluster(cluster: Cluster, plan: Plan) -> tuple[Plan, Runner]:
+    return fitted(plan, cluster.hardware()), functools.partial(_run_on_cluster, cluster)
+
+
+def _gpu_number(plan: Plan) -> int | None:
+    return None if plan.gpu is None else int(plan.gpu.partition(":")[2] or 0)
 
 
 def _run_here(plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
     # Weights are held by each role and in flight, and samples while two train jobs overlap.
     store_bytes = 2**28 + 20 * plan.footprint.nbytes + 4 * (plan.call_bytes + plan.dictionary_bytes)
-    gpu = None if plan.gpu is None else int(plan.gpu.partition(":")[2] or 0)
-    with startup.private_ray(plan.processes, gpu, store_bytes) as logs:
+    with startup.private_ray(plan.processes, _gpu_number(plan), store_bytes) as logs:
         _run(ThisMachine(logs), plan, recorder, take_start)
 
 
@@ -87,7 +104,7 @@ def _rewound(plan: Plan, recorder: Recorder) -> Checkpoint:
 
 def _check_sendable(plan: Plan) -> None:
     try:
-        ray.cloudpickle.dumps(plan.actor)
+        ray.cloudpickle.dumps((plan.actor, plan.evaluator))
     except Exception as error:
         raise InputError(
             f"the env's class or factory cannot be sent to the actors: {error}. Create that object "

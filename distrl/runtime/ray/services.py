@@ -5,7 +5,7 @@ import contextlib
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import ray
@@ -41,7 +41,7 @@ Found = TypeVar("Found")
 class RoleProcess:
     def enter(self, arrival: Arrival, niceness: int) -> tuple[int, str]:
         """The first call to every process. Returns its pid and node."""
-        return arrival.settle(niceness, ray.util.get_node_ip_address())
+        return arrival.settle(niceness, ray.util.get_node_ip_address(), ray.get)
 
 
 @dataclass(frozen=True)
@@ -72,13 +72,21 @@ class Orders:
     save: bool = False
     hold_actors: bool = False
     final: bool = False
+    answered_steps: int = 0
+    env_attributes: dict[str, Any] = field(default_factory=dict)
 
 
 class CoordinatorProcess(RoleProcess):
     """Lets callers wait for their next job, and tells them where the shards are."""
 
-    def __init__(self, spec: CoordinatorSpec, state: State | None) -> None:
+    def __init__(
+        self,
+        spec: CoordinatorSpec,
+        state: State | None,
+        env_attributes: dict[str, Any] | None = None,
+    ) -> None:
         self._coordinator = Coordinator(spec, state)
+        self._coordinator.answer(0, env_attributes or {})
         self._changed, self._shards_changed = asyncio.Event(), asyncio.Event()
         self._line: OrderedDict[WorkerId, asyncio.Future[Job | Stop]] = OrderedDict()
         """The actors that wait for a job. Only the first is tried, since all get one answer."""
@@ -169,6 +177,7 @@ class CoordinatorProcess(RoleProcess):
         self._actors = orders.actors
         if orders.save:
             self._coordinator.ask_to_save()
+        self._coordinator.answer(orders.answered_steps, orders.env_attributes)
         self._coordinator.holds_actors = orders.hold_actors
         status, heard, self._heard = self._coordinator.status(orders.final), self._heard, {}
         self._announce()

@@ -1,12 +1,14 @@
-"""The Ray that a run takes place on: a private one on this machine, or a cluster."""
+"""The Ray that a run takes place on: a private one, the caller's own, or a cluster."""
 
 import os
 import socket
+import sys
 from pathlib import Path
 from typing import Any, Protocol
 
 from distrl import machine
 from distrl.runtime.plan import Plan
+from distrl.runtime.ray import startup
 from distrl.runtime.ray.arrival import Arrival
 
 
@@ -19,6 +21,7 @@ class Site(Protocol):
     """The most actors that may be starting."""
     learner_goes_first: bool
     """Whether actors could take the room that the learner needs."""
+    reserves_gpu: bool
 
     @property
     def logs(self) -> Path | None: ...
@@ -34,9 +37,9 @@ class ThisMachine:
     """Nothing is reserved, so a live run can take more actors than it began with."""
 
     seconds_to_start = 120.0
-    learner_goes_first = False
+    learner_goes_first, reserves_gpu = False, True
 
-    def __init__(self, logs: Path) -> None:
+    def __init__(self, logs: Path | None) -> None:
         self.logs, self.node = logs, socket.gethostname()
         self.arrival = Arrival({name: os.environ.get(name) for name in ("HOME", "PYTHONPATH")})
         self.starts_at_once = 2 * machine.cores()
@@ -46,3 +49,25 @@ class ThisMachine:
 
     def why_waiting(self, options: dict[str, Any]) -> str:
         return "Is the machine overloaded? Lower actors.count, or set runtime=inline."
+
+
+class CallersRay(ThisMachine):
+    """The roles share this node, and whatever Ray has reserved for the caller.
+
+    If they reserved anything themselves, trials that fill a cluster would wait for ever.
+    """
+
+    reserves_gpu = False
+
+    def __init__(self, ray: Any, gpu: int | None) -> None:
+        super().__init__(logs=None)
+        self._node = ray.get_runtime_context().get_node_id()
+        visible = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": startup.visible_gpu(gpu)}
+        folders = [str(Path(folder).absolute()) for folder in sys.path]
+        self.arrival = Arrival(dict(visible), folder=Path.cwd(), import_path=folders)
+
+    def options(self, role: str, plan: Plan) -> dict[str, Any]:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        here = NodeAffinitySchedulingStrategy(self._node, soft=False)
+        return {"num_cpus": 0, "scheduling_strategy": here}

@@ -56,27 +56,45 @@ _SHORT_PLAIN_PATH = re.compile(r"[\w/.-]{1,24}", re.ASCII)
 _IN_USE = threading.Lock()
 
 
-def import_ray(private: bool = True) -> Any:
+def import_ray() -> Any:
     disabled = logging.root.manager.disable
     logging.disable(logging.INFO)  # In a notebook, the import itself logs advice.
     try:
         with _environment(_QUIET | _THRIFTY):
             import ray
-            from ray._private import ray_constants
     finally:
         logging.disable(disabled)
-    # Ray read the variable when it was first imported, which may have been before.
-    ray_constants.ENABLE_RAY_CLUSTER = not private
     return ray
 
 
+def is_running() -> bool:
+    """Whether this process has a Ray that is not a run's own."""
+    ray = sys.modules.get("ray")
+    return ray is not None and ray.is_initialized() and not _IN_USE.locked()
+
+
+def is_in_task() -> bool:
+    """Whether this is one of that Ray's workers, as a trial of Ray Tune is."""
+    return is_running() and sys.modules["ray"].get_runtime_context().get_task_id() is not None
+
+
+def granted_cores() -> int | None:
+    """Those that Ray has reserved for the task or trial in which this runs."""
+    if not is_in_task():
+        return None
+    cpus = sys.modules["ray"].get_runtime_context().get_assigned_resources().get("CPU")
+    return max(1, int(cpus)) if cpus else None
+
+
 @contextmanager
-def exclusive_use(ray: Any) -> Iterator[None]:
-    if ray.is_initialized() or not _IN_USE.acquire(blocking=False):
+def exclusive_use(ray: Any, is_private: bool) -> Iterator[None]:
+    if not _IN_USE.acquire(blocking=False):
         raise InputError(
-            "Ray is already running in this process, and distrl starts or joins it itself. "
-            "Call ray.shutdown() first, use another process, or set runtime=inline."
+            "another run in this process has started Ray for itself. Use another process, call "
+            "ray.init() before both, or set runtime=inline."
         )
+    # Ray read the variable when it was first imported, which may have been before.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = not is_private
     try:
         yield
     finally:
@@ -96,7 +114,7 @@ def private_ray(cpus: int, gpu: int | None, store_bytes: int) -> Iterator[Path]:
     """
     ray = import_ray()
     token = {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _token()}
-    with exclusive_use(ray), _environment(token), _scratch_folder() as scratch:
+    with exclusive_use(ray, is_private=True), _environment(token), _scratch_folder() as scratch:
         try:
             _init(ray, scratch, cpus, gpu, store_bytes)
             yield scratch / "session_latest" / "logs"
@@ -112,8 +130,7 @@ def _init(ray: Any, scratch: Path, cpus: int, gpu: int | None, store_bytes: int)
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     private = _QUIET | _THRIFTY | {"HOME": str(scratch), "RAY_TMPDIR": str(scratch)}
     if gpu is not None:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        private["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
+        private["CUDA_VISIBLE_DEVICES"] = visible_gpu(gpu)
     # Ray sets this to its own debugger, which would outlast the run.
     private["PYTHONBREAKPOINT"] = os.environ.get("PYTHONBREAKPOINT", "")
     # While Ray waits for its agents, cores are free to start several processes.
@@ -138,6 +155,12 @@ def _init(ray: Any, scratch: Path, cpus: int, gpu: int | None, store_bytes: int)
                 f"Ray did not start: {error}. runtime=inline runs without it."
             ) from error
     silence(ray)
+
+
+def visible_gpu(number: int) -> str:
+    """The value of CUDA_VISIBLE_DEVICES that shows only the GPU that torch calls so here."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[number] if visible else str(number)
 
 
 @functools.cache

@@ -167,6 +167,8 @@ class Supervisor:
             self.plan.coordinator.actors,
             saver.takes_checkpoint(),
             saver.is_behind(self._latest.shards),
+            answered_steps=self._recorder.callbacks.answered_steps,
+            env_attributes=self._recorder.callbacks.env_attributes,
         )
         self._latest, heard = self._ask_coordinator("status", orders)
         with self._using_weights():

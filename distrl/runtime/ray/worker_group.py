@@ -40,7 +40,13 @@ class WorkerGroup:
         self._mentioned_waiting = 0
         self.learner = self._spawn("learner", 0, self.life, services.WorkerProcess)
         self.coordinator = self._spawn(
-            "coordinator", 0, self.life, services.CoordinatorProcess, plan.coordinator, counts
+            "coordinator",
+            0,
+            self.life,
+            services.CoordinatorProcess,
+            plan.coordinator,
+            counts,
+            recorder.callbacks.env_attributes,
         )
         for index in range(plan.coordinator.shards):
             self.start("replay", index)
@@ -145,7 +151,7 @@ class WorkerGroup:
 
     def _options(self, role: str) -> dict[str, Any]:
         options = self._site.options(role, self._plan)
-        if role == "learner" and self._plan.learner.device != "cpu":
+        if role == "learner" and self._plan.learner.device != "cpu" and self._site.reserves_gpu:
             options["num_gpus"] = self._plan.config.learner.gpu_fraction
         if role == "coordinator":
             options["max_concurrency"] = 2**16

@@ -1,0 +1,151 @@
+"""A Gymnasium vector env: its autoreset modes, and one of its envs on its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from distrl.errors import InputError
+
+Vector = VectorEnv[Any, Any, Any]
+
+
+def autoreset_mode(vector: Vector) -> AutoresetMode:
+    """Gymnasium takes one that declares none to reset on the next step."""
+    given = vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    try:
+        return AutoresetMode(given)
+    except ValueError:
+        raise InputError(
+            f"the vector env's autoreset_mode is {given!r}. Give a gymnasium.vector.AutoresetMode."
+        ) from None
+
+
+def require_usable(vector: Vector) -> None:
+    for name in ("num_envs", "single_observation_space", "single_action_space"):
+        if getattr(vector, name, None) is None:
+            raise InputError(f"the vector env has no {name}. Set it in __init__.")
+    while isinstance(vector, VectorWrapper):
+        if type(vector).__name__ in ("NormalizeObservation", "NormalizeReward"):
+            raise InputError(
+                f"no policy saves the statistics of the vector wrapper {type(vector).__name__}. "
+                "Remove it: distrl standardises observations and scales rewards itself."
+            )
+        vector = vector.env
+
+
+def batched(space: gym.Space[Any], items: list[Any]) -> Any:
+    return concatenate(space, items, create_empty_array(space, len(items)))
+
+
+def row_of(batch: Any, index: int) -> Any:
+    """One env's share of batched observations, or of an array that holds an object for each."""
+    if isinstance(batch, Mapping):
+        return {key: row_of(values, index) for key, values in batch.items()}
+    return tuple(row_of(one, index) for one in batch) if isinstance(batch, tuple) else batch[index]
+
+
+def info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """One env's share of a vector env's `info`. A key with no `_key` beside it holds for all."""
+    found = {}
+    for key, values in info.items():
+        flags, is_flag = info.get(f"_{key}"), str(key).startswith("_") and key[1:] in info
+        if is_flag or (flags is not None and not flags[index]):
+            continue
+        if isinstance(values, Mapping):
+            found[key] = info_of(values, index)
+        elif isinstance(values, np.ndarray | list) and np.ndim(values) and index < len(values):
+            found[key] = values[index]
+        elif np.isscalar(values):
+            found[key] = values
+    return found
+
+
+def final_of(info: Mapping[str, Any], index: int) -> tuple[Any, dict[str, Any]]:
+    """The last observation and `info` of an env that was reset in the same step."""
+    if "final_obs" not in info:
+        raise InputError(
+            "the vector env resets in the same step, and its info has no `final_obs`. Give the "
+            "last observation of each episode there."
+        )
+    last = info.get("final_info", info)
+    own = info_of(last, index) if isinstance(last, Mapping) else last[index]
+    return row_of(info["final_obs"], index), own
+
+
+def owner(vector: Vector, name: str) -> Any:
+    """The outermost of the vector env and its wrappers that has this attribute, if any."""
+    while not hasattr(vector, name) and isinstance(vector, VectorWrapper):
+        vector = vector.env
+    return vector if hasattr(vector, name) else None
+
+
+def inner_envs_have(vector: Vector, name: str) -> bool:
+    """Whether it is made of single envs, as Gymnasium's are, which have this attribute."""
+    whole = owner(vector, "call")
+    return whole is not None and all(whole.call("has_wrapper_attr", name))
+
+
+def set_attribute(vector: Vector, name: str, value: Any) -> bool:
+    """False if it has none of this name."""
+    if inner_envs_have(vector, name):
+        owner(vector, "call").call("set_wrapper_attr", name, value)
+    elif (found := owner(vector, name)) is not None:
+        setattr(found, name, value)
+    else:
+        return False
+    return True
+
+
+def masks_method(vector: Vector) -> Any:
+    """What gives the masks of all its envs; None if it has no `action_masks`."""
+    if (found := owner(vector, "action_masks")) is not None:
+        return found.action_masks
+    if inner_envs_have(vector, "action_masks"):
+        return lambda: owner(vector, "call").call("action_masks")
+    return None
+
+
+class Single(gym.Env[Any, Any]):
+    """The first env of a vector env. Any others get the same actions, and are not looked at."""
+
+    def __init__(self, vector: Vector) -> None:
+        require_usable(vector)
+        self.vector, self._mode = vector, autoreset_mode(vector)
+        self.observation_space = vector.single_observation_space
+        self.action_space = vector.single_action_space
+        self.metadata, self.render_mode = dict(vector.metadata), vector.render_mode
+        if (masks := masks_method(vector)) is not None:
+            self.action_masks = lambda: row_of(_as_rows(masks()), 0)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        observation, info = self.vector.reset(seed=seed)
+        return row_of(observation, 0), info_of(info, 0)
+
+    def step(self, action: Any) -> Any:
+        actions = batched(self.action_space, [action] * self.vector.num_envs)
+        observation, reward, terminated, truncated, info = self.vector.step(actions)
+        ended = np.logical_or(terminated, truncated)
+        seen, own = row_of(observation, 0), info_of(info, 0)
+        if ended[0] and self._mode == AutoresetMode.SAME_STEP:
+            seen, own = final_of(info, 0)
+        elif ended[1:].any() and not ended[0] and self._mode == AutoresetMode.DISABLED:
+            self.vector.reset(options={"reset_mask": ended})
+        return seen, reward[0], terminated[0], truncated[0], own
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        return set_attribute(self.vector, name, value)
+
+    def render(self) -> Any:
+        return (frames := self.vector.render()) and frames[0]
+
+    def close(self) -> None:
+        self.vector.close()
+
+
+def _as_rows(masks: Any) -> Any:
+    """`call` gives a tuple with one item for each env."""
+    return list(masks) if isinstance(masks, tuple) else masks

@@ -1,0 +1,97 @@
+"""Calling the functions that a user gave to `train`."""
+
+import copy
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from distrl.agents.registry import blank_model
+from distrl.errors import InputError
+from distrl.policies.policy import Policy
+from distrl.roles.messages import Evaluated, RunStatus
+from distrl.roles.weights import Follower, Store
+from distrl.runtime.plan import Plan
+from distrl.storage.directory import Summary
+
+
+@dataclass(frozen=True)
+class EvalEvent:
+    """One evaluation, as `on_eval` gets it."""
+
+    env_steps: int
+    """The multiple of `eval.every_steps` that it is for."""
+    score: float
+    """The mean of `eval.metric`."""
+    info: dict[str, float]
+    """The mean of each number in the episodes' `info`."""
+    metrics: dict[str, float]
+    """The latest value of each of the run's metrics."""
+    policy: Policy
+    """The one that was evaluated."""
+    run_path: Path
+    _attributes: dict[str, Any] = field(repr=False)
+
+    def set_env_attr(self, name: str, value: Any) -> None:
+        """Sets an attribute that every training env has, also after a restart or a resume."""
+        try:
+            self._attributes[name] = json.loads(json.dumps(value, default=_scalar))
+        except (TypeError, ValueError):
+            raise InputError(
+                f"set_env_attr got a {type(value).__name__} for {name}. It is saved with the run, "
+                "so give numbers, text, lists or mappings."
+            ) from None
+
+
+Callback = Callable[[Summary], Any]
+OnEval = Callable[[EvalEvent], Any]
+
+
+class Callbacks:
+    def __init__(self, callback: Callback | None = None, on_eval: OnEval | None = None) -> None:
+        self._callback, self.on_eval, self._metrics = callback, on_eval, dict[str, float]()
+        self.env_attributes: dict[str, Any] = {}
+        self.answered_steps = 0
+        """Those of the latest event. A rollback repeats evaluations, but no event."""
+        self.has_stopped = False
+        self.raised: BaseException | None = None
+        """A tuner's way to stop a trial. It is raised again once the run is saved."""
+
+    def summarized(self, summary: Summary) -> None:
+        if self._callback is not None and self.raised is None:
+            self._call(self._callback, summary)
+
+    def evaluated(self, status: RunStatus, store: Store, plan: Plan, path: Path) -> None:
+        self._metrics |= {one.name: one.value for one in status.metrics}
+        for one in status.evaluated:
+            if self.on_eval and one.job.env_steps > self.answered_steps and not self.has_stopped:
+                self._call(self.on_eval, self._event(one, store, plan, path))
+                self.answered_steps = one.job.env_steps
+
+    def _event(self, one: Evaluated, store: Store, plan: Plan, path: Path) -> EvalEvent:
+        Follower((model := blank_model(plan.agent)).receive, store).follow(one.job.weights)
+        model.load_state_dict(copy.deepcopy(model.state_dict()))  # Ray's arrays die with the run.
+        factory = plan.env.recipe.source.factory
+        policy = Policy(plan.agent, model, plan.config.env, factory, True, plan.config.eval.env)
+        means = {name.removeprefix("eval/"): value for name, value in one.metrics.items()}
+        info = {name: value for name, value in means.items() if name not in ("score", "length")}
+        score, metrics = means.get(plan.config.eval.metric, 0.0), self._metrics | one.metrics
+        return EvalEvent(one.job.env_steps, score, info, metrics, policy, path, self.env_attributes)
+
+    def _call(self, function: Callable[[Any], Any], argument: Any) -> None:
+        try:
+            answer = function(argument)
+        except BaseException as error:
+            # Optuna raises `TrialPruned`, and Ray Tune `SystemExit`.
+            if not {"TrialPruned", "SystemExit"} & {one.__name__ for one in type(error).__mro__}:
+                self.on_eval = None
+                raise
+            answer, self.raised = False, error
+        self.has_stopped |= answer is not None and not answer
+
+
+def _scalar(value: Any) -> Any:
+    if getattr(value, "ndim", None) != 0:
+        raise TypeError
+    return value.item()
