@@ -1,6 +1,7 @@
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +34,23 @@ def test_the_guide_leads_from_an_env_file_to_a_policy_in_a_script():
         ["sh", "-ec", script], text=True, env=os.environ | {"PATH": path}, timeout=200
     )
     assert output.endswith("arrived: True, in 8 steps\n")
+
+
+@pytest.mark.slow
+def test_the_walk_through_leads_from_costs_to_a_policy_that_nears_the_heuristic():
+    heuristic, use, _ = blocks("experiments.md", "python")
+    shutil.copy(ROOT / "docs/examples/stocking.py", ".")
+    Path("stocking.yaml").write_text(blocks("experiments.md", "yaml")[0])
+    Path("heuristic.py").write_text(heuristic)
+    Path("use.py").write_text(use)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    script = blocks("experiments.md", "sh")[0] + "python use.py"
+    output = subprocess.check_output(
+        ["sh", "-ec", script], text=True, env=os.environ | {"PATH": path}, timeout=280
+    )
+    empty, some, full = map(int, output.splitlines()[-1].strip("[]").split())
+    assert empty >= some > full
+    assert "Winner: learner.lr=0.002" in Path("stocking.html").read_text()
 
 
 def test_the_guides_config_and_encoder_work():

@@ -217,7 +217,7 @@ class EnvSource:
                 )
             arguments["render_mode"] = render_mode
         if isinstance(self._maker, EnvSpec) and self._maker.entry_point is None:
-            return gym.make_vec(self._maker, **{"num_envs": count} | arguments)
+            return gym.make_vec(self._maker, arguments.pop("num_envs", count), **arguments)
         if isinstance(self._maker, EnvSpec):
             own_limit = -1 if self.settings.max_episode_steps else None
             arguments = {"max_episode_steps": own_limit, **arguments}

@@ -38,7 +38,8 @@ def require_usable(vector: Vector) -> None:
 
 
 def batched(space: gym.Space[Any], items: list[Any]) -> Any:
-    return concatenate(space, items, create_empty_array(space, len(items)))
+    out: Any = create_empty_array(space, len(items))
+    return concatenate(space, items, out)
 
 
 def row_of(batch: Any, index: int) -> Any:
@@ -50,7 +51,7 @@ def row_of(batch: Any, index: int) -> Any:
 
 def info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
     """One env's share of a vector env's `info`. A key with no `_key` beside it holds for all."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, values in info.items():
         flags, is_flag = info.get(f"_{key}"), str(key).startswith("_") and key[1:] in info
         if is_flag or (flags is not None and not flags[index]):

@@ -97,7 +97,10 @@ def play(
     Every episode that begins is played out. Taking the first to end would favour short ones.
     """
     envs.reset()
-    playing, act = np.arange(envs.count) < count, model and model.greedy_policy(envs.count)
+    playing, act = (
+        np.arange(envs.count) < count,
+        None if model is None else model.greedy_policy(envs.count),
+    )
     to_begin = count - int(playing.sum())
     episodes: list[Episode] = []
     while playing.any():

@@ -18,8 +18,10 @@ version, so without a limit the learner's traffic would grow with the actors."""
 
 class FlowControl(Protocol):
     shards: list[ShardStatus]
-    open_rollouts: dict[int, int]
-    """Keyed by actor."""
+
+    @property
+    def open_rollouts(self) -> dict[int, int]:
+        """Keyed by actor."""
 
     @property
     def is_warm(self) -> bool: ...

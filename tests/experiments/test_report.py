@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import distrl
-from distrl.experiments.reports.curves import Line, aligned
+from distrl.experiments.reports.curves import Line, aligned, limits
 from distrl.experiments.reports.groups import find_runs, grouped
 from distrl.experiments.reports.report import write_report
-from distrl.experiments.reports.statistics import interquartile_mean, interval
-from tests.support import TINY
+from distrl.experiments.reports.statistics import differs, interquartile_mean, interval
+from tests.runtime.test_callbacks import EVALUATED, SHOP
+from tests.support import TINY, distrl_in_process
 
 DOORS = {"env.id": f"{TINY}:three_doors", "stop.steps": 200, "eval.every_steps": 64}
 
@@ -96,7 +97,37 @@ def test_all_five_agents_share_a_report_also_before_any_score(train):
         for name in ("dqn", "mfec", "naf", "nec", "reinforce")
     ]
     write_report(["runs"], Path("report.html"))
-    assert [row["final_score"] == "" for row in table()] == [False, False, True, False, False]
+    assert [row["final_score"] == "" for row in table()] == [False] * 4 + [True]
+
+
+def test_a_lead_is_beyond_the_noise_where_welchs_test_says_so():
+    """With three seeds of deviation 1 each, the critical lead is 2.776 × √(2/3) = 2.267."""
+    seeds = np.array([-1.0, 0, 1])
+    assert [differs(seeds + lead, seeds) for lead in (2.2, 2.3, -9)] == [False, True, False]
+
+
+def test_one_diverged_run_does_not_flatten_the_axis():
+    sound = [np.array([10.0, 20]), np.array([5.0, 15])]
+    assert limits(sound, []) is None
+    assert limits([*sound, np.array([10, -1e9])], [25]) == (3, 27)
+
+
+def test_the_winner_has_the_lowest_cost_and_the_report_names_its_policy(train):
+    settings = SHOP | EVALUATED | {"eval.metric": "price", "eval.mode": "min", "stop.steps": 200}
+    for price, seed in itertools.product((7, 2, 4), (0, 1)):
+        train(settings | {"env.kwargs.price": price, "seed": seed, "run_dir": f"r/{price}-{seed}"})
+    options = "--out", "a.html", "--baseline", "<b>rule=-3.5", "--metric"
+    assert distrl_in_process("report", "r", *options, "stats/one").returncode == 0
+    texts = Page("a.html").texts
+    assert [row["final_score"] for row in table("a.csv")][::2] == ["2.0", "4.0", "7.0"]
+    assert {"1 (winner)", "final price", "final eval/stats/one", "r/2-0/best.safetensors"} <= set(
+        texts
+    )
+    assert any("by 2, which is beyond the noise" in text for text in texts)
+    assert "Did you mean eval/price?" in distrl_in_process("report", "r", *options, "prise").stderr
+    assert (
+        distrl_in_process("report", "r", "--out", "a.html", "--baseline", "x=1,5").returncode == 2
+    )
 
 
 def test_users_text_stays_text(train):

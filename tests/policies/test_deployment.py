@@ -58,16 +58,16 @@ def test_an_episode_resizes_greys_and_stacks_as_training_did(train):
     policy = distrl.load_policy(
         train(settings | {"stop.steps": 100, "learner.lr": 0}, env), env=env
     )
-    raw, prepared, taken = env(), policy.make_env(), set()
+    raw, prepared = env(), policy.make_env()
     for seed in range(6):
         (mine, _), (theirs, _) = raw.reset(seed=seed), prepared.reset(seed=seed)
         episode, over = policy.new_episode(), False
         while not over:
             action = episode.act(mine, reward=0.5)
             assert action == policy.act(theirs)
+            stack = np.concatenate([frame["observation"] for frame in episode._frames])
+            assert (stack[:, 0] == theirs[..., 0]).all()
             (mine, _, over, *_), (theirs, *_) = raw.step(action), prepared.step(action)
-            taken.add(action)
-    assert taken == {0, 1}
     grey, resize, stack = preprocessing(policy._env, policy._codec)
     assert ("grey" in grey, "height of 10 and a width of 12" in resize, "last 3" in stack) == (
         1,

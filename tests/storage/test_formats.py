@@ -14,6 +14,7 @@ import pytest
 from torch.utils._pytree import tree_leaves
 
 import distrl
+from distrl.agents import registry
 from distrl.experiments.reports.report import write_report
 from distrl.experiments.sweeps.grid import jobs_of
 from distrl.roles.learner import Learner
@@ -35,6 +36,7 @@ RUNS = {
     "nec": {"agent.key_size": 4, "agent.neighbors": 5},
     "reinforce": {"agent.round_steps": 50},
 }
+SINCE_FORMAT_2 = {"sac": {"env.id": "Pendulum-v1"}, "ppo": {"agent.rollout_steps": 16}}
 STORED = sorted(str(file.parent.relative_to(FIXTURES)) for file in FIXTURES.glob("*/*/known.json"))
 
 
@@ -43,7 +45,7 @@ def answers(policy, observations):
 
 
 def make_fixtures(folder):
-    for name, settings in RUNS.items():
+    for name, settings in (RUNS | SINCE_FORMAT_2).items():
         run = distrl.train(name, SMALL | settings | {"run_dir": folder / name}, progress=False)
         policy = distrl.load_policy(run)
         observations = [policy.make_env().reset(seed=seed)[0].tolist() for seed in range(12)]
@@ -68,6 +70,7 @@ def stored(request):
 def test_there_is_a_fixture_of_each_agent_in_each_format():
     versions = range(1, statefile.FORMAT_VERSION + 1)
     assert {f"format-{version}/{name}" for version in versions for name in RUNS} <= set(STORED)
+    assert {f"format-{versions[-1]}/{name}" for name in registry.BUILT_IN} <= set(STORED)
 
 
 def test_a_stored_policy_acts_as_it_did(stored):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -43,7 +43,7 @@ class _Fused:
         self._settings, self._learner, self._width = agent.settings, learner, policy.encoder.width
         self._actor = FusedEnsemble(policy.actor, size, learner.actor_optimizer.gradients)
         self._critics = FusedEnsemble(policy.critics, size, learner.optimizer.gradients)
-        self._target = FusedEnsemble(learner.target.module, size)
+        self._target = FusedEnsemble(cast(Any, learner.target.module), size)
         self._read, features = reader_for(policy.encoder, size, torch.float32)
         self._features, self._log_temperature = features.numpy(), learner.log_temperature.detach()
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distrl.arrays import Array
 from distrl.experiments.formatting import number
 from distrl.experiments.reports.groups import Group
 from distrl.experiments.reports.statistics import differs, interquartile_mean
@@ -55,5 +56,5 @@ def _verdict(winner: Group, second: Group | None = None) -> Verdict:
     return Verdict(winner, best.path / BEST, text)
 
 
-def _finals(group: Group) -> np.ndarray:  # type: ignore[type-arg]
+def _finals(group: Group) -> Array:
     return np.array([one for run in group.runs if (one := run.summary["score"]) is not None])

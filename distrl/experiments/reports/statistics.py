@@ -37,4 +37,4 @@ def differs(higher: Array, lower: Array) -> bool:
     if not variances.any():
         return bool(gap > 0)
     freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
-    return bool(gap > np.interp(freedom, *zip(*_T.items(), strict=True)) * variances.sum() ** 0.5)
+    return bool(gap > np.interp(freedom, list(_T), list(_T.values())) * variances.sum() ** 0.5)

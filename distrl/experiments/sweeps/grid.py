@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distrl.agents.registry import read_config
-from distrl.config.settings import Config
+from distrl.config.settings import Config, dotted
 from distrl.errors import InputError, without_login
-from distrl.experiments.reports.groups import as_text, dotted
+from distrl.experiments.reports.groups import as_text
 from distrl.storage import directory, filenames, files
 
 MOST_RUNS = 10_000

@@ -35,7 +35,7 @@ class FusedEnsemble:
                 active = sums
                 self._forward.append(partial(np.add, sums.numpy(), bias, sums.numpy()))
             else:
-                active = self._add_activation(sums, bias, gradient, layer.layer_norm, passed)
+                active = self._add_activation(sums, bias, gradient, bool(layer.layer_norm), passed)
             if below is None:
                 self._first_weight, self._first_gradient = weight, gradient
             elif weight.shape[2] == 1:  # A product over one column is slow in a BLAS.
