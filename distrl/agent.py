@@ -14,7 +14,7 @@ from pydantic import ConfigDict, Field, model_validator
 from torch import Tensor, nn
 
 from distrl.arrays import MASK, Array
-from distrl.batches import Batch, EpisodeBatch, Minibatch, Progress, RolloutBatch
+from distrl.batches import Batch, EpisodeBatch, Minibatch, Progress, RolloutBatch, SequenceBatch
 from distrl.config.epsilon import Epsilon, Ladder, epsilons
 from distrl.config.settings import AgentSettings, LearnerSettings, NetworkSettings
 from distrl.config.values import (
@@ -37,7 +37,7 @@ from distrl.networks.heads import ActionHead
 from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer
 from distrl.networks.target import Target
-from distrl.replay.data_spec import Episodes, Rollouts, Transitions
+from distrl.replay.data_spec import Episodes, Rollouts, Sequences, Transitions
 
 __all__ = [
     "Agent",
@@ -60,6 +60,8 @@ __all__ = [
     "RolloutBatch",
     "Rollouts",
     "Schedule",
+    "SequenceBatch",
+    "Sequences",
     "Step",
     "Target",
     "TdSettings",
@@ -117,7 +119,10 @@ class PolicyModule(nn.Module):
     """Submodules that `forward` does not need, so that actors never get them."""
 
     def initial_state(self, count: int) -> Tensors:
-        """Each [count, ...]. An env's state goes back to this at the start of each episode."""
+        """Each [count, ...]. An env's state goes back to this at the start of each episode.
+
+        If it has a `last_reward`, [count], distrl writes the env's reward there before each step.
+        """
         return {}
 
     def forward(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
@@ -134,7 +139,7 @@ class LearnerModule(nn.Module):
         self._periodic: list[tuple[int, Callable[[Any, Progress], Update | None]]] = []
 
     def update(self, batch: Any, progress: Progress) -> Update | None:
-        """`batch` is a `Batch`, an `EpisodeBatch` or a `Minibatch`, as the agent's data is."""
+        """`batch` is a `Batch`, `SequenceBatch`, `Minibatch` or `EpisodeBatch`, as `data` asks."""
         raise NotImplementedError
 
     def prepare(self, rollouts: RolloutBatch, progress: Progress) -> Tensors:
@@ -173,7 +178,7 @@ class Agent:
         self.action_size = spec.codec.actions.size
         self.is_discrete = spec.codec.actions.kind == "discrete"
 
-    def data(self) -> Transitions | Episodes | Rollouts:
+    def data(self) -> Transitions | Sequences | Rollouts | Episodes:
         return Transitions()
 
     def make_policy(self) -> PolicyModule:

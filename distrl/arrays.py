@@ -22,6 +22,8 @@ MASK = "action_mask"
 """The key under which an observation carries its action mask, if the env has one."""
 EXTRAS = "extras"
 """The prefix of the columns that a policy records for its learner."""
+LAST_REWARD = "last_reward"
+"""The key of a policy's state that is given the last step's reward, if the state has it."""
 SAVED_ONLY = "saved_only"
 """The name of the published weights that actors do without."""
 

@@ -33,12 +33,45 @@ class Batch(NamedTuple):
 
     def mean(self, losses: Tensor) -> Tensor:
         """Of each transition's loss, [B], weighted by `importance`."""
-        if losses.shape != self.importance.shape:
-            raise InputError(
-                f"the agent's loss has shape {list(losses.shape)}. Give one number for each "
-                f"transition: {list(self.importance.shape)}."
-            )
-        return (self.importance * losses).mean()
+        return _weighted_mean(losses, self.importance, "transition")
+
+
+class SequenceBatch(NamedTuple):
+    """B sequences of T steps: the burn-in, the length, and the n steps that follow.
+
+    All but `state` and `importance` is [B, T, ...]. A sequence may hold several episodes.
+    """
+
+    observation: Tensors
+    state: Tensors
+    """The policy's, before it saw the first observation."""
+    action: Tensor
+    reward: Tensor
+    discount: Tensor
+    """As in a `Batch`, over each step's n steps."""
+    next_step: Tensor
+    """Which of the T observations follows those n steps."""
+    stepped: Tensor
+    """False for an episode's last observation, in which nothing was done."""
+    first: Tensor
+    """Where the state goes back to the initial one, before the observation is seen."""
+    last_reward: Tensor
+    """The env's own, of the step before, as the policy was given it."""
+    importance: Tensor
+    extras: Tensors = {}  # noqa: RUF012
+
+    def mean(self, losses: Tensor) -> Tensor:
+        """Of each sequence's loss, [B], weighted by `importance`."""
+        return _weighted_mean(losses, self.importance, "sequence")
+
+
+def _weighted_mean(losses: Tensor, importance: Tensor, item: str) -> Tensor:
+    if losses.shape != importance.shape:
+        raise InputError(
+            f"the agent's loss has shape {list(losses.shape)}. Give one number for each "
+            f"{item}: {list(importance.shape)}."
+        )
+    return (importance * losses).mean()
 
 
 class EpisodeBatch:

@@ -1,12 +1,14 @@
 """The built-in algorithms. Those that this module exports are public, and may be subclassed."""
 
 from distrl.agents.dqn import Dqn
+from distrl.agents.iqn import Iqn
 from distrl.agents.naf import Naf
 from distrl.agents.ppo import Ppo
+from distrl.agents.r2d2 import R2d2
 from distrl.agents.reinforce import Reinforce
 from distrl.agents.sac import Sac
 
-__all__ = ["Dqn", "Naf", "Ppo", "Reinforce", "Sac"]
+__all__ = ["Dqn", "Iqn", "Naf", "Ppo", "R2d2", "Reinforce", "Sac"]
 
 # Imported now, so that it sees the agents' methods before anything can replace one.
 import distrl.agents.fused  # noqa: F401

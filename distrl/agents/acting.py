@@ -11,7 +11,7 @@ from distrl.agent import Agent, AgentSpec, PolicyModule, Position, Step, Tensors
 from distrl.agents.builder import Q_BEST, Q_TAKEN, Decision, GreedyPolicy
 from distrl.agents.checks import call, described, mistake, named, require_rows
 from distrl.agents.model import TorchModel
-from distrl.arrays import EXTRAS, MASK, Array, Observation, prefixed
+from distrl.arrays import EXTRAS, LAST_REWARD, MASK, Array, Observation, prefixed
 from distrl.envs.actions import Factors
 from distrl.errors import InputError, RunError
 from distrl.networks.devices import as_tensors
@@ -26,15 +26,21 @@ class PolicyModel(TorchModel[PolicyModule]):
 
     @torch.inference_mode()
     def greedy(self, observation: Observation) -> Array:
-        step = Stateless(self.module)(as_tensors(observation, self.device))
-        return self._action(step, observation)
+        first = self.initial_state(len(next(iter(observation.values()))))
+        action, after = Greedy(self.module)(as_tensors(observation, self.device), first)
+        if carries_state(first, after):
+            raise InputError(
+                "this policy carries a state from step to step, so one observation does not decide "
+                "its action. Play it with policy.new_episode()."
+            )
+        return self._action(action, observation)
 
     def greedy_policy(self, envs: int) -> GreedyPolicy:
         state = self.initial_state(envs)
 
         @torch.inference_mode()
-        def act(observation: Observation, playing: Array, first: Array) -> Array:
-            self.restart(state, first)
+        def act(observation: Observation, playing: Array, first: Array, reward: Array) -> Array:
+            self.move_on(state, first, reward)
             some = {name: values[playing] for name, values in state.items()}
             _, action = self.step(observation, some, None)
             for name, values in some.items():
@@ -53,7 +59,7 @@ class PolicyModel(TorchModel[PolicyModule]):
         return self._optional("q_values", observation)
 
     def exportable(self) -> nn.Module:
-        return Stateless(self.module)
+        return Greedy(self.module)
 
     def initial_state(self, envs: int) -> Tensors:
         state = call(self.module.initial_state, envs, returns=dict)
@@ -61,8 +67,10 @@ class PolicyModel(TorchModel[PolicyModule]):
             require_rows(self.module.initial_state, name, values, envs)
         return {name: values.to(self.device, copy=True) for name, values in state.items()}
 
-    def restart(self, state: Tensors, first: Array) -> None:
-        """Gives the envs that begin an episode their initial state."""
+    def move_on(self, state: Tensors, first: Array, reward: Array | None) -> None:
+        """Writes the last rewards in, and resets the state of the envs that begin an episode."""
+        if LAST_REWARD in state and reward is not None:
+            state[LAST_REWARD] = torch.tensor(reward, dtype=torch.float32, device=self.device)
         if state and first.any():
             for name, values in self.initial_state(len(first)).items():
                 kept = state[name].clone()
@@ -127,29 +135,37 @@ class PolicyModel(TorchModel[PolicyModule]):
         return self.reward_scale.in_env_units(to_arrays({method: values})[method])
 
 
-class Stateless(nn.Module):
-    """From observations to the best actions, for a policy that needs nothing else."""
+class Greedy(nn.Module):
+    """From observations and a state to the best actions and the next state."""
 
     def __init__(self, policy: PolicyModule) -> None:
         super().__init__()
         self.policy = policy
 
-    def forward(self, observation: Tensors) -> Tensor:
-        first = call(self.policy.initial_state, next(iter(observation.values())).shape[0])
+    def forward(self, observation: Tensors, state: Tensors | None) -> tuple[Tensor, Tensors]:
+        """With no `state`, it starts from the initial one."""
+        if state is None:
+            state = call(self.policy.initial_state, next(iter(observation.values())).shape[0])
         with unvalidated_distributions():
-            step: Step = call(self.policy, observation, given := dict(first), None, returns=Step)
-        if any(values is not first.get(name) for name, values in (step.state or given).items()):
-            raise InputError(
-                "this policy carries a state from step to step, so one observation does not decide "
-                "its action. Play it with policy.new_episode()."
-            )
-        return step.action
+            step: Step = call(self.policy, observation, given := dict(state), None, returns=Step)
+        return step.action, step.state or given
+
+
+def carries_state(before: Tensors, after: Tensors) -> bool:
+    """Whether acting greedily depends on earlier steps. A state may serve exploration alone."""
+    return LAST_REWARD in before or any(one is not before.get(name) for name, one in after.items())
 
 
 class Behaviour:
     def __init__(
-        self, agent: Agent, model: PolicyModel, envs: int, rng: np.random.Generator
+        self,
+        agent: Agent,
+        model: PolicyModel,
+        envs: int,
+        rng: np.random.Generator,
+        records_state: bool = False,
     ) -> None:
+        self._records_state = records_state
         self._agent, self._model, self._state = agent, model, model.initial_state(envs)
         self._explore = torch.zeros(envs, device=model.device)
         torch.manual_seed(seeds.draw_seed(rng))
@@ -162,16 +178,17 @@ class Behaviour:
             raise mistake(self._agent.exploration, f"gave {given!r:.60}", remedy)
         self._explore = torch.empty_like(self._explore).copy_(torch.tensor(numbers))
 
-    def peek(self, observation: Observation) -> dict[str, Array]:
+    def peek(self, observation: Observation, reward: Array) -> dict[str, Array]:
         state, self._state = self._state, dict(self._state)
-        columns = self.act(observation, np.zeros(len(self._explore), bool)).columns
+        columns = self.act(observation, np.zeros(len(self._explore), bool), reward).columns
         self._state = state
         return columns
 
     @torch.inference_mode()
-    def act(self, observation: Observation, first: Array) -> Decision:
+    def act(self, observation: Observation, first: Array, reward: Array | None = None) -> Decision:
         model, columns = self._model, {}
-        model.restart(self._state, first)
+        model.move_on(self._state, first, reward)
+        before = to_arrays(self._state) if self._records_state else {}
         step, action = model.step(observation, self._state, self._explore)
         extras = named(model.module, "extras", step.extras)
         for name, values in extras.items():
@@ -180,4 +197,4 @@ class Behaviour:
             for name, column, values in (("q", Q_TAKEN, step.q), ("value", Q_BEST, step.value)):
                 require_rows(model.module, name, values, len(action), is_flat=True)
                 columns[column] = values.to("cpu", torch.float32).numpy()
-        return Decision(action, columns | prefixed(EXTRAS, to_arrays(extras)))
+        return Decision(action, columns | prefixed(EXTRAS, to_arrays(extras)), before)

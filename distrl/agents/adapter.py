@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distrl.agent import Agent, AgentSpec, Episodes, PolicyModule, Rollouts, Transitions
+from distrl.agent import Agent, AgentSpec, Episodes, PolicyModule, Rollouts, Sequences, Transitions
 from distrl.agents.acting import Behaviour, PolicyModel
 from distrl.agents.builder import CPU
 from distrl.agents.checks import call, mistake
@@ -22,12 +22,16 @@ class ModuleBuilder:
                 self.data_spec = DataSpec(rule_of(spec.settings, n_step))
             case Episodes(int(steps), int(lag)) as rounds if steps >= 1 and lag >= 0:
                 self.data_spec = DataSpec(rule_of(spec.settings), False, True, rounds)
+            case Sequences(int(steps), int(burn_in), int(n)) as some if (
+                min(steps, burn_in + 1, n) >= 1
+            ):
+                self.data_spec = DataSpec(rule_of(spec.settings, n), sequences=some)
             case Rollouts(int(steps), int(epochs), int(lag)) as one if (
                 min(steps, epochs, lag + 1) >= 1
             ):
                 self.data_spec = DataSpec(rule_of(spec.settings), False, True, one)
             case other:
-                remedy = "Return Transitions, Rollouts or Episodes, with counts from 1."
+                remedy = "Return Transitions, Sequences, Rollouts or Episodes, with counts from 1."
                 raise mistake(self.agent.data, f"returned {other!r:.80}", remedy)
         self.why_eager = None
         if self.data_spec.whole_episodes:
@@ -52,7 +56,7 @@ class ModuleBuilder:
         return PolicyModel(policy, device, self.spec)
 
     def behaviour(self, model: PolicyModel, envs: int, rng: np.random.Generator) -> Behaviour:
-        return Behaviour(self.agent, model, envs, rng)
+        return Behaviour(self.agent, model, envs, rng, self.data_spec.sequences is not None)
 
     def trainer(self, model: PolicyModel, for_graph: bool = False) -> ModuleTrainer:
         return ModuleTrainer(self.agent, model, for_graph)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl.agent import AgentSpec, Batch, Position
+from distrl.agent import AgentSpec, Batch, Position, SequenceBatch
 from distrl.agents.reward_scale import RewardScale
 from distrl.arrays import Array, Changes, Observation, State
 from distrl.replay.data_spec import DataSpec
@@ -25,15 +25,17 @@ CPU = torch.device("cpu")
 Q_TAKEN, Q_BEST = "q_taken", "q_best"
 """Columns from which an actor works out first priorities: Q of the action taken, and max Q."""
 
-GreedyPolicy = Callable[[Observation, Array, Array], Array]
-"""Takes the observations of some envs; and for all envs, which those are and which have just begun
-an episode. Gives the actions of those."""
+GreedyPolicy = Callable[[Observation, Array, Array, Array], Array]
+"""Takes the observations of some envs; and for all envs, which those are, which have just begun an
+episode, and their last rewards. Gives the actions of those."""
 
 
 class Decision(NamedTuple):
     action: Array
     columns: dict[str, Array]
     """Recorded with each step."""
+    state: dict[str, Array] = {}  # noqa: RUF012
+    """For sequences: the policy's, before it acted."""
 
 
 class Footprint(NamedTuple):
@@ -70,7 +72,9 @@ class Model(Protocol):
         """[B, actions], with −inf where the mask forbids."""
 
     def exportable(self) -> nn.Module:
-        """`greedy` on tensors. If there is none, `InputError` gives the reason."""
+        """From observations and a state to actions and the next. If none, `InputError` says why."""
+
+    def initial_state(self, envs: int) -> dict[str, Tensor]: ...
 
     def observe(self, observation: Mapping[str, Tensor]) -> None:
         """Updates the running normalisation."""
@@ -105,10 +109,10 @@ class BehaviourPolicy(Protocol):
     def follow(self, position: Position) -> None:
         """Called before each rollout, for schedules."""
 
-    def act(self, observation: Observation, first: Array) -> Decision:
+    def act(self, observation: Observation, first: Array, reward: Array | None = None) -> Decision:
         """`first` marks the envs that have just begun an episode."""
 
-    def peek(self, observation: Observation) -> dict[str, Array]:
+    def peek(self, observation: Observation, reward: Array) -> dict[str, Array]:
         """The columns of a last observation, in which nothing is done."""
 
 
@@ -128,7 +132,7 @@ class ReplayTrainer(Trainer, Protocol):
     def observe(self, observation: Mapping[str, Tensor]) -> None:
         """Updates the running normalisation. The learner calls it with all that it samples."""
 
-    def update(self, batch: Batch, env_steps: int) -> Tensor | None:
+    def update(self, batch: Batch | SequenceBatch, env_steps: int) -> Tensor | None:
         """One update. Returns new priorities, without waiting for the device."""
 
 

@@ -56,6 +56,9 @@ class TorchModel(Generic[M]):
     def observe(self, observation: Mapping[str, Tensor]) -> None:
         observe(self.module, observation)
 
+    def initial_state(self, envs: int) -> dict[str, Tensor]:
+        return {}
+
     def is_due(self) -> bool:
         return True
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from distrl.agent import Agent, AgentSpec
-from distrl.agents import Dqn, Naf, Ppo, Reinforce, Sac
+from distrl.agents import Dqn, Iqn, Naf, Ppo, R2d2, Reinforce, Sac
 from distrl.agents.adapter import ModuleBuilder
 from distrl.agents.builder import Builder, Model
 from distrl.agents.checks import mistake
@@ -23,6 +23,8 @@ BUILT_IN: dict[str, Any] = {
     "dqn": Dqn,
     "sac": Sac,
     "ppo": Ppo,
+    "iqn": Iqn,
+    "r2d2": R2d2,
     "naf": Naf,
     "mfec": Mfec,
     "nec": Nec,

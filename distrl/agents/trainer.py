@@ -17,6 +17,7 @@ from distrl.agent import (
     Minibatch,
     Progress,
     RolloutBatch,
+    SequenceBatch,
     Target,
     Update,
 )
@@ -72,7 +73,7 @@ class ModuleTrainer:
         """With `all_due`, it does all the periodic work too."""
         progress, priorities = self.progress, None
         progress._move_to(env_steps)
-        if isinstance(batch, Batch):
+        if isinstance(batch, Batch | SequenceBatch):
             batch = batch._replace(
                 reward=self._model.reward_scale.rewards(batch.reward, batch.discount)
             )
@@ -156,7 +157,7 @@ class ModuleTrainer:
 
     def _run(self, method: Callable[..., Any], batch: Any) -> Update:
         priorities, metrics = call(method, batch, self.progress, returns=Update | None) or Update()
-        if priorities is not None and isinstance(batch, Batch):
+        if priorities is not None and isinstance(batch, Batch | SequenceBatch):
             require_rows(method, "priorities", priorities, len(batch.reward), is_flat=True)
             priorities = priorities.detach().float()
         detached: dict[str, Tensor | float] = {}

@@ -41,7 +41,7 @@ def _plan_lines(findings: Findings) -> dict[str, str]:
     ]
     updates = "as many as the learner can make"
     if rate:
-        updates = f"{rate:.3g} per step, of {config['learner']['batch_size']} transitions"
+        updates = f"{rate:.3g} per step, each on a batch of {config['learner']['batch_size']}"
     needs = f"about {size(memory['replay_bytes'])} of the {size(memory['free_bytes'])} free"
     if memory["replay_disk_bytes"]:
         needs += f", and {size(memory['replay_disk_bytes'])} of disk"

@@ -92,8 +92,9 @@ class NetworkSettings(Section):
     fixed = ("convolutions", "hidden", "layer_norm", "normalize")
 
     encoder: str = "auto"
-    """For images: `nature` (the Nature CNN), `grid` (for small grids) or `flat`; `auto` picks by
-    size. Or your own module, for the whole observation: `file.py:Class`."""
+    """For images: `nature` (the Nature CNN), `impala` (residual, and far costlier), `grid` (for
+    small grids) or `flat`; `auto` picks by size. Or your own module, for the whole observation:
+    `file.py:Class`."""
     encoder_kwargs: Arguments = Field(default_factory=dict)
     """Keyword arguments for your own encoder."""
     convolutions: list[tuple[Count, Count, Count]] | None = None
@@ -108,10 +109,10 @@ class NetworkSettings(Section):
     @field_validator("encoder")
     @classmethod
     def _known_encoder(cls, name: str) -> str:
-        if name.lower() in ("auto", "nature", "grid", "flat"):
+        if name.lower() in ("auto", "nature", "impala", "grid", "flat"):
             return name.lower()
         if ":" not in name:
-            raise ValueError("should be auto, nature, grid, flat or file.py:Class")
+            raise ValueError("should be auto, nature, impala, grid, flat or file.py:Class")
         return name
 
     @property
@@ -212,7 +213,7 @@ class LearnerSettings(Section):
     """The learner's CPU threads. `auto` is one for a small network. A large one gets the spare
     cores, and at least two."""
     batch_size: Many = 256
-    """Transitions in an update."""
+    """Transitions in an update; for `r2d2`, sequences."""
     batches_per_call: Some | Auto = "auto"
     """The most batches sampled at once. `auto` is 64; up to 256 if they are small, and fewer if
     their observations are large and not cached."""

@@ -129,6 +129,8 @@ class EnvBatch:
         """The newest of one env."""
         self.ended = np.ones(count, bool)
         self.first = np.ones(count, bool)
+        self.reward = np.zeros(count)
+        """Of the latest step."""
         self._stepper = stepper
         self._seeds: np.random.Generator | None = rng
         self._everyone = np.ones(count, bool)
@@ -167,7 +169,7 @@ class EnvBatch:
         terminated = raw.terminated & stepped
         truncated = raw.truncated & stepped & ~terminated
         life_lost = (raw.lives < self._lives) & stepped
-        self._scores += reward
+        self._scores, self.reward = self._scores + reward, reward
         self._lengths += stepped
         for key, sums in self._sums.items():
             adds = stepped & np.isfinite(values := raw.numbers(key))

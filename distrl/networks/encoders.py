@@ -15,6 +15,7 @@ from distrl.config import usercode
 from distrl.config.settings import NetworkSettings
 from distrl.envs.codec import Codec
 from distrl.errors import InputError
+from distrl.networks.impala import impala
 from distrl.networks.inputs import SMALLEST_PICTURE, Image, Input, input_for
 from distrl.networks.precision import MixedPrecision
 
@@ -32,7 +33,9 @@ class Encoder(MixedPrecision):
         self.parts = [input_for(part, codec.stack, settings.normalize) for part in codec.parts]
         self.inputs = nn.ModuleList(self.parts)
         has_image = any(isinstance(one, Image) for one in self.parts)
-        if not has_image and (settings.convolutions or settings.encoder in ("nature", "grid")):
+        if not has_image and (
+            settings.convolutions or settings.encoder in ("nature", "grid", "impala")
+        ):
             raise InputError(
                 "network.encoder and network.convolutions ask for convolutions, and the "
                 "observation has no image. Remove them, or set env.image_layout."
@@ -67,12 +70,17 @@ class Towers(nn.Module):
         self.width, self.multiplications, described = 0, 0, []
         for index, one in enumerate(inputs):
             shape = one.shape
-            if isinstance(one, Image):
+            if isinstance(one, Image) and settings.encoder == "impala":
+                self._towers[index], shape, multiplications = impala(shape)
+                self.multiplications += multiplications
+                described.append("impala")
+            elif isinstance(one, Image):
                 layers = _choose(shape, settings)
                 self._towers[index], shape, multiplications = _tower(shape, layers)
                 self.multiplications += multiplications
                 described += [f"conv {c} k{kernel} s{stride}" for c, kernel, stride in layers]
             self.width += math.prod(shape)
+        self.is_chain = settings.encoder != "impala"
         self.towers = nn.ModuleList(self._towers.values())
         self.description = ", ".join(described)
 

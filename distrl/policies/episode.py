@@ -1,5 +1,6 @@
 """Playing one episode with a policy, on observations straight from the user's env."""
 
+import math
 import re
 from collections import deque
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from distrl.arrays import MASK, Array, Observation
 from distrl.config.settings import EnvSettings
 from distrl.envs.codec import Codec, Part
 from distrl.envs.images import prepared
+from distrl.errors import InputError
 
 if TYPE_CHECKING:
     from distrl.policies.policy import Policy
@@ -26,12 +28,16 @@ class PolicyEpisode:
     def act(self, observation: Any, reward: float = 0.0, action_mask: Any = None) -> Any:
         """The best action, for the episode's next observation. `reward` is the last step's."""
         policy, codec, is_first = self._policy, self._policy._codec, not self._frames
+        if not math.isfinite(reward):
+            raise InputError(f"the reward is {reward}. Give a finite number.")
         frame = {part.key: self._frame(part, observation) for part in codec.parts}
         mask = policy._mask(observation, action_mask, stacked=False)
         self._frames.extend([frame] * (codec.stack if is_first else 1))
         seen = {key: np.stack([one[key] for one in self._frames], axis=1) for key in frame}
         seen |= {} if mask is None else {MASK: codec.encode_mask(mask)[None]}
-        return policy._for_env(self._act(seen, np.ones(1, bool), np.array([is_first])))
+        return policy._for_env(
+            self._act(seen, np.ones(1, bool), np.array([is_first]), np.array([float(reward)]))
+        )
 
     def _frame(self, part: Part, observation: Any) -> Array:
         values, steps = part.finite(part.pick(observation)), self._images.get(part.key)

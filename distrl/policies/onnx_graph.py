@@ -7,12 +7,14 @@ import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl.arrays import MASK
+from distrl.agents.acting import carries_state
+from distrl.arrays import LAST_REWARD, MASK
 from distrl.config import extras
 from distrl.envs.actions import Actions, Bounds, Choices, Factors
 from distrl.envs.codec import Codec, Part
@@ -29,39 +31,46 @@ OPSET = 18
 class Whole(nn.Module):
     """`Codec.encode_stacked`, the model's choice, and the actions' `decode`, as tensors."""
 
-    def __init__(self, codec: Codec, greedy: nn.Module) -> None:
+    def __init__(self, codec: Codec, greedy: nn.Module, state: list[str]) -> None:
+        """`state` names the inputs after the observation's, and the outputs after the action."""
         super().__init__()
-        self._codec, self.greedy = codec, greedy
+        self._codec, self.greedy, self._state = codec, greedy, state
 
-    def forward(self, given: list[Tensor]) -> Tensor:
+    def forward(self, given: list[Tensor]) -> list[Tensor]:
+        state = dict(zip(self._state, given[len(given) - len(self._state) :], strict=True))
+        action, after = self.greedy(self.observation(given), state or None)
+        return [_decoded(self._codec.actions, action), *(after[name].clone() for name in state)]
+
+    def observation(self, given: list[Tensor]) -> Tensors:
         codec = self._codec
-        observation: Tensors = {
-            part.key: _encoded(part, values, codec.stack)
-            for part, values in zip(codec.parts, given, strict=False)
-        }
-        if codec.mask_source:
-            observation[MASK] = given[-1]
-        return _decoded(codec.actions, self.greedy(observation))
+        pairs = zip(codec.parts, given, strict=False)
+        encoded = {part.key: _encoded(part, values, codec.stack) for part, values in pairs}
+        return encoded | ({MASK: given[len(codec.parts)]} if codec.mask_source else {})
 
 
 def export_onnx(policy: Policy, file: Path) -> dict[str, str]:
-    """Returns the type and shape of each input and of the output."""
+    """Returns the type and shape of each input and output."""
     codec, greedy = policy._codec, policy._model.exportable()
     files.require_suffix(file, (".onnx",), "an ONNX model")
     extras.require("onnxscript", "onnx", "export to ONNX")
-    examples = _examples(codec)
-    if "action" in examples:
-        examples = {f"observation.{k}" if k == "action" else k: v for k, v in examples.items()}
-    whole, given = Whole(codec, greedy).eval(), list(examples.values())
+    examples, state = _examples(codec), policy._model.initial_state(2)
+    with torch.no_grad():
+        seen = Whole(codec, greedy, []).observation(list(examples.values()))
+        state = state if carries_state(state, greedy(seen, state)[1]) else {}
+    inputs = {f"state.{name}": values for name, values in state.items()}
+    outputs = ["action", *(f"next_{name}" for name in inputs)]
+    taken = {*inputs, *outputs}
+    examples = {f"observation.{k}" if k in taken else k: v for k, v in examples.items()} | inputs
+    whole, given = Whole(codec, greedy, list(state)).eval(), list(examples.values())
     with files.replacing(file) as partial, torch.no_grad():
-        action = whole(given)
+        results = dict(zip(outputs, whole(given), strict=True))
         try:
             with _quiet():
                 program = torch.onnx.export(
                     whole,
                     (given,),
                     input_names=list(examples),
-                    output_names=["action"],
+                    output_names=outputs,
                     dynamic_shapes=([{0: "batch"} for _ in given],),
                     opset_version=OPSET,
                     verbose=False,
@@ -76,17 +85,32 @@ def export_onnx(policy: Policy, file: Path) -> dict[str, str]:
         assert program is not None
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # They hold tracebacks, with this machine's paths.
-        preparation = {"frame_stack": codec.stack}
+        preparation: dict[str, Any] = {"frame_stack": codec.stack}
+        if state:
+            preparation["initial_state"] = {name: one[0].tolist() for name, one in state.items()}
         preparation |= policy._env.model_dump(mode="json", include={"resize", "grayscale"})
         program.model.metadata_props["distrl"] = json.dumps(preparation)
         program.save(partial, external_data=False)
-    if steps := preprocessing(policy._env, codec):
+    if steps := preprocessing(policy._env, codec) + _state_steps(state):
         lines = [f"{number}. {step}\n" for number, step in enumerate(steps, 1)]
         heading = f"Before an observation goes into {file.name}:\n\n"
         files.write_text(steps_file(file), heading + "".join(lines))
     else:
         steps_file(file).unlink(missing_ok=True)
-    return {name: _describe(values) for name, values in (examples | {"action": action}).items()}
+    return {name: _describe(values) for name, values in (examples | results).items()}
+
+
+def _state_steps(state: Tensors) -> list[str]:
+    if not state:
+        return []
+    is_zero = not any(values.any() for values in state.values())
+    start = "zeros" if is_zero else "the `initial_state` of the model's metadata `distrl`"
+    steps = [
+        f"At an episode's start, give each `state.*` input {start}. After that, give it the "
+        "`next_state.*` output of the step before."
+    ]
+    reward = f"Then replace `state.{LAST_REWARD}` by the reward of the step before."
+    return steps + [reward] * (LAST_REWARD in state)
 
 
 def steps_file(model: Path) -> Path:

@@ -1,7 +1,7 @@
 """The chunk: raw steps as columns, and the transitions that are derived from them."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from distrl.replay.frames import Blocks
 
 FLAGS = ("stepped", "terminated", "truncated", "life_lost", "owned")
 STEP_COLUMNS = ("action", "reward", *FLAGS)
+STARTS, STATE = "starts", "state"
+"""The column that marks where sequences start, and the prefix of their states."""
 
 
 class ChunkId(NamedTuple):
@@ -50,6 +52,8 @@ class Chunk:
     owned: Array
     columns: dict[str, Array]
     """The agent's own."""
+    states: dict[str, Array] = field(default_factory=dict)
+    """The policy's, with a row for each sequence that starts in it."""
 
     @property
     def transitions(self) -> int:
@@ -87,7 +91,7 @@ class Chunk:
                 arrays[f"layout/{key}"] = np.zeros((0, *frames.frame_shape), frames.dtype)
             else:
                 arrays[f"frames/{key}"] = frames
-        return arrays | prefixed("columns", self.columns)
+        return arrays | prefixed("columns", self.columns) | prefixed("states", self.states)
 
     @staticmethod
     def from_arrays(arrays: dict[str, Array]) -> "Chunk":
@@ -97,7 +101,13 @@ class Chunk:
             frames[key] = Blocks(data, bounds, layout.shape[1:], str(layout.dtype))
         steps = {name: arrays[name] for name in STEP_COLUMNS}
         identity = ChunkId(*arrays["id"].tolist())
-        return Chunk(identity, frames, columns=under("columns", arrays), **steps)
+        return Chunk(
+            identity,
+            frames,
+            columns=under("columns", arrays),
+            states=under("states", arrays),
+            **steps,
+        )
 
 
 class Windows(NamedTuple):

@@ -15,6 +15,26 @@ class Transitions:
 
 
 @dataclass(frozen=True)
+class Sequences:
+    """Consecutive steps of one env, sampled by priority, with the policy's state at their start."""
+
+    length: int = 40
+    """The steps to learn from. A sequence starts every half of that."""
+    burn_in: int = 0
+    """Steps before those."""
+    n_step: int = 1
+    """Rewards summed before the next observation. So many more steps follow."""
+
+    @property
+    def rows(self) -> int:
+        return self.burn_in + self.length + self.n_step
+
+    @property
+    def stride(self) -> int:
+        return max(1, self.length // 2)
+
+
+@dataclass(frozen=True)
 class Episodes:
     """Rounds of whole episodes, each played on one version of the weights and delivered once."""
 
@@ -44,6 +64,12 @@ class DataSpec:
     """Whether the learner gets each step once, straight from the actors."""
     rounds: Episodes | Rollouts | None = None
     """Makes the queue on-policy. Without them it carries the agent's columns, but no frames."""
+    sequences: Sequences | None = None
+
+    @property
+    def steps_each(self) -> int:
+        """The steps that one item of a batch is learned from."""
+        return self.sequences.length if self.sequences else 1
 
     @property
     def rollouts(self) -> Rollouts | None:
@@ -55,7 +81,7 @@ class DataSpec:
 
     @property
     def can_relabel(self) -> bool:
-        return self.replay and not self.queue
+        return self.replay and not (self.queue or self.sequences)
 
 
 def rule_of(settings: AgentSettings, n_step: int = 1) -> ReturnRule:

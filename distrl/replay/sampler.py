@@ -73,6 +73,10 @@ class ShardedSampler:
         for key in samples[0].frames:
             pairs = self._gathered([sample.frames[key] for sample in samples], order)
             pairs = pairs[:, :, -1] if key == MASK else pairs
+            if "first" in fields:  # Sequences have one observation for each step, and no next.
+                steps = pairs.swapaxes(0, 1)
+                observation[key] = steps.reshape(-1, self._batch_size, *steps.shape[1:])
+                continue
             observation[key], next_observation[key] = (
                 side.reshape(-1, self._batch_size, *side.shape[1:]) for side in pairs
             )
@@ -85,7 +89,7 @@ class ShardedSampler:
             plain = cast(list[Array], pieces)
             return plain[0] if order is None else np.concatenate(plain, axis=1).take(order, axis=1)
         ends = np.cumsum([piece.block.shape[1] for piece in packed])
-        shape = (2, int(ends[-1]), packed[0].block.shape[2])
+        shape = (len(packed[0].block), int(ends[-1]), packed[0].block.shape[2])
         rows = np.arange(math.prod(shape)).reshape(shape)
         rows = rows if order is None else rows[:, order.argsort()]
         frames = self._unpacker.selections(packed, np.split(rows, ends[:-1], axis=1))

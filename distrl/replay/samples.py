@@ -92,8 +92,9 @@ class Sample:
     probability: Array
     """Within the shard."""
     frames: dict[str, Array | PackedSelection]
-    """[2, items, stack, ...]: the observation, and the one at the window's end. For a device
-    cache it holds no frames, but `ROWS` and `AGES`, each [2, items]: the row of each stack's newest
+    """[2, items, stack, ...]: the observation, and the one at the window's end; for
+    sequences, one for each step. For a device cache
+    it holds no frames, but `ROWS` and `AGES`, each [2, items]: the row of each stack's newest
     frame, and how many rows of its episode lie before that."""
     fields: dict[str, Array]
     """[items, ...]: `action`, `reward`, `discount`, and the policy's extras."""

@@ -9,7 +9,8 @@ import numpy as np
 from distrl import machine, seeds
 from distrl.arrays import EXTRAS, Array
 from distrl.errors import RunError
-from distrl.replay.chunk import Chunk, ReturnRule, stack_rows
+from distrl.replay.chunk import STARTS, Chunk, ReturnRule, stack_rows
+from distrl.replay.data_spec import Sequences
 from distrl.replay.frames import PackedSelection
 from distrl.replay.samples import (
     AGES,
@@ -21,9 +22,11 @@ from distrl.replay.samples import (
     Sample,
     ShardStatus,
 )
+from distrl.replay.sequences import sequence_fields
 from distrl.replay.storage import Storage
 
 _SLOT = np.dtype([("row", "i8"), ("reward", "f4"), ("discount", "f4"), ("length", "u2")])
+_SEQUENCE_SLOT = np.dtype([("row", "i8"), ("state", "i8")])
 BYTES_PER_SLOT = _SLOT.itemsize + 10
 """With its share of the tree."""
 BYTES_BETWEEN_CHECKS = 2**25
@@ -43,6 +46,7 @@ class ShardSpec:
     """The rows that a transition is expected to take. The storage grows if it takes more."""
     folder: Path | None = None
     """Where compressed frames go, if not into memory."""
+    sequences: Sequences | None = None
 
 
 class Shard:
@@ -56,7 +60,7 @@ class Shard:
         self._rng = seeds.stream(spec.seed, seeds.Role.SHARD, spec.index, spec.restart)
         self._storage = Storage(int(spec.capacity * spec.rows_each) + 1024, spec.folder)
         self._tree = SumTree(spec.capacity)
-        self._slots = np.empty(spec.capacity, _SLOT)
+        self._slots = np.empty(spec.capacity, _SEQUENCE_SLOT if spec.sequences else _SLOT)
         self._first = self._inserted = 0
         self._dropped_updates = self._checked_bytes = 0
         self._highest_mass = 1.0
@@ -114,21 +118,12 @@ class Shard:
             since = cache.end if cache.restart == spec.restart else 0
             new_rows = storage.rows_since(since, cache.most_bytes)
             count = count if new_rows.completes(cache.room) else 0
-        slots = self._tree.find(self._rng.random(count if self.size else 0) * total)
+        slots = self._tree.find(self._rng.random(count if total else 0) * total)
         lap, newest = divmod(self._inserted, spec.capacity)
         keys = Keys(spec.index, spec.restart, slots + (lap - (slots >= newest)) * spec.capacity)
         if not len(slots):
             return Sample(self.status(), keys, np.zeros(0), {}, {}, new_rows)
-        drawn = self._slots.take(slots)
-        ends = np.array([drawn["row"], drawn["row"] + drawn["length"]])
-        fields = {
-            "action": storage.take("steps", "action", ends[0]),
-            "reward": drawn["reward"].copy(),
-            "discount": drawn["discount"].copy(),
-        }
-        for name in storage.names("columns"):
-            if name.startswith(EXTRAS):
-                fields[name] = storage.take("columns", name, ends[0])
+        ends, fields = self._items(self._slots.take(slots))
         frames: dict[str, Array | PackedSelection]
         if cache is not None:
             frames = {ROWS: ends, AGES: storage.take("steps", "age", ends)}
@@ -161,6 +156,22 @@ class Shard:
             self._add(chunk, masses)
         self._check_memory()
 
+    def _items(self, drawn: Array) -> tuple[Array, dict[str, Array]]:
+        """The rows of their observations, [observations, items], and their other fields."""
+        storage, row = self._storage, drawn["row"]
+        if sequences := self.spec.sequences:
+            rows = row[:, None] + np.arange(sequences.rows)
+            return rows.T.copy(), sequence_fields(storage, rows, drawn["state"], self.spec.rule)
+        fields = {
+            "action": storage.take("steps", "action", row),
+            "reward": drawn["reward"].copy(),
+            "discount": drawn["discount"].copy(),
+        }
+        for name in storage.names("columns"):
+            if name.startswith(EXTRAS):
+                fields[name] = storage.take("columns", name, row)
+        return np.array([row, row + drawn["length"]]), fields
+
     def _check_memory(self) -> None:
         """Frames may compress less well than the estimate before the start had it."""
         if self._storage.nbytes < self._checked_bytes + BYTES_BETWEEN_CHECKS:
@@ -185,10 +196,16 @@ class Shard:
         self._highest_mass = float(masses.max(initial=self._highest_mass))
 
     def _add(self, chunk: Chunk, masses: Array) -> None:
-        capacity, windows = self.spec.capacity, self.spec.rule.windows(chunk)
-        entries = np.empty(len(windows.row), _SLOT)
-        for name, values in windows._asdict().items():
-            entries[name] = values
+        capacity, entries = self.spec.capacity, np.empty(chunk.transitions, self._slots.dtype)
+        if self.spec.sequences:
+            starts, entries["row"] = chunk.columns[STARTS][chunk.owned], chunk.owned.nonzero()[0]
+            entries["state"], masses = (
+                self._storage.next_state + starts.cumsum() - 1,
+                masses * starts,
+            )
+        else:
+            for name, values in self.spec.rule.windows(chunk)._asdict().items():
+                entries[name] = values
         entries["row"] += self._storage.append(chunk, self._inserted + len(entries))
         slots = np.arange(self._inserted, self._inserted + len(entries))[-capacity:] % capacity
         self._slots[slots] = entries[-capacity:]

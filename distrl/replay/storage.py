@@ -39,7 +39,7 @@ class Ring:
         for name, values in columns.items():
             if name not in self.columns:
                 self.columns[name] = np.empty((self._size, *values.shape[1:]), values.dtype)
-                self._row_bytes += values[0].nbytes
+                self._row_bytes += self.columns[name][0].nbytes
             self.columns[name][places] = values
         self.end += rows
 
@@ -62,6 +62,7 @@ class _Entry(NamedTuple):
     end_row: int
     end: int
     """The number of the transition after its last."""
+    states: range
 
 
 class _Packed(NamedTuple):
@@ -74,14 +75,15 @@ class Storage:
     """Holds chunks, oldest first. With a `folder`, compressed frames go to files in it."""
 
     def __init__(self, expected_rows: int, folder: Path | None = None) -> None:
-        self._ring = Ring(expected_rows)
+        self._ring, self._states = Ring(expected_rows), Ring(1024)
         self._folder = folder
         self._packed: dict[str, _Packed] = {}
         self._chunks: deque[_Entry] = deque()
 
     @property
     def nbytes(self) -> int:
-        return self._ring.nbytes + sum(packed.store.nbytes for packed in self._packed.values())
+        packed = sum(one.store.nbytes for one in self._packed.values())
+        return self._ring.nbytes + self._states.nbytes + packed
 
     def names(self, group: str) -> list[str]:
         """The keys of the `frames`, or the agent's `columns`."""
@@ -105,19 +107,34 @@ class Storage:
             else:
                 columns["frames", key] = frames
         self._ring.append(columns, rows)
-        self._chunks.append(_Entry(chunk.id, first, first + rows, end))
+        first_state, count = self._states.end, len(next(iter(chunk.states.values()), ()))
+        self._states.append({("", name): one for name, one in chunk.states.items()}, count)
+        self._chunks.append(
+            _Entry(chunk.id, first, first + rows, end, range(first_state, self._states.end))
+        )
         return first
 
     def release(self, row: int) -> None:
         """Drops the chunks that end before `row`."""
         while self._chunks[0].end_row <= row:
             self._chunks.popleft()
-        self._ring.start = self._chunks[0].first_row
+        self._ring.start, self._states.start = (
+            self._chunks[0].first_row,
+            self._chunks[0].states.start,
+        )
         for key, packed in self._packed.items():
             packed.store.release(int(self._ring.take(("offset", key), np.array(self._ring.start))))
 
     def take(self, group: str, name: str, rows: Array) -> Array:
         return self._ring.take((group, name), rows)
+
+    @property
+    def next_state(self) -> int:
+        """The number that the next chunk's first state will have."""
+        return self._states.end
+
+    def states(self, numbers: Array) -> dict[str, Array]:
+        return {key[1]: self._states.take(key, numbers) for key in self._states.columns}
 
     def frames(self, key: str, rows: Array) -> Array | PackedSelection:
         if key not in self._packed:
@@ -128,7 +145,7 @@ class Storage:
     def chunks(self, since: int, most_bytes: float) -> tuple[list[Chunk], int]:
         """The first chunks that reach past transition `since`, as they came, and where they end."""
         taken = self._entries_past("end", since, most_bytes)
-        chunks = [self._rebuild(one.id, np.arange(one.first_row, one.end_row)) for one in taken]
+        chunks = list(map(self._rebuild, taken))
         return chunks, taken[-1].end if taken else since
 
     def rows_since(self, row: int, most_bytes: float) -> NewRows:
@@ -161,10 +178,14 @@ class Storage:
             for key in self.names("frames")
         }
 
-    def _rebuild(self, chunk_id: ChunkId, rows: Array) -> Chunk:
+    def _rebuild(self, entry: _Entry) -> Chunk:
+        rows, states = (
+            np.arange(entry.first_row, entry.end_row),
+            self.states(np.array(entry.states, int)),
+        )
         columns = {name: self.take("columns", name, rows) for name in self.names("columns")}
         steps = {name: self.take("steps", name, rows) for name in STEP_COLUMNS}
-        return Chunk(chunk_id, self._whole_frames(rows), columns=columns, **steps)
+        return Chunk(entry.id, self._whole_frames(rows), columns=columns, states=states, **steps)
 
     def _append_blocks(self, key: str, blocks: Blocks, rows: int) -> dict[Name, Array]:
         if key not in self._packed:

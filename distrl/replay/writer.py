@@ -7,6 +7,7 @@ import numpy as np
 from distrl.arrays import Array, Observation
 from distrl.envs.records import Outcome
 from distrl.replay.chunk import Chunk, ChunkId
+from distrl.replay.data_spec import Sequences
 from distrl.replay.frames import Blocks
 
 
@@ -20,6 +21,12 @@ class ChunkLayout:
     has_frames: bool = True
     copies: int = 0
     """That hindsight makes of each step."""
+    sequences: Sequences | None = None
+
+    @property
+    def run_steps(self) -> int:
+        """For sequences: the fewest steps of an env in a chunk. Large frames get longer runs."""
+        return (16 if self.packed else 4) * self.sequences.stride if self.sequences else 1
 
 
 class ChunkWriter:
@@ -82,6 +89,14 @@ class ChunkWriter:
         if not self._rows:
             return None
         self._close_gaps()
+        keep, owned, ready = self._select()
+        chunk = self._chunk(keep, owned) if owned.any() else None
+        self._written = ready
+        self._forget(int(ready.min()) - (self._layout.stack - 1))
+        return chunk
+
+    def _select(self) -> tuple[Array, Array, Array]:
+        """The rows of the next chunk and those that it owns, each [env, time]; and its ends."""
         n_step, stack = self._layout.n_step, self._layout.stack
         stepped = self._tables["steps", "stepped"][: self._rows].T
         time = np.arange(self._rows)
@@ -98,10 +113,7 @@ class ChunkWriter:
         for _ in range(n_step or 1):
             reach = _shift(reach & stepped, 1)
             keep |= reach
-        chunk = self._chunk(keep, owned) if owned.any() else None
-        self._written = ready
-        self._forget(int(ready.min()) - (stack - 1))
-        return chunk
+        return keep, owned, ready
 
     def _close_gaps(self) -> None:
         """Moves each env's missing rows to the start, where they are steps that were not taken."""

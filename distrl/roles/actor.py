@@ -17,10 +17,11 @@ from distrl.envs.goals import goal_parts
 from distrl.envs.records import COPIES, Episode, Outcome
 from distrl.envs.watchdog import Stopwatch
 from distrl.networks.devices import acting_device
-from distrl.replay.chunk import Chunk, ChunkId, ReturnRule
+from distrl.replay.chunk import STARTS, Chunk, ChunkId, ReturnRule
 from distrl.replay.data_spec import Episodes
 from distrl.replay.hindsight import CopyWriter
 from distrl.replay.samples import ShardStatus
+from distrl.replay.sequences import SequenceWriter
 from distrl.replay.writer import ChunkLayout, ChunkWriter
 from distrl.roles.messages import Interrupted, RolloutJob, RolloutReport
 from distrl.roles.weights import Follower, Store
@@ -69,7 +70,9 @@ class Actor:
         model.use_precision(spec.precision, spec.envs)
         self.behaviour = spec.agent.behaviour(model, spec.envs, acting_rng)
         self._follower = Follower(model.receive, store, only_acts=True)
-        self._writer = ChunkWriter(spec.layout, spec.envs, index, restart)
+        self._writer = (SequenceWriter if spec.layout.sequences else ChunkWriter)(
+            spec.layout, spec.envs, index, restart
+        )
         self._copies = None
         if spec.recipe.hindsight:
             first_id, goals = ChunkId(index, restart, 0).of_copies(), goal_parts(spec.recipe.codec)
@@ -125,6 +128,8 @@ class Actor:
         """Sends the steps that still wait for the rest of their window, with what they have."""
         started = time.perf_counter()
         self._leave_episodes()
+        if isinstance(self._writer, SequenceWriter):
+            self._writer.is_ending = True
         return self._report(0, [], started)
 
     def close(self) -> None:
@@ -132,12 +137,16 @@ class Actor:
 
     def _step(self, playing: Array) -> Outcome:
         frames = self.envs.frames
-        action, columns = self.behaviour.act(self.envs.observation, self.envs.first)
+        action, columns = self._act()
         outcome = self.envs.step(action, playing)
         self._writer.append(frames, action, columns, outcome)
         if (last := self.envs.last) is not None:
             # Only a truncated episode needs the value of its last observation.
-            values = self.behaviour.peek(last.observation) if outcome.truncated.any() else columns
+            values = (
+                self.behaviour.peek(last.observation, outcome.reward)
+                if outcome.truncated.any()
+                else columns
+            )
             self._writer.append(last.frames, action, values, Outcome.idle(len(action)), last.envs)
         if self._copies is not None:
             self._copies.append(frames, action, columns, outcome.stepped)
@@ -145,10 +154,17 @@ class Actor:
                 self._copies.add(env, self.envs.info(env)[COPIES], self.envs.frames)
         return outcome
 
+    def _act(self) -> tuple[Array, dict[str, Array]]:
+        envs = self.envs
+        action, columns, state = self.behaviour.act(envs.observation, envs.first, envs.reward)
+        if isinstance(self._writer, SequenceWriter):
+            self._writer.state = state
+        return action, columns
+
     def _leave_episodes(self) -> None:
         """Records what each env shows as its episode's last observation."""
         if self.in_episodes:
-            action, columns = self.behaviour.act(self.envs.observation, self.envs.first)
+            action, columns = self._act()
             idle = Outcome.idle(self.envs.count)
             self._writer.append(self.envs.frames, action, columns, idle)
             if self._copies is not None:
@@ -160,7 +176,11 @@ class Actor:
         chunk = self._writer.cut(self.envs.frames) if data_spec.rollouts else self._writer.flush()
         if chunk is not None and data_spec.replay:
             priorities, rule = None, data_spec.rule
-            if Q_TAKEN in chunk.columns and (scale := self._model.reward_scale).is_chosen:
+            if (
+                Q_TAKEN in chunk.columns
+                and not data_spec.sequences
+                and (scale := self._model.reward_scale).is_chosen
+            ):
                 priorities = np.abs(first_errors(chunk, rule, scale)) + self._spec.priority_epsilon
             shard = self._send(chunk, priorities)
             chunk = dataclasses.replace(chunk, frames={}) if data_spec.queue else None
@@ -181,8 +201,8 @@ class Actor:
         )
 
     def _send(self, chunk: Chunk, priorities: Array | None) -> ShardStatus | None:
-        bootstrap = self._spec.agent.data_spec.rule.bootstrap
-        needed = {k: v for k, v in chunk.columns.items() if k == bootstrap or k.startswith(EXTRAS)}
+        kept = STARTS, self._spec.agent.data_spec.rule.bootstrap
+        needed = {k: v for k, v in chunk.columns.items() if k in kept or k.startswith(EXTRAS)}
         return self._insert(dataclasses.replace(chunk, columns=needed), priorities)
 
 

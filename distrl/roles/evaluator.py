@@ -110,7 +110,7 @@ def play(
         action = envs.codec.actions.random(rng, envs.count, envs.observation.get(MASK))
         greedy = rng.random(envs.count) >= epsilon
         if act is not None and epsilon < 1:
-            action[playing & greedy] = act(seen, playing, envs.first)[greedy[playing]]
+            action[playing & greedy] = act(seen, playing, envs.first, envs.reward)[greedy[playing]]
         for episode in envs.step(action, playing).episodes:
             episodes.append(episode)
             playing[episode.env_index] = to_begin > 0

@@ -62,6 +62,7 @@ class StreamPlan:
     """None at all for an agent that learns from the queue alone."""
     rollout_steps: int
     batch_size: int
+    """In steps, also where a batch holds sequences."""
     batches_per_call: int
 
 
@@ -163,5 +164,6 @@ class StreamControl:
             if (status.restart, status.inserted) >= (known.restart, known.inserted):
                 self.shards[status.shard] = status
         warmup = max(1, self._plan.settings.warmup)
-        if not self.is_warm and sum(shard.inserted for shard in self.shards) >= warmup:
+        can_sample = any(shard.mass for shard in self.shards)
+        if not self.is_warm and can_sample and sum(one.inserted for one in self.shards) >= warmup:
             self.limiter.start()

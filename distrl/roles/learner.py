@@ -3,13 +3,12 @@
 import dataclasses
 import math
 import time
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from distrl import seeds
-from distrl.agent import Batch, Minibatch
 from distrl.agents.builder import EpisodeTrainer, ReplayTrainer
 from distrl.agents.model import WEIGHTS
 from distrl.agents.trainer import ModuleTrainer
@@ -49,7 +48,7 @@ class Learner:
         device = self._placement.device
         self.model = spec.agent.model(device)
         self._precision = self.model.use_precision(
-            spec.settings.precision, spec.settings.batch_size
+            spec.settings.precision, spec.settings.batch_size * spec.agent.data_spec.steps_each
         )
         if state is not None:
             self.model.load_state_dict(state["model"])
@@ -160,7 +159,7 @@ class Learner:
             if note := self._value_bound.note(value, scale.rewards(reward, discount), discount):
                 notices.append(Notice(note, is_warning=True))
 
-    def _capture(self, batch: Batch | Minibatch, env_steps: int) -> None:
+    def _capture(self, batch: Any, env_steps: int) -> None:
         if self._has_graph or not self._placement.graph:
             return
         try:

@@ -10,11 +10,12 @@ import numpy as np
 from torch import Tensor
 
 from distrl import machine
-from distrl.agent import Batch
+from distrl.agent import Batch, SequenceBatch
 from distrl.arrays import EXTRAS, Array, under
 from distrl.config.values import value_at
 from distrl.networks.devices import Transfer
 from distrl.networks.encoders import Tensors
+from distrl.replay.chunk import STATE
 from distrl.replay.episodes import EpisodeRows
 from distrl.replay.frames import Unpacker
 from distrl.replay.sampler import Batches, ShardedSampler
@@ -35,11 +36,11 @@ UNPACKING_THREADS = 4
 class Observations(Mapping[str, Tensor]):
     """Those of a call's batches. As a mapping it gives them end to end."""
 
-    def __init__(self, parts: Mapping[str, Tensor | Gather]) -> None:
-        self._parts = parts
+    def __init__(self, parts: Mapping[str, Tensor | Gather], has_steps: bool = False) -> None:
+        self._parts, self._has_steps = parts, has_steps
 
     def __getitem__(self, key: str) -> Tensor:
-        return self._take(key, slice(None)).flatten(0, 1)
+        return self._take(key, slice(None)).flatten(0, 1 + self._has_steps)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._parts)
@@ -65,12 +66,18 @@ class Drawn:
     source: Batches
     cache: DeviceCache | None
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Batch | SequenceBatch]:
         now, then = self.observations, self.next_observations
         for index, fields in enumerate(self.fields):
-            named = {name: one for name, one in fields.items() if not name.startswith(EXTRAS)}
-            extras = under(EXTRAS, fields)
-            yield Batch(now.of_batch(index), then.of_batch(index), **named, extras=extras)
+            yield batch_of(now.of_batch(index), then.of_batch(index), fields)
+
+
+def batch_of(now: Tensors, then: Tensors, fields: Tensors) -> Batch | SequenceBatch:
+    """Sequences have no next observations."""
+    named, extras = {k: v for k, v in fields.items() if "/" not in k}, under(EXTRAS, fields)
+    if then:
+        return Batch(now, then, **named, extras=extras)
+    return SequenceBatch(now, under(STATE, fields), **named, extras=extras)
 
 
 @dataclass
@@ -167,9 +174,12 @@ class Loader:
 
     def _send(self, source: Batches) -> Drawn:
         cache, sides = self._cache, (source.observation, source.next_observation)
-        now, then = map(
-            Observations, map(cache.gather, sides) if cache else self._transfer.send(*sides)
+        sent = (
+            [cache.gather(one) if one else {} for one in sides]
+            if cache
+            else self._transfer.send(*sides)
         )
+        now, then = (Observations(one, not source.next_observation) for one in sent)
         (fields,) = self._transfer.send(source.fields)
         if cache is not None:
             cache.lend()

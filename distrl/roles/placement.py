@@ -21,6 +21,8 @@ from distrl.roles.messages import Notice
 T = TypeVar("T")
 
 CALL_SAMPLES, USUAL_BATCHES, MOST_BATCHES = 2**14, 64, 256
+SEQUENCE_BATCHES = 8
+"""Each is tens of times the work of a batch of transitions."""
 CALL_BYTES = {"cpu": 2**24, "cuda": 2**28}
 """The most that the observations of one streamed call should take, unpacked."""
 UPDATE_BYTES, CACHE_SHARE = 2**30, 0.8
@@ -50,13 +52,14 @@ def batches_per_call(agent: Builder, settings: LearnerSettings, device: str, cac
     wanted = min(
         MOST_BATCHES, max(USUAL_BATCHES, 0 if agent.data_spec.queue else CALL_SAMPLES // size)
     )
+    wanted = SEQUENCE_BATCHES if agent.data_spec.sequences else wanted
     fitting = CALL_BYTES[device.partition(":")[0]] // batch_bytes(agent, size)
     return wanted if cache else max(1, min(wanted, fitting))
 
 
 def batch_bytes(agent: Builder, batch_size: int) -> int:
-    codec = agent.spec.codec
-    return 2 * batch_size * codec.stack * codec.frame_bytes
+    codec, sequences = agent.spec.codec, agent.data_spec.sequences
+    return (sequences.rows if sequences else 2) * batch_size * codec.stack * codec.frame_bytes
 
 
 class Placement:

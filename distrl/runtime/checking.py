@@ -4,8 +4,6 @@ import contextlib
 import statistics
 from typing import Any
 
-import numpy as np
-
 from distrl import machine, seeds
 from distrl.config.entries import Overrides, Source
 from distrl.envs.codec import Part
@@ -83,6 +81,7 @@ def _updates_per_step(plan: Plan) -> float | None:
     data, size = plan.agent.data_spec, plan.config.learner.batch_size
     if isinstance(data.rounds, Episodes):
         return 1 / data.rounds.steps
+    size *= data.steps_each
     ratio = plan.config.replay.samples_per_insert if data.replay else None
     return data.rounds.epochs / size if data.rounds else ratio and ratio / size
 
@@ -134,7 +133,7 @@ def _try(plan: Plan) -> tuple[Trial, bool]:
         trial = play_randomly(envs, rng, TRIAL_EPISODES, TRIAL_SECONDS)
         with torch_state(threads=1, seed=plan.config.seed):
             act = plan.agent.model(acting_device(device), only_acts=True).greedy_policy(envs.count)
-            act(envs.observation, *np.ones((2, envs.count), bool))
+            act(envs.observation, envs.first | True, envs.first | True, envs.reward)
         return trial, envs.is_native
 
 

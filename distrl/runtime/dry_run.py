@@ -2,20 +2,23 @@
 
 import tempfile
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
-import torch
 
-from distrl.agent import Batch, Position
+from distrl.agent import Batch, Position, SequenceBatch
 from distrl.agents.adapter import ModuleBuilder
 from distrl.agents.builder import CPU, BehaviourPolicy
-from distrl.arrays import EXTRAS, MASK, under
+from distrl.arrays import MASK
 from distrl.envs.records import Outcome
 from distrl.networks.devices import as_tensors, torch_state
 from distrl.replay.chunk import Chunk
 from distrl.replay.episodes import EpisodeRows
+from distrl.replay.sampler import ShardedSampler
+from distrl.replay.sequences import SequenceWriter
+from distrl.replay.shard import Shard, ShardSpec
 from distrl.replay.writer import ChunkLayout, ChunkWriter
+from distrl.roles.loader import batch_of
 from distrl.runtime.plan import Plan
 from distrl.storage.checkpoints.statefile import read_state, write_state
 
@@ -36,9 +39,8 @@ def dry_run(plan: Plan) -> None:
                 read(rows.observation(np.arange(ENVS)))
         for _ in range(2):  # The second update is that of the loaded state.
             if agent.data_spec.replay:
-                batch = _batch(plan, chunk, rows)
-                trainer.observe(batch.observation)
-                trainer.update(batch, 0, all_due=True)
+                trainer.observe(as_tensors(rows.observation(np.arange(len(rows.stepped))), CPU))
+                trainer.update(_batch(plan, chunk), 0, all_due=True)
             elif agent.data_spec.rollouts:
                 for minibatch in trainer.minibatches(rows, 1, 0):
                     trainer.update(minibatch, 0, all_due=True)
@@ -56,32 +58,33 @@ def dry_run(plan: Plan) -> None:
 
 def _played(plan: Plan, behaviour: BehaviourPolicy) -> Chunk:
     """One episode in each env."""
-    writer, stack = ChunkWriter(ChunkLayout(None), ENVS, actor=0), plan.env.recipe.codec.stack
+    sequences, stack = plan.agent.data_spec.sequences, plan.env.recipe.codec.stack
+    kind, steps = (SequenceWriter, sequences.rows) if sequences else (ChunkWriter, STEPS)
+    writer: Any = kind(ChunkLayout(None, sequences=sequences), ENVS, actor=0)
     behaviour.follow(Position(0, 0, 0, ENVS, ENVS))
-    for step in range(STEPS + 1):
+    for step in range(steps + 1):
         shown = step + np.arange(ENVS)
         frames = {key: one.take(shown, axis=0, mode="wrap") for key, one in plan.env.frames.items()}
         seen = {k: v if k == MASK else v[:, None].repeat(stack, 1) for k, v in frames.items()}
         first, stepped, last, no = np.full(
-            (ENVS, 4), [not step, step < STEPS, step == STEPS - 1, False]
+            (ENVS, 4), [not step, step < steps, step == steps - 1, False]
         ).T
-        outcome = Outcome(stepped, 0.1 * shown * stepped, no, last, no, [])
-        writer.append(frames, *behaviour.act(seen, first), outcome)
+        action, columns, writer.state = behaviour.act(seen, first)
+        writer.append(
+            frames, action, columns, Outcome(stepped, 0.1 * shown * stepped, no, last, no, [])
+        )
+    writer.is_ending = True
     return cast(Chunk, writer.flush())
 
 
-def _batch(plan: Plan, chunk: Chunk, rows: EpisodeRows) -> Batch:
-    windows = plan.agent.data_spec.rule.windows(chunk)
-    row, length, reward, discount = (
-        np.resize(one, plan.config.learner.batch_size) for one in windows
+def _batch(plan: Plan, chunk: Chunk) -> Batch | SequenceBatch:
+    data, size, stack = (
+        plan.agent.data_spec,
+        plan.config.learner.batch_size,
+        plan.env.recipe.codec.stack,
     )
-    numbers = np.stack([reward, discount, np.ones_like(reward)]).astype(np.float32)
-    extras = {name: values[row] for name, values in under(EXTRAS, chunk.columns).items()}
-    now, then, recorded = (
-        as_tensors(one, CPU)
-        for one in (rows.observation(row), rows.observation(row + length), extras)
-    )
-    reward_, discount_, importance = torch.from_numpy(numbers)
-    return Batch(
-        now, then, torch.from_numpy(chunk.action[row]), reward_, discount_, importance, recorded
-    )
+    shard = Shard(ShardSpec(0, chunk.transitions, 0, data.rule, stack, sequences=data.sequences))
+    shard.insert(chunk, None)
+    mixed = ShardedSampler(size, np.random.default_rng(0)).mix([shard.sample(size)], np.ones(1), 1)
+    parts = mixed.observation, mixed.next_observation, mixed.fields
+    return batch_of(*(as_tensors({k: v[0] for k, v in one.items()}, CPU) for one in parts))

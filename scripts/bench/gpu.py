@@ -26,6 +26,7 @@ TESTS = {
     "updates match a CPU's": ["tests/networks/test_devices.py"],
     "each agent solves a small game": ["tests/agents/test_contract.py"],
     "PPO's graph equals eager updates": ["tests/agents/test_ppo.py"],
+    "R2D2's graph equals eager updates": ["tests/agents/test_r2d2.py"],
     "a user's agent trains": ["tests/test_agent.py"],
     "the pixel presets learn a small game": ["tests/test_presets.py"],
     "actors act on the GPU": ["tests/runtime/test_gpu.py", "-k", "actors"],

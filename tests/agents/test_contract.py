@@ -42,6 +42,7 @@ def env_for(kind):
 
 def settings_for(name):
     own = {"reinforce": {"agent.round_steps": 50}, "ppo": {"agent.rollout_steps": 16}}
+    own["r2d2"] = {"agent.sequence_steps": 4, "agent.burn_in_steps": 1, "learner.batch_size": 8}
     rounds = own.get(name, {"replay.samples_per_insert": 4})
     return rounds | {"env.frame_stack": 2, "learner.lr": 5e-4, "stop.steps": 800, "actors.count": 2}
 
@@ -76,7 +77,9 @@ def test_rounds_of_episodes_train_on_ray_within_their_lag(train):
     assert "replay" not in {process["role"] for process in run.summary["processes"]}
 
 
-@pytest.mark.parametrize(("name", "kind"), [one for one in KINDS if one[0] not in ("mfec", "nec")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [one for one in KINDS if one[0] not in ("mfec", "nec", "r2d2")]
+)
 def test_its_gradient_stays_on_the_device(name, kind):
     """`meta` tensors raise when they are read, or mixed with the CPU's. Search needs the CPU."""
     plan, meta = make_plan(name, QUICK, env_for(kind)), torch.device("meta")

@@ -51,7 +51,7 @@ def played(builder, model):
     )
     frames, steps = np.random.default_rng(0).normal(size=(7, 2, 5)).astype("f"), [[], []]
     for t in range(6):
-        action, columns = behaviour.act({"observation": frames[t][:, None]}, np.zeros(2, bool))
+        action, columns, _ = behaviour.act({"observation": frames[t][:, None]}, np.zeros(2, bool))
         stepped, reward = np.array([t != 2, t != 3]), np.array([t + 1.0, -t])
         ends, cuts = np.array([t == 1, False]), np.array([False, t == 2])
         outcome = Outcome(stepped, reward * stepped, ends, cuts, ends & False, [])

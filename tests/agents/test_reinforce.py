@@ -34,7 +34,7 @@ def bandit_gradient(logits, acted_logits, actions=None, pay=PAYS.__getitem__, **
     bias, on = model.module.network.head.bias, np.ones(PULLS, bool)
     bias.data[:] = torch.tensor(acted_logits)
     behaviour = agent.behaviour(model, PULLS, np.random.default_rng(0))
-    action, columns = behaviour.act({"observation": frames["observation"][:, None]}, on)
+    action, columns, _ = behaviour.act({"observation": frames["observation"][:, None]}, on)
     writer = ChunkWriter(ChunkLayout(None), PULLS, actor=0)
     writer.append(frames, action, columns, Outcome(on, pay(action), on, ~on, ~on, []))
     writer.append(frames, action, columns, Outcome(~on, np.zeros(PULLS), ~on, ~on, ~on, []))

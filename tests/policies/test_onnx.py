@@ -46,6 +46,7 @@ CASES = {
     "image": ("pong", {"env.id": "ALE/Breakout-v5", "agent.head_hidden": 16}, None),
     "continuous": ("naf", {"env.id": "Pendulum-v1", "agent.body": "d2rl"}, None),
     "masked policy": ("reinforce", {"env.id": "Taxi-v4", "agent.baseline": True}, None),
+    "iqn": ("iqn", {"env.id": "Taxi-v4", "agent.noisy": True}, None),
     "sac": ("sac", {"env.id": "Pendulum-v1"}, None),
     "factored": ("ppo", {"agent.rollout_steps": 16, "learner.lr": 0.01}, Mixed),
     "hybrid": ("ppo", {"agent.rollout_steps": 16, "learner.lr": 0.01}, Hybrid),

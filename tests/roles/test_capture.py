@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import distrl
 from distrl.agent import Batch, value_at
-from distrl.agents import Dqn, Naf, Sac
+from distrl.agents import Dqn, Iqn, Naf, Sac
 from distrl.agents.dqn import QLearner
 from distrl.envs.actions import Bounds, Choices
 from distrl.envs.codec import Codec, Part
@@ -44,11 +44,12 @@ class Peeking(Dropping):
 """
 
 
-def make(device, kind=Dqn, precision="fp32", **learner):
+def make(device, kind=Dqn, precision="fp32", encoder="auto", **learner):
     periods = {} if kind is Td3 else {"tau": None, "target_every_updates": 7}
+    periods |= {"noisy": True} if kind is Iqn else {}
     learner = {"batch_size": 4, "lr": FALLING} | learner
     codec = Codec(PARTS, ACTIONS[kind.actions[0]])
-    builder = builder_of(kind, codec, {"hidden": [16]}, learner, **periods)
+    builder = builder_of(kind, codec, {"hidden": [16], "encoder": encoder}, learner, **periods)
     return trained_by(builder, True, device, precision)
 
 
@@ -81,6 +82,8 @@ def state_of(model, trainer):
         (Naf, {}),
         (Td3, {}),
         (Sac, {}),
+        (Iqn, {}),
+        (Iqn, {"encoder": "impala"}),
         (Sac, {"precision": "bf16"}),
         (Dqn, {"optimizer": "rmsprop"}),
         (Dqn, {"precision": "bf16"}),

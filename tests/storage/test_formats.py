@@ -37,11 +37,14 @@ RUNS = {
     "reinforce": {"agent.round_steps": 50},
 }
 SINCE_FORMAT_2 = {"sac": {"env.id": "Pendulum-v1"}, "ppo": {"agent.rollout_steps": 16}}
+SINCE_FORMAT_2["iqn"] = {"agent.head_hidden": 8}
+SINCE_FORMAT_2["r2d2"] = {"agent.sequence_steps": 4, "agent.lstm_size": 8, "agent.head_hidden": 8}
 STORED = sorted(str(file.parent.relative_to(FIXTURES)) for file in FIXTURES.glob("*/*/known.json"))
 
 
 def answers(policy, observations):
-    return [np.ravel(policy.act(np.array(one))).tolist() for one in observations]
+    act = policy.new_episode().act if policy._agent.data_spec.sequences else policy.act
+    return [np.ravel(act(np.array(one))).tolist() for one in observations]
 
 
 def make_fixtures(folder):
@@ -50,7 +53,7 @@ def make_fixtures(folder):
         policy = distrl.load_policy(run)
         observations = [policy.make_env().reset(seed=seed)[0].tolist() for seed in range(12)]
         known = {"observations": observations, "actions": answers(policy, observations)}
-        if name != "reinforce":
+        if name not in ("reinforce", "r2d2"):
             known["values"] = [policy.value(np.array(one)) for one in observations]
         (run.path / "known.json").write_text(json.dumps(known | {"metrics": len(run.metrics())}))
         if run.summary["replay_size"]:
@@ -89,6 +92,7 @@ def test_a_stored_run_is_read_and_resumes_with_all_that_it_had(stored, capsys):
     if before["replay_size"]:
         export_replay(stored, Path("again.parquet"), print)
         assert pq.read_table("again.parquet") == pq.read_table(stored / "steps.parquet")
+    if before["replay_size"] and "r2d2" not in (stored / "config.yaml").read_text():
         prefill = {"replay.prefill": stored / "steps.parquet", "stop.steps": 1}
         filled = distrl.train(stored / "config.yaml", prefill, progress=False).summary
         assert filled["replay_size"] == before["replay_size"] + filled["env_steps"]

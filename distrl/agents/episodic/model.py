@@ -168,10 +168,10 @@ class EpisodicBehaviour:
     def follow(self, position: Position) -> None:
         self.epsilon = epsilons(self._setting, position)
 
-    def peek(self, observation: Observation) -> dict[str, Array]:
+    def peek(self, observation: Observation, reward: Array) -> dict[str, Array]:
         return self.act(observation, np.zeros(0, bool)).columns
 
-    def act(self, observation: Observation, first: Array) -> Decision:
+    def act(self, observation: Observation, first: Array, reward: Array | None = None) -> Decision:
         keys, hashes, q = self._model.look_up(observation)
         greedy = best_action(q, self._rng.integers(2**62, size=len(q)))
         random = self._actions.random(self._rng, len(q), observation.get(MASK))

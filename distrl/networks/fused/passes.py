@@ -32,7 +32,11 @@ class Layer(NamedTuple):
 def is_plain(network: Network) -> bool:
     """Whether it is one chain of layers on the CPU. Nothing may stand beside convolutions."""
     encoder = network.encoder
-    is_ours = isinstance(encoder.body, Towers) and isinstance(network.head, nn.Linear)
+    is_ours = (
+        isinstance(encoder.body, Towers)
+        and encoder.body.is_chain
+        and isinstance(network.head, nn.Linear)
+    )
     is_chain = not network.d2rl and (len(encoder.parts) == 1 or not encoder.convolutions())
     return is_ours and is_chain and next(network.parameters()).is_cpu
 

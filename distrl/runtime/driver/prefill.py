@@ -31,9 +31,10 @@ def prefilled(plan: Plan, start: Checkpoint) -> Checkpoint:
             f"{plan.config.agent.name} learns only from its own steps, so it cannot use "
             "replay.prefill. Remove that, or use another agent."
         )
-    if plan.footprint.extras_bytes:
+    if plan.footprint.extras_bytes or data_spec.sequences:
         raise InputError(
-            "this agent's policy records extras with each step, which demonstrations lack. "
+            "this agent's policy records extras or its state with its steps, "
+            "which demonstrations lack. "
             "Remove replay.prefill."
         )
     try:

@@ -174,8 +174,14 @@ def _footprint(agent: Builder, env: Probe) -> Footprint:
     with torch_state(threads=1, seed=0):
         model = agent.model()
         behaviour = agent.behaviour(model, 1, np.random.default_rng(0))
-        extras = under(EXTRAS, behaviour.act(seen, np.ones(1, bool)).columns)
-    return model.footprint()._replace(extras_bytes=sum(one.nbytes for one in extras.values()))
+        _, columns, state = behaviour.act(seen, np.ones(1, bool))
+    footprint, nbytes = (
+        model.footprint(),
+        sum(one.nbytes for one in under(EXTRAS, columns).values()),
+    )
+    if sequences := agent.data_spec.sequences:
+        nbytes += math.ceil(sum(one.nbytes for one in state.values()) / sequences.stride)
+    return footprint._replace(extras_bytes=nbytes)
 
 
 def fitted(plan: Plan, cluster: Hardware) -> Plan:
@@ -206,7 +212,10 @@ def _lay_out(
 ) -> Plan:
     recipe, codec = found.recipe, found.recipe.codec
     actors, envs_each = _actors(config, hardware)
-    device, why_device = learner_device(config, hardware, footprint)
+    item = footprint._replace(
+        multiplications=footprint.multiplications * agent.data_spec.steps_each
+    )
+    device, why_device = learner_device(config, hardware, item)
     _require_fitting_settings(config, agent, device, why_device)
     # Actors share the learner's GPU, if it has one.
     acting_device: str = config.actors.device if footprint.multiplications else "cpu"
@@ -232,6 +241,7 @@ def _lay_out(
         _packed_keys(config, codec),
         has_frames=data_spec.replay or data_spec.rounds is not None,
         copies=config.replay.hindsight,
+        sequences=data_spec.sequences,
     )
     hindsight = Hindsight(layout.copies, data_spec.rule.n_step) if layout.copies else None
     memory, disk, cache = 0, 0, None
@@ -277,7 +287,7 @@ def _lay_out(
             config.replay,
             device,
             why_device,
-            learner_threads(config, hardware, actors, footprint, device),
+            learner_threads(config, hardware, actors, item, device),
             cache,
             config.seed,
             (actors + 1) * GPU_BYTES_PER_ACTOR if shares_gpu else 0,
@@ -329,7 +339,15 @@ def _stream_plan(
     batches = batches_per_call(agent, config.learner, device, cache=False)
     if shards == "auto":
         shards = math.ceil(actors / ACTORS_PER_SHARD)
-    return StreamPlan(config.replay, shards, rollout_steps, config.learner.batch_size, batches)
+    if (
+        sequences := agent.data_spec.sequences
+    ) and config.replay.capacity < 2 * shards * sequences.rows:
+        raise InputError(
+            f"a sequence has {sequences.rows:,} steps, and each shard needs room for two. "
+            "Raise replay.capacity, or shorten the sequences."
+        )
+    size = config.learner.batch_size * agent.data_spec.steps_each
+    return StreamPlan(config.replay, shards, rollout_steps, size, batches)
 
 
 def _actors(config: Config, hardware: Hardware) -> tuple[int, int]:

@@ -34,6 +34,9 @@ def steps_each(env: Probe, flow: StreamPlan, envs_each: int, runtime: str) -> fl
 
 def rows_each(layout: ChunkLayout, steps: float) -> float:
     """Rows for each transition: its own, the overlap of chunks, and episodes' last observations."""
+    if layout.sequences:
+        beyond = layout.sequences.rows + layout.stack
+        return 1.05 + beyond / max(steps, layout.run_steps)
     overlap = 0 if layout.n_step is None else layout.n_step + layout.stack - 1
     return (1.05 + overlap / steps + layout.copies * (overlap + 1)) / (1 + layout.copies)
 
@@ -41,7 +44,7 @@ def rows_each(layout: ChunkLayout, steps: float) -> float:
 def cache_spec(codec: Codec, layout: ChunkLayout, flow: StreamPlan, envs_each: int) -> CacheSpec:
     """A ring that proves too small grows, so it starts from no more than two rows a transition."""
     capacity = math.ceil(flow.settings.capacity / flow.shards)
-    most = math.inf if layout.copies else 2.0
+    most = math.inf if layout.copies or layout.sequences else 2.0
     each = min(most, rows_each(layout, math.ceil(flow.rollout_steps / envs_each)))
     rows = CACHE_SLACK * capacity * each
     return CacheSpec(codec, flow.shards, capacity, int(rows) + 2 * flow.rollout_steps)
@@ -63,7 +66,11 @@ def replay_bytes(
         if key in layout.packed:
             plain += BYTES_PER_PACKED_ROW
             # Frames compress well only beside their neighbours, and a short chunk has few.
-            run = len(frames) if layout.n_step is None else int(min(len(frames), steps * each))
+            run = (
+                len(frames)
+                if layout.n_step is None
+                else int(min(len(frames), max(steps, layout.run_steps) * each))
+            )
             runs = (frames[first : first + run] for first in range(0, len(frames), run))
             packed += sum(Blocks.pack(one).data.nbytes for one in runs) / len(frames)
         else:

@@ -54,7 +54,7 @@ class Plan:
         flow = self.coordinator.flow
         if not isinstance(flow, StreamPlan) or not flow.shards:
             return 0
-        return flow.batches_per_call * batch_bytes(self.agent, flow.batch_size)
+        return flow.batches_per_call * batch_bytes(self.agent, self.config.learner.batch_size)
 
     @property
     def cache_memory(self) -> int:
@@ -133,6 +133,7 @@ class Plan:
             restart=restart,
             rows_each=self._rows_each,
             folder=run_dir.absolute() / "replay" if replay.storage == "disk" else None,
+            sequences=self.agent.data_spec.sequences,
         )
 
     @property
