@@ -49,6 +49,8 @@ class Native:
         try:
             observation, *outcome, info = self._call("step", given)
             over = np.logical_or(*outcome[1:])
+            if self._mode == AutoresetMode.DISABLED and over.any():
+                info = _copied(info)  # The reset may overwrite its arrays.
             raw = self._raw(observation, outcome, info, over)
             if self._mode == AutoresetMode.NEXT_STEP or not over.any():
                 return raw
@@ -174,3 +176,9 @@ class Native:
                 for index, is_over in enumerate(may_lack_mask.tolist())
             ]
         )
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copied(inner) for key, inner in value.items()}
+    return value.copy() if isinstance(value, np.ndarray | list) else value

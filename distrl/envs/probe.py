@@ -22,6 +22,7 @@ from distrl.envs.infos import numbers
 from distrl.envs.records import Episode
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.spaces import PLAIN_KINDS, Kinds, action_codec, observation_parts
+from distrl.envs.vectors import attribute_names
 from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
 from distrl.errors import DistrlError, UserCodeError
 
@@ -46,6 +47,8 @@ class Probe:
     """Likely mistakes that do not stop a run, each in whole sentences with its remedy."""
     has_normalizers: bool = False
     has_goals: bool = False
+    attributes: frozenset[str] | None = None
+    """The names of the env's, if they can be listed."""
     eval_recipe: EnvRecipe | None = None
     """If evaluation has an env of its own."""
 
@@ -143,7 +146,7 @@ def _examine(
     shown = _brief(env.observation_space), _brief(env.action_space)
     recipe = EnvRecipe(source, codec)
     limits = seconds, source.longest_episode(env)
-    traits = bool(names), goals.why_no_goals(env) is None
+    traits = bool(names), goals.why_no_goals(env) is None, attribute_names(env)
     return Probe(recipe, *shown, source.has_limit(env), frames, *limits, remarks, *traits)
 
 

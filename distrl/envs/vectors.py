@@ -1,5 +1,6 @@
 """A Gymnasium vector env: its autoreset modes, and one of its envs on its own."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,6 +35,8 @@ def require_usable(vector: Vector) -> None:
                 f"no policy saves the statistics of the vector wrapper {type(vector).__name__}. "
                 "Remove it: distrl standardises observations and scales rewards itself."
             )
+        if type(vector).__name__ == "DictInfoToList":
+            raise InputError("distrl reads a vector env's info as a dict. Remove DictInfoToList.")
         vector = vector.env
 
 
@@ -121,6 +124,11 @@ class Single(gym.Env[Any, Any]):
         self.metadata, self.render_mode = dict(vector.metadata), vector.render_mode
         if (masks := masks_method(vector)) is not None:
             self.action_masks = lambda: row_of(_as_rows(masks()), 0)
+        for name in ("compute_reward", "compute_terminated"):
+            if (found := owner(vector, name)) is not None:
+                setattr(self, name, getattr(found, name))
+            elif inner_envs_have(vector, name):
+                setattr(self, name, functools.partial(self._ask_first, name))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         observation, info = self.vector.reset(seed=seed)
@@ -141,10 +149,24 @@ class Single(gym.Env[Any, Any]):
         return set_attribute(self.vector, name, value)
 
     def render(self) -> Any:
-        return (frames := self.vector.render()) and frames[0]
+        return None if (frames := self.vector.render()) is None else frames[0]
 
     def close(self) -> None:
         self.vector.close()
+
+    def _ask_first(self, method: str, *arguments: Any) -> Any:
+        return owner(self.vector, "call").call(method, *arguments)[0]
+
+
+def attribute_names(env: Any) -> frozenset[str] | None:
+    """Those of an env and its wrappers. None if it may have others, which cannot be listed."""
+    if isinstance(env, Single):
+        return None if owner(env.vector, "call") else attribute_names(env.vector)
+    if hasattr(type(env), "__getattr__"):
+        return None
+    is_wrapper = isinstance(env, gym.Wrapper | VectorWrapper)
+    inner = attribute_names(env.env) if is_wrapper else frozenset()
+    return None if inner is None else inner | frozenset(dir(env))
 
 
 def _as_rows(masks: Any) -> Any:

@@ -145,7 +145,9 @@ class Policy:
             count,
         ):
             raise InputError(f"there are {count} observations. Give as many action masks.")
-        return np.array([self._codec.encode_mask(row_of(masks, index)) for index in range(count)])
+        # A vector env also asks for an action where an episode has just ended.
+        rows = (row_of(masks, index) for index in range(count))
+        return np.array([self._codec.encode_mask(row, episode_over=True) for row in rows])
 
     def _for_env(self, action: Array) -> Any:
         """From a batch of one."""

@@ -114,7 +114,10 @@ class Coordinator:
         if self._spec.actor_evaluates:
             self.cancel_evaluation()
 
-    def next_rollout(self, actor: int) -> RolloutJob | Evaluation | Stop | None:
+    def next_rollout(
+        self, actor: int, frees_envs: bool = False
+    ) -> RolloutJob | Evaluation | Stop | None:
+        """One that `frees_envs` for an evaluation cannot wait for `on_eval`."""
         spec, counters = self._spec, self._counters
         if spec.actor_evaluates:
             evaluation = self.next_evaluation()
@@ -126,8 +129,8 @@ class Coordinator:
             self.leave(actor)
             return Stop.STOP
         self.join(actor)
-        most = min(spec.stop.steps or math.inf, self._scheduler.most_steps(self._answered_steps))
-        steps_left = most - counters.env_steps
+        most = math.inf if frees_envs else self._scheduler.most_steps(self._answered_steps)
+        steps_left = min(spec.stop.steps or math.inf, most) - counters.env_steps
         if self._weights is None or self.holds_actors:
             return None
         if not (steps := self.flow.open_rollout(actor, steps_left)):
@@ -305,8 +308,8 @@ class Coordinator:
     def load_state_dict(self, state: State) -> None:
         self._counters.load_state_dict(state)
         self._scores.load_state_dict(state["scores"])
-        self._scheduler.load_state_dict(state["schedule"])
-        self._answered_steps = state["schedule"]["evaluated_steps"]
+        self._scheduler.load_state_dict(state["schedule"], self._counters.env_steps)
+        self._answered_steps = self._scheduler.state_dict()["evaluated_steps"]
         self.flow.load_state_dict(state["pace"])
 
     def reached(self) -> str | None:

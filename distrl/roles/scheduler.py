@@ -60,7 +60,14 @@ class Scheduler:
         return numbered
 
     def state_dict(self) -> State:
-        return {"evaluated_steps": self._evaluated_steps}
+        return {"evaluated_steps": self._evaluated_steps, "exact_period": self._exact_period}
 
-    def load_state_dict(self, state: State) -> None:
-        self._evaluated_steps = state["evaluated_steps"]
+    def load_state_dict(self, state: State, env_steps: int) -> None:
+        self._evaluated_steps = done = state["evaluated_steps"]
+        # The weights of multiples that were passed under other settings are gone.
+        if (period := self._exact_period) and period != state.get("exact_period"):
+            self._evaluated_steps = max(done, env_steps // period * period)
+
+    @property
+    def _exact_period(self) -> int | None:
+        return None if self._skips else self.evaluation_steps

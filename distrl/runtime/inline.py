@@ -113,9 +113,8 @@ class Inline:
     def _round(self) -> None:
         coordinator = self.coordinator
         for index, actor in enumerate(self.actors):
-            job = coordinator.next_rollout(index)
+            job = coordinator.next_rollout(index, to_the_end := self._waiting is not None)
             if isinstance(job, RolloutJob):
-                to_the_end = self._waiting is not None
                 coordinator.finish_rollout(actor.play(job, self._between_steps, to_the_end))
             else:
                 self._evaluate(job)

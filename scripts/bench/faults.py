@@ -48,8 +48,10 @@ from torch import nn
 class Eyes(nn.Identity):
     def forward(self, seen):
         # Zeros come while a process starts, for which it has many minutes.
-        if seen.any() and Path(__file__).with_name(f"hang-{os.getpid()}").exists():
-            time.sleep(3600)
+        if seen.any():
+            Path(__file__).with_name(f"ready-{os.getpid()}").touch()
+            if Path(__file__).with_name(f"hang-{os.getpid()}").exists():
+                time.sleep(3600)
         time.sleep(0.003)  # It leaves the cores to the processes that restart.
         return seen
 """
@@ -150,6 +152,8 @@ def chaos(folder: Path, rng: random.Random, count: int) -> None:
         else:
             role = rng.choice(["actor", "evaluator", "learner"] if kind == "hang" else ROLES)
             pid = rng.choice([one["pid"] for one in before["processes"] if one["role"] == role])
+            if (kind, role) == ("freeze", "evaluator"):
+                live.wait_for(lambda _, pid=pid: (triggers / f"ready-{pid}").exists())
             if kind == "hang":
                 (triggers / f"hang-{pid}").touch()
             else:

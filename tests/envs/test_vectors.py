@@ -9,6 +9,7 @@ import distrl
 from distrl.errors import InputError
 from distrl.runtime.checking import check
 from distrl.runtime.plan import make_plan
+from docs.examples.goals import BitFlipping
 from tests import tiny
 from tests.networks.test_heads import Dials
 from tests.support import QUICK, ROOT, curve, run_inline
@@ -102,3 +103,24 @@ def test_check_says_when_a_setting_costs_the_vector_forms_speed(env):
     assert (fast["env"]["native_vector"], fast["notes"]) == (True, [])
     assert not slow["env"]["native_vector"]
     assert "env.wrappers apply to single envs" in slow["notes"][0]
+
+
+def test_info_is_read_before_a_reset_overwrites_it(train):
+    class Overwriting(SyncVectorEnv):
+        def step(self, actions):
+            *outcome, self.info = super().step(actions)
+            return *outcome, self.info
+
+        def reset(self, **options):
+            getattr(self, "info", {}).get("cost", np.zeros(1)).fill(0)
+            return super().reset(**options)
+
+    def env(num_envs):
+        return Overwriting([lambda: Steps(1)] * num_envs, autoreset_mode=AutoresetMode.DISABLED)
+
+    assert set(curve(train({"stop.steps": 100}, env), "train/cost")) == {2}
+
+
+def test_hindsight_finds_the_goals_of_its_envs(train):
+    env = vector_of(lambda _: BitFlipping(3), AutoresetMode.SAME_STEP)
+    assert train({"replay.hindsight": 2, "stop.steps": 200}, env).summary["replay_size"] > 550

@@ -108,8 +108,10 @@ def test_a_lead_is_beyond_the_noise_where_welchs_test_says_so():
 
 def test_one_diverged_run_does_not_flatten_the_axis():
     sound = [np.array([10.0, 20]), np.array([5.0, 15])]
-    assert limits(sound, []) is None
-    assert limits([*sound, np.array([10, -1e9])], [25]) == (3, 27)
+    assert limits(sound, [], 1) is None
+    assert limits([*sound, np.array([10, 5000])], [], 1) is None
+    assert limits([*sound, np.array([10, 5000])], [], -1) == (3.5, 21.5)
+    assert limits([*sound, np.array([10, -1e9])], [25], 1) == (3, 27)
 
 
 def test_the_winner_has_the_lowest_cost_and_the_report_names_its_policy(train):
@@ -124,6 +126,7 @@ def test_the_winner_has_the_lowest_cost_and_the_report_names_its_policy(train):
         texts
     )
     assert any("by 2, which is beyond the noise" in text for text in texts)
+    assert any("They differ in the env's kwargs" in text for text in texts)
     assert "Did you mean eval/price?" in distrl_in_process("report", "r", *options, "prise").stderr
     assert (
         distrl_in_process("report", "r", "--out", "a.html", "--baseline", "x=1,5").returncode == 2

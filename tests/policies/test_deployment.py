@@ -50,6 +50,11 @@ def test_nested_actions_come_as_a_vector_env_takes_them(train):
         policy.act_batch(np.array(cases), list(masks[:3]))
 
 
+def test_a_batch_may_hold_an_ended_episode_whose_mask_allows_nothing(train):
+    policy = distrl.load_policy(train({"stop.steps": 9}, lambda: tiny.Masked("info")))
+    assert policy.act_batch(np.array([0, 2]), np.array([[0, 1, 0, 0], [0, 0, 0, 0]]))[0] == 1
+
+
 def test_an_episode_resizes_greys_and_stacks_as_training_did(train):
     def env():
         return tiny.Noise((30, 40, 3), "uint8", longest=30)

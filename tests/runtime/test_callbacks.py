@@ -167,3 +167,24 @@ def test_a_misspelt_summed_key_gets_a_note(train, capsys):
         "names costs, which the env's info has not held so far. Did you mean cost?"
         in capsys.readouterr().err
     )
+
+
+def test_a_run_goes_on_after_a_misspelt_attribute_is_corrected(train):
+    with pytest.raises(InputError):
+        train(SHOP | EVALUATED | {"run_dir": "a"}, on_eval=lambda one: one.set_env_attr("prize", 2))
+    run = distrl.resume("a", on_eval=lambda one: one.set_env_attr("price", 2), progress=False)
+    assert curve(run, "train/price")[-1] == 2
+
+
+def test_episodes_in_borrowed_envs_are_played_out_past_the_next_multiple(train):
+    settings, events = {"actors.envs_each": 4, "env.kwargs.length": 70, "eval.every_steps": 50}, []
+    train(SHOP | EVALUATED | settings | {"stop.steps": 600}, on_eval=events.append)
+    assert [event.env_steps for event in events][:12] == list(range(50, 601, 50))
+
+
+def test_multiples_that_were_passed_without_on_eval_get_no_event(train):
+    run, events = train(SHOP | {"stop.steps": 500}), []
+    more = {"eval.every_steps": 100, "stop.steps": 700, "eval.metric": "sold"}
+    with pytest.raises(InputError, match="no episode's last info"):
+        distrl.resume(run.path, more, on_eval=events.append, progress=False)
+    assert [(one.env_steps, np.isnan(one.score)) for one in events] == [(600, True), (700, True)]

@@ -97,3 +97,7 @@ def test_a_tracker_that_fails_costs_one_warning(train, monkeypatch, capsys, faul
         1,
     )
     released.set()
+    for thread in threading.enumerate():
+        if thread.name.endswith("(_work)"):
+            thread.join(5)
+    assert capsys.readouterr().err == ""

@@ -39,13 +39,17 @@ def final(group: Group, metric: str) -> float | None:
     return float(interquartile_mean(lasts)) if len(lasts) else None
 
 
-def limits(lines: list[Array], levels: list[float]) -> tuple[float, float] | None:
-    """For an axis, if a minority of the lines would squeeze the rest into a sliver of it."""
+def limits(lines: list[Array], levels: list[float], sign: int) -> tuple[float, float] | None:
+    """For an axis, if some lines would squeeze the rest into a sliver of it.
+
+    Nothing is cut off on the better side. `sign` is 1 if that is the top, and 0 if it is unknown.
+    """
     if len(lines) < 2:
         return None
     lows, highs = sorted(one.min() for one in lines), sorted(one.max() for one in lines)
-    low, high = min([lows[len(lows) // 2], *levels]), max([highs[(len(highs) - 1) // 2], *levels])
-    reach = FARTHEST_SPANS * (high - low)
+    low = min([lows[0 if sign < 0 else len(lows) // 2], *levels])
+    high = max([highs[-1 if sign > 0 else (len(highs) - 1) // 2], *levels])
+    reach = (FARTHEST_SPANS if sign else FARTHEST_SPANS**3) * (high - low)
     if reach <= 0 or (lows[0] >= low - reach and highs[-1] <= high + reach):
         return None
     low = min([low, *(one for one in lows if one >= low - reach)])

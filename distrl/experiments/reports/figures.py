@@ -59,7 +59,8 @@ def scores(
             levels = _random_level(own.values(), name) | dict(baselines)
             for label, level in levels.items():
                 _draw_level(axes, label, level)
-            if bounds := curves.limits(lines, list(levels.values())):
+            sign = next((group.sign for group in own.values() if group.contest[1] == name), 0)
+            if bounds := curves.limits(lines, list(levels.values()), sign):
                 axes.set_ylim(bounds)
                 axes.set_title(f"{_wrapped(env)} (a run leaves the axis)", fontsize="medium")
 

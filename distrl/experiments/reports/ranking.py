@@ -53,7 +53,23 @@ def _verdict(winner: Group, second: Group | None = None) -> Verdict:
             text += ", which is beyond the noise of the seeds."
         else:
             text += ", which is within the noise of the seeds."
+        if keys := _test_differences(winner, second):
+            text += f" They differ in {', '.join(keys)}, so their scores may not be comparable."
     return Verdict(winner, best.path / BEST, text)
+
+
+def _test_differences(*groups: Group) -> list[str]:
+    """The settings in which the envs that scored them differ."""
+
+    def in_effect(group: Group, name: str) -> object:
+        own, base = (group.runs[0].settings.get(f"{side}env.{name}") for side in ("eval.", ""))
+        return (base or {}) | (own or {}) if name == "kwargs" else base if own is None else own
+
+    return [
+        f"the env's {name}"
+        for name in ("kwargs", "wrappers", "max_episode_steps")
+        if in_effect(groups[0], name) != in_effect(groups[1], name)
+    ]
 
 
 def _finals(group: Group) -> Array:

@@ -2,12 +2,14 @@
 
 import copy
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from distrl.agents.registry import blank_model
+from distrl.envs.steppers import lacks_attribute
 from distrl.errors import InputError
 from distrl.policies.policy import Policy
 from distrl.roles.messages import Evaluated, RunStatus
@@ -23,7 +25,7 @@ class EvalEvent:
     env_steps: int
     """The multiple of `eval.every_steps` that it is for."""
     score: float
-    """The mean of `eval.metric`."""
+    """The mean of `eval.metric`. It is NaN until an episode's `info` has held that."""
     info: dict[str, float]
     """The mean of each number in the episodes' `info`."""
     metrics: dict[str, float]
@@ -32,9 +34,12 @@ class EvalEvent:
     """The one that was evaluated."""
     run_path: Path
     _attributes: dict[str, Any] = field(repr=False)
+    _known: frozenset[str] | None = field(repr=False)
 
     def set_env_attr(self, name: str, value: Any) -> None:
         """Sets an attribute that every training env has, also after a restart or a resume."""
+        if self._known is not None and name not in self._known:
+            raise lacks_attribute(name)
         try:
             self._attributes[name] = json.loads(json.dumps(value, default=_scalar))
         except (TypeError, ValueError):
@@ -76,8 +81,17 @@ class Callbacks:
         policy = Policy(plan.agent, model, plan.config.env, factory, True, plan.config.eval.env)
         means = {name.removeprefix("eval/"): value for name, value in one.metrics.items()}
         info = {name: value for name, value in means.items() if name not in ("score", "length")}
-        score, metrics = means.get(plan.config.eval.metric, 0.0), self._metrics | one.metrics
-        return EvalEvent(one.job.env_steps, score, info, metrics, policy, path, self.env_attributes)
+        score, metrics = means.get(plan.config.eval.metric, math.nan), self._metrics | one.metrics
+        return EvalEvent(
+            one.job.env_steps,
+            score,
+            info,
+            metrics,
+            policy,
+            path,
+            self.env_attributes,
+            plan.env.attributes,
+        )
 
     def _call(self, function: Callable[[Any], Any], argument: Any) -> None:
         try:

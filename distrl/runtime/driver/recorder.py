@@ -53,7 +53,6 @@ class Recorder:
     ) -> None:
         self.path, self._plan, self._display = path, plan, display
         self.callbacks = callbacks or Callbacks()
-        self.callbacks.env_attributes |= start.run.get("env_attributes", {})
         self.processes: list[Process] = []
         self.actors = 0
         """Those that are at work."""
@@ -65,6 +64,11 @@ class Recorder:
         self._lives: int = start.run.get("lives", 0)
         files.write_text(path / filenames.CONFIG, yamltext.dump(plan.config.saved()))
         self.log = Log(path / filenames.LOG)
+        for name, value in start.run.get("env_attributes", {}).items():
+            if plan.env.attributes is None or name in plan.env.attributes:
+                self.callbacks.env_attributes[name] = value
+            else:
+                self.log.alert(f"on_eval had set {name!r}, which the env no longer has.")
         self._recorded = time.monotonic()
         self._go_to(start)
         self._trackers = [

@@ -123,6 +123,7 @@ class Tracker:
         self._settings = dotted(config.saved())
         self._inbox: queue.SimpleQueue[list[Metric] | str] = queue.SimpleQueue()
         self._service: Service | None = None
+        self._is_closed = False
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -133,18 +134,19 @@ class Tracker:
         self._inbox.put(status)
         with contextlib.suppress(KeyboardInterrupt):
             self._thread.join(SECONDS_TO_FINISH)
+        self._is_closed = True
         if self._thread.is_alive():
             self._warn(f"{self._name} has not taken the end of the run. Its folder has it all.")
 
     def _work(self) -> None:
-        waiting, news, retry_at = list[Metric](), [], 0.0
+        waiting, retry_at = list[Metric](), 0.0
         status: str | None = None
-        while True:
+        while not self._is_closed:
             if status is not None or time.monotonic() >= retry_at:
                 try:
                     self._send(waiting, status)
                 except Exception as error:
-                    if not retry_at:
+                    if not (retry_at or self._is_closed):
                         cause = first_line(error)
                         self._warn(f"{self._name} failed ({cause}). Training goes on without it.")
                     retry_at = time.monotonic() + SECONDS_BEFORE_RETRYING

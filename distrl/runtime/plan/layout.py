@@ -123,7 +123,7 @@ def _with_vector_size(config: Config, source: EnvSource, agent: Builder) -> Conf
     if config.actors.envs_each not in ("auto", size):
         raise InputError(
             f"actors.envs_each is {config.actors.envs_each}, and the vector env has {size} envs. "
-            "Set it to auto, or give the env's factory a num_envs parameter."
+            "Set actors.envs_each=auto, or give the env's factory a num_envs parameter."
         )
     return config.model_copy(
         update={"actors": config.actors.model_copy(update={"envs_each": size})}

@@ -21,6 +21,9 @@ SECONDS_TO_ANSWER = 60.0
 SECONDS_BETWEEN_PULSES = 0.5
 SECONDS_BETWEEN_BEATS = 5.0
 
+STARTING = "starting"
+"""What a process beats in place of a trouble, while it makes its envs."""
+
 Handle = Any
 WorkerId = tuple[str, int, int]
 """A process's role, index and restart."""
@@ -53,15 +56,18 @@ class Pulse:
 
 @contextmanager
 def beating(
-    coordinator: Handle, key: WorkerId, trouble: Callable[[float], str | None]
+    coordinator: Handle, key: WorkerId, trouble: Callable[[float], str | None] | None
 ) -> Iterator[None]:
-    """Lets the driver know, from a thread, that this process still runs, and if it is stuck."""
+    """Lets the driver know, from a thread, that this process still runs, and if it is stuck.
+
+    With no `trouble` to ask, the process is still starting.
+    """
     done = threading.Event()
 
     def beat() -> None:
-        coordinator.beat.remote(key)
+        coordinator.beat.remote(key, None if trouble else STARTING)
         while not done.wait(SECONDS_BETWEEN_BEATS):
-            coordinator.beat.remote(key, trouble(SECONDS_BETWEEN_BEATS))
+            coordinator.beat.remote(key, trouble(SECONDS_BETWEEN_BEATS) if trouble else STARTING)
 
     threading.Thread(target=beat, daemon=True).start()
     try:

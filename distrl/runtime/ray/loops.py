@@ -44,7 +44,8 @@ def act(
     timeout = spec.recipe.source.settings.step_timeout_seconds
     with watching(timeout, functools.partial(coordinator.beat.remote, key)) as stopwatch:
         progress = Progress(patience, stopwatch)
-        actor = Actor(spec, index, store, progress.waiting(shards.insert), stopwatch, restart)
+        with beating(coordinator, key, None):
+            actor = Actor(spec, index, store, progress.waiting(shards.insert), stopwatch, restart)
         with contextlib.closing(actor), beating(coordinator, key, progress.trouble):
             evaluator = evaluation and Evaluator(evaluation, store, stopwatch, actor.envs, restart)
             stopping = Pulse(coordinator)
@@ -67,15 +68,17 @@ def act(
 def evaluate(key: WorkerId, coordinator: Handle, spec: EvaluatorSpec, patience: float) -> None:
     _host_envs()
     timeout = spec.recipe.source.settings.step_timeout_seconds
-    with (
-        watching(timeout, functools.partial(coordinator.beat.remote, key)) as stopwatch,
-        contextlib.closing(Evaluator(spec, ObjectStore(), stopwatch, restart=key[2])) as evaluator,
-        beating(coordinator, key, (progress := Progress(patience, stopwatch)).trouble),
-    ):
-        hurried, report = progress.stepping(Pulse(coordinator, hurried=True)), None
-        while (job := ray.get(coordinator.next_job.remote(key, report))) is not Stop.STOP:
-            with progress.working():
-                report = evaluator.evaluate(job, hurried) if isinstance(job, Evaluation) else None
+    with watching(timeout, functools.partial(coordinator.beat.remote, key)) as stopwatch:
+        with beating(coordinator, key, None):
+            evaluator = Evaluator(spec, ObjectStore(), stopwatch, restart=key[2])
+        progress = Progress(patience, stopwatch)
+        with contextlib.closing(evaluator), beating(coordinator, key, progress.trouble):
+            hurried, report = progress.stepping(Pulse(coordinator, hurried=True)), None
+            while (job := ray.get(coordinator.next_job.remote(key, report))) is not Stop.STOP:
+                with progress.working():
+                    report = (
+                        evaluator.evaluate(job, hurried) if isinstance(job, Evaluation) else None
+                    )
 
 
 def learn(

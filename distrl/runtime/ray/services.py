@@ -26,7 +26,7 @@ from distrl.roles.messages import (
 )
 from distrl.roles.weights import Weights
 from distrl.runtime.ray.arrival import Arrival
-from distrl.runtime.ray.links import Handle, WorkerId
+from distrl.runtime.ray.links import STARTING, Handle, WorkerId
 
 LONGEST_WAIT = 2.0
 """Seconds. A caller that got no job by then gets None, and asks again."""
@@ -130,7 +130,10 @@ class CoordinatorProcess(RoleProcess):
 
     async def beat(self, key: WorkerId, trouble: str | None = None) -> None:
         """`trouble` is for a process that cannot raise, because its main thread is stuck."""
-        self._heard[key] = self._heard.get(key) or trouble
+        if (known := self._heard.get(key, STARTING)) == STARTING or (
+            not known and trouble != STARTING
+        ):
+            self._heard[key] = trouble
 
     async def dismiss(self, key: WorkerId) -> None:
         self._dismissed.add(key)

@@ -21,7 +21,7 @@ from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.driver.saver import Saver
 from distrl.runtime.plan import Plan, scaled
 from distrl.runtime.ray.budget import Budget
-from distrl.runtime.ray.links import SECONDS_TO_ANSWER, ObjectStore, WorkerId
+from distrl.runtime.ray.links import SECONDS_TO_ANSWER, STARTING, ObjectStore, WorkerId
 from distrl.runtime.ray.restores import Restores, call_shard
 from distrl.runtime.ray.services import Orders
 from distrl.runtime.ray.sites import Site
@@ -231,24 +231,27 @@ class Supervisor:
     def _check_pulses(self, heard: dict[WorkerId, str | None]) -> None:
         elapsed, self._polled = min(2.0, time.monotonic() - self._polled), time.monotonic()
         for worker in self._group:
-            if worker.key in heard:
+            if (trouble := heard.get(worker.key)) == STARTING:
+                # Each env may take its time. Past that, the start itself counts as silence.
+                is_late = worker.waited > (1 + self.plan.actor.envs) * self._longest_silence(worker)
+                worker.silence, trouble = worker.silence + elapsed if is_late else 0.0, None
+            elif worker.key in heard:
                 worker.is_ready, worker.silence = True, 0.0
             elif worker.role == "replay" and worker.call is None:
                 worker.call = worker.handle.call.remote("status")
             elif worker.call is not None and not worker.entering:
                 worker.silence += elapsed
-            if trouble := heard.get(worker.key):
+            if trouble:
                 self._replace(worker, f"in {worker.name}, {trouble}")
             elif worker.silence > self._longest_silence(worker):
                 self._replace(worker, worker.death(ray.exceptions.GetTimeoutError()))
 
     def _longest_silence(self, worker: Worker) -> float:
-        """Before its first beat, a process imports the user's code and makes its envs."""
+        """Until it is ready, an import or the making of an env may hold the GIL."""
         if worker.role not in PLAYERS:
             return SECONDS_TO_ANSWER + (0 if worker.is_ready else SECONDS_TO_MAKE)
         step = self.plan.config.env.step_timeout_seconds or float("inf")
-        making = 0 if worker.is_ready else (1 + self.plan.actor.envs) * (SECONDS_TO_MAKE + step)
-        return step + SILENCE_BEYOND_STEP + making
+        return step + SILENCE_BEYOND_STEP + (0 if worker.is_ready else SECONDS_TO_MAKE)
 
     def _replace(self, worker: Worker, cause: str) -> None:
         if worker is self._group.learner:
