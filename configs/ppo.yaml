@@ -4,11 +4,14 @@
 agent:
   name: ppo
   reward_scale: auto
+  epochs: 8
+  max_lag_rounds: 1
+  entropy_bonus: 0.003
 network:
   hidden: [64, 64]
 learner:
   batch_size: 256
-  lr: 1e-3
+  lr: {start: 1e-3, end: 5e-5, steps: 1_000_000}
   max_grad_norm: 0.5
   optimizer_epsilon: 1e-5
 eval:
