@@ -1,6 +1,6 @@
 # IQN with Munchausen targets, with sound defaults for an unknown env with discrete actions.
 # Needs: env.id
-# Reaches: see its preset minatar-iqn
+# Reaches: the best score of small games in the tests; it is not tuned yet
 agent:
   name: iqn
   reward_scale: auto

@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 from distrl.agents import registry
 from distrl.config import usercode
-from distrl.config.entries import Overrides, Source, names_agent
-from distrl.config.settings import Config
+from distrl.config.entries import Overrides, Source, is_url, names_agent, override_layer
+from distrl.config.settings import Config, dotted
 from distrl.envs.catalog import EnvFactory
 from distrl.errors import InputError
 from distrl.experiments import display
@@ -18,7 +19,7 @@ from distrl.roles.coordinator import Coordinator
 from distrl.roles.messages import Notice
 from distrl.runtime import signals
 from distrl.runtime.contract import Runner
-from distrl.runtime.driver import changes, starts, surroundings
+from distrl.runtime.driver import changes, starts, surroundings, trust
 from distrl.runtime.driver.callbacks import Callback, Callbacks, OnEval
 from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.driver.trackers import require_installed
@@ -26,6 +27,8 @@ from distrl.runtime.plan import Plan, plan_for, with_on_eval
 from distrl.runtime.ray.startup import granted_cores
 from distrl.storage import directory, filenames, files
 from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
+from distrl.storage.remote import views
+from distrl.storage.remote.mirror import Mirror
 
 
 def train(
@@ -64,15 +67,19 @@ def train(
         raise InputError(
             "train needs a config: a preset or a file. Pass an agent's class as agent=."
         )
-    callbacks = Callbacks(callback, on_eval)
-    with _entered() as home:
-        settings = registry.read_config(config, overrides := overrides or (), agent)
+    call = _Call(overrides or (), env, agent, Callbacks(callback, on_eval), progress)
+    with _entered() as home, contextlib.ExitStack() as cleanup:
+        settings = registry.read_config(config, call.overrides, agent)
         if resume and settings.run_dir is None:
             raise InputError("--resume needs to know which run. Add run_dir=FOLDER.")
+        if is_url(settings.run_dir):
+            call = _mirrored(call, str(settings.run_dir), resume, cleanup, dotted(settings.saved()))
+            settings = settings.model_copy(
+                update={"run_dir": str(cast(Mirror, call.mirror).folder)}
+            )
         if resume and directory.holds_run(path := home / Path(str(settings.run_dir)).expanduser()):
-            address = settings.ray_address
-            return _resume(path, home, overrides, env, agent, callbacks, progress, address)
-        plan = _planned(settings, env, agent, callbacks)
+            return _resume(path, home, call, settings.ray_address)
+        plan = _planned(settings, call)
         with contextlib.chdir(home):
             start = [starts.first_checkpoint(plan)]
         with (
@@ -80,7 +87,7 @@ def train(
             _prepared(plan) as (plan, runner),
             directory.claim(settings.run_dir, _stem(config), home) as path,
         ):
-            return _run(runner, plan, path, start, [], callbacks, progress)
+            return _run(runner, plan, path, start, [], call)
 
 
 def resume(
@@ -92,17 +99,47 @@ def resume(
     callback: Callback | None = None,
     on_eval: OnEval | None = None,
     progress: bool = True,
+    trust_code: bool = False,
 ) -> Run:
     """Continues a run from its newest checkpoint, with its saved settings and `overrides` on top.
 
     A run that has finished, and still has reached a `stop` setting, is returned as it is. The other
-    arguments are those of `train`.
+    arguments are those of `train`. A run at a URL imports code that `overrides` do not name only
+    with `trust_code`.
     """
-    with _entered() as home:
-        folder = Path(path).expanduser()
-        return _resume(
-            folder, home, overrides or (), env, agent, Callbacks(callback, on_eval), progress
+    call = _Call(overrides or (), env, agent, Callbacks(callback, on_eval), progress)
+    with _entered() as home, contextlib.ExitStack() as cleanup:
+        if not is_url(place := os.fspath(path)):
+            return _resume(Path(place).expanduser(), home, call)
+        views.local(place)  # So that a mistyped URL is left untouched.
+        own = {".".join(one.key): one.value for one in override_layer(call.overrides)}
+        own |= {"agent.name": registry.name_of(agent)} if agent else {}
+        call = _mirrored(call, place, True, cleanup, None if trust_code else own)
+        return _resume(cast(Mirror, call.mirror).folder, home, call)
+
+
+class _Call(NamedTuple):
+    """What the caller of `train` or `resume` has given."""
+
+    overrides: Overrides
+    env: EnvFactory | None
+    agent: registry.AgentClass
+    callbacks: Callbacks
+    progress: bool
+    mirror: Mirror | None = None
+
+
+def _mirrored(
+    call: _Call, url: str, resumes: bool, cleanup: contextlib.ExitStack, own: dict[str, Any] | None
+) -> _Call:
+    """`own` are the settings that vouch for the run's code, or None to trust it all."""
+    folder = cleanup.enter_context((mirror := Mirror(url)).working(resumes))
+    if own is not None and (folder / filenames.CONFIG).exists():
+        trust.vouch(
+            folder / filenames.CONFIG,
+            own | ({"env.id": usercode.name_of(call.env)} if call.env else {}),
         )
+    return call._replace(mirror=mirror)
 
 
 @contextmanager
@@ -117,21 +154,14 @@ def _entered() -> Iterator[Path]:
         yield home
 
 
-def _resume(
-    path: Path,
-    home: Path,
-    overrides: Overrides,
-    env: EnvFactory | None,
-    agent: registry.AgentClass,
-    callbacks: Callbacks,
-    progress: bool,
-    ray_address: str | None = None,
-) -> Run:
+def _resume(path: Path, home: Path, call: _Call, ray_address: str | None = None) -> Run:
+    overrides, env, agent, _, progress, mirror = call
     with directory.reclaim(home / path) as path:
         settings = registry.read_config(path / filenames.CONFIG, overrides, agent)
         saved = registry.read_saved(path / filenames.CONFIG, settings.agent.name, agent)
         changes.refuse(saved, settings)
-        if (home / Path(settings.run_dir or path).expanduser()).resolve() != path.resolve():
+        asked = path if mirror and is_url(settings.run_dir) else settings.run_dir or path
+        if (home / Path(asked).expanduser()).resolve() != path.resolve():
             raise InputError("a run is resumed where it is. Copy its folder, and resume the copy.")
         if settings.env.id is None and env is None:
             raise InputError(
@@ -150,7 +180,7 @@ def _resume(
         place = {"run_dir": str(path), "ray_address": settings.ray_address or ray_address}
         # Planning reads the sizes of the checkpoints.
         placed = settings.model_copy(update=place)
-        plan = files.read(path, lambda _: _planned(placed, env, agent, callbacks))
+        plan = files.read(path, lambda _: _planned(placed, call))
         warnings = list[str]()
         changed = changes.between(saved, plan.config)
         keeps_scores = not changes.outdate_scores(changed)
@@ -170,15 +200,13 @@ def _resume(
             if not keeps_scores and (kept := changes.retire_scores(path, start[0])):
                 text = f"scores start afresh with these settings. The best policy so far is {kept}."
                 notices.append(Notice(text, is_warning=True))
-            return _run(runner, plan, path, start, notices, callbacks, progress)
+            return _run(runner, plan, path, start, notices, call)
 
 
-def _planned(
-    settings: Config, env: EnvFactory | None, agent: registry.AgentClass, callbacks: Callbacks
-) -> Plan:
+def _planned(settings: Config, call: _Call) -> Plan:
     require_installed(settings)
-    plan = plan_for(settings, env, agent, granted_cores())
-    return with_on_eval(plan) if callbacks.on_eval else plan
+    plan = plan_for(settings, call.env, call.agent, granted_cores())
+    return with_on_eval(plan) if call.callbacks.on_eval else plan
 
 
 def _stem(config: Source) -> str:
@@ -200,12 +228,16 @@ def _run(
     path: Path,
     start: list[Checkpoint],
     notices: list[Notice],
-    callbacks: Callbacks,
-    progress: bool,
+    call: _Call,
 ) -> Run:
     title = f"{plan.config.agent.name} on {plan.env.recipe.source.name}"
-    shown = display.choose(path, title) if progress else display.Silent()
-    recorder = Recorder(plan, path, start[0], shown, callbacks)
+    shown = display.choose(path, title) if call.progress else display.Silent()
+    recorder = Recorder(plan, path, start[0], shown, callbacks := call.callbacks)
+    if mirror := call.mirror:
+        recorder.log.info("mirrored to %s", mirror.url)
+        mirror.alert, mirror.on_loss = recorder.log.alert, lambda: recorder.request_stop("failure")
+        if call.progress:
+            print(f"The run works in {path}, and is mirrored to {mirror.url}")
     for note in plan.env.notes:
         recorder.log.alert(note)
     for notice in notices:

@@ -33,7 +33,9 @@ def command(
         if steps_file(onnx.expanduser()).exists():
             print(f"Wrote {steps_file(onnx)}, which says how to prepare its inputs")
     if replay is not None:
+        from distrl.storage.filenames import CHECKPOINTS
+        from distrl.storage.remote import views
         from distrl.storage.transitions.export import export_replay
 
-        count = export_replay(Path(run).expanduser(), replay.expanduser(), warn)
+        count = export_replay(views.local(run, CHECKPOINTS), replay.expanduser(), warn)
         print(f"Wrote {count:,} transitions to {replay}")

@@ -19,7 +19,7 @@ ConfigArgument = Annotated[
 OverridesArgument = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings on top of it.")
 ]
-RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URL.")]
 TrustOption = Annotated[
     bool, typer.Option("--trust-code", help="Import the code that a policy file or URL names.")
 ]

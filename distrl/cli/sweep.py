@@ -1,4 +1,5 @@
 import contextlib
+import re
 import shlex
 import signal
 from pathlib import Path
@@ -6,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from distrl.errors import InputError
 from distrl.storage import filenames
 
 
@@ -32,6 +34,8 @@ def command(
     from distrl.experiments.sweeps.pool import Pool
     from distrl.experiments.sweeps.shares import share_out
 
+    if re.match(r"\w[\w+.-]+:/", str(out)):
+        raise InputError("a sweep's --out must be a local folder, and not a URL. Give one.")
     out = out.expanduser()
     every = jobs_of(words, seeds, out)
     if dry_run:

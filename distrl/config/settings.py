@@ -331,7 +331,8 @@ class Config(Section):
     seed: Whole = 0
     """The root of all randomness."""
     run_dir: str | None = None
-    """Where the run is written. By default, a new folder under `runs/`."""
+    """Where the run is written. By default, a new folder under `runs/`. At a URL such as
+    `s3://bucket/run`, it is mirrored from a local folder."""
     runtime: Literal["ray", "inline"] = "ray"
     """`inline` runs every role in one process: repeatable, and open to a debugger."""
     ray_address: str | None = None

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from distrl.config.entries import is_url
 from distrl.experiments.notebook import as_html
 from distrl.storage import directory
+from distrl.storage.filenames import METRICS
+from distrl.storage.remote import views
 
 
 class Run:
@@ -15,22 +18,23 @@ class Run:
     Get one by `train`, `resume` or `load_run`.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, url: str | None = None) -> None:
+        """Of a run at a `url`, `path` is a local copy."""
+        self.path, self._url = path, url
 
     @property
     def summary(self) -> directory.Summary:
         """The contents of `summary.json`."""
-        return directory.read_summary(self.path)
+        return directory.read_summary(self._url or self.path)
 
     def metrics(self) -> pa.Table:
         """Columns `env_steps`, `seconds`, `name` and `value`."""
         from distrl.storage.metrics import read_metric
 
-        return read_metric(self.path)
+        return read_metric(views.local(self._url or self.path, METRICS))
 
     def __fspath__(self) -> str:
-        return str(self.path)
+        return self._url or str(self.path)
 
     def __repr__(self) -> str:
         summary = self.summary
@@ -44,6 +48,8 @@ class Run:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """Opens a run directory."""
+    """Opens a run directory, or a run at a URL."""
+    if is_url(path):
+        return Run(views.local(path, METRICS), str(path))
     directory.read_summary(path)
     return Run(Path(path).expanduser().absolute())

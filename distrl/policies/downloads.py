@@ -4,7 +4,6 @@ import base64
 import contextlib
 import hashlib
 import logging
-import os
 import re
 from collections.abc import Callable
 from http.client import responses
@@ -75,7 +74,7 @@ def fetch(url: str, check: Callable[[Path], object]) -> Path:
         raise InputError("after a URL's #, give sha256= and the file's 64 hexadecimal digits.")
     # Even the hash of a password would let it be guessed.
     public = re.sub(r"(://[^/?#:]*):[^/?#]*@", r"\1@", address)
-    file = _cache() / (checksum or f"url-{files.checksum(public.encode())}")
+    file = files.cache_folder() / (checksum or f"url-{files.checksum(public.encode())}")
     note = file.with_suffix(".note")
     known = note.read_text(encoding="utf-8") if note.is_file() else ""
     held, _, stamp = (checksum or known).partition(" ")
@@ -103,10 +102,6 @@ def fetch(url: str, check: Callable[[Path], object]) -> Path:
     if not checksum:
         files.write_text(note, f"{found} {remote.stamp or ''}")
     return file
-
-
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "distrl"
 
 
 def _open_web(address: str) -> Remote:

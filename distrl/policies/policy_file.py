@@ -1,7 +1,9 @@
 """A policy's file: writing it, finding it and reading it. None of this imports what it names."""
 
+import contextlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from distrl.config.settings import EnvSettings, EvalEnvSettings
 from distrl.errors import InputError
 from distrl.storage import files
 from distrl.storage.filenames import BEST, LAST
+from distrl.storage.remote import views
 
 FORMAT_VERSION = 2
 
@@ -55,7 +58,11 @@ def save_policy(
 
 def read_policy(place: Place, last: bool = False, arrays: bool = True) -> Stored:
     """Of a run, the best policy; its last, with `last` or if it has no best."""
-    is_url, path = entries.is_url(place), Path(place).expanduser()
+    is_url, path = entries.is_url(place := os.fspath(place)), Path(place).expanduser()
+    if is_url and not re.search(r"^https?:|\.safetensors$|[#?]", place, re.IGNORECASE):
+        with contextlib.suppress(views.NoRun):
+            folder = views.local(place, BEST, LAST)
+            return read_policy(folder, last, arrays)._replace(is_in_run=False)
     if not is_url and not path.exists():
         raise InputError(f"{path} does not exist. Give a run directory or a .safetensors file.")
     if not is_url and path.is_dir():

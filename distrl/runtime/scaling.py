@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from distrl.config.entries import is_url
 from distrl.errors import InputError, RunError
 from distrl.storage import directory, files
 from distrl.storage.directory import Summary
@@ -17,6 +18,10 @@ SECONDS_TO_ANSWER = 90.0
 
 def request(path: str | os.PathLike[str], actors: int) -> Summary:
     """Returns once the driver has taken the request, with the summary from before it."""
+    if is_url(path):
+        raise InputError(
+            "a run is scaled on its driver's machine. Give the local folder that it has printed."
+        )
     folder = Path(path).expanduser()
     summary = _live_summary(folder)
     asking = folder / f".scale-{time.time_ns()}-{secrets.token_hex(4)}.request"

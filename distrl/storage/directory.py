@@ -11,7 +11,8 @@ from typing import Any
 
 from distrl.errors import InputError
 from distrl.storage import files, lock
-from distrl.storage.filenames import CONFIG, LOG, OVERWRITTEN, SUMMARY
+from distrl.storage.filenames import CONFIG, ELSEWHERE, LOG, OVERWRITTEN, SUMMARY
+from distrl.storage.remote import views
 
 FORMAT_VERSION = 1
 """Of the summary."""
@@ -77,9 +78,8 @@ def known(path: Path) -> Summary:
 
 def read_summary(path: str | os.PathLike[str]) -> Summary:
     """`summary.json`. A run that says it is live, though no driver holds it, has failed."""
-    folder = Path(path).expanduser()
-    summary = _read_summary(folder)
-    if summary["status"] in LIVE and not lock.is_held(folder):
+    summary = _read_summary(folder := views.local(path))
+    if summary["status"] in LIVE and not ((folder / ELSEWHERE).exists() or lock.is_held(folder)):
         summary = _read_summary(folder)  # It may have ended in between.
         if summary["status"] in LIVE:
             summary |= {"status": "failed", "error": "its driver died.", "processes": []}

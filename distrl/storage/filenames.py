@@ -1,5 +1,7 @@
 """What a run directory holds."""
 
+import re
+
 CONFIG, SUMMARY, LOG = "config.yaml", "summary.json", "train.log"
 METRICS, TENSORBOARD = "metrics", "tensorboard"
 BEST, LAST, SNAPSHOTS = "best.safetensors", "last.safetensors", "snapshots"
@@ -11,3 +13,14 @@ OUTDATED = f"{CHECKPOINTS}/outdated-scores.txt"
 
 OVERWRITTEN = (CONFIG, SUMMARY, LOG, METRICS, BEST, LAST, SNAPSHOTS, CHECKPOINTS, TRACKERS)
 """A run would overwrite these, or take them for its own."""
+ELSEWHERE = ".live-elsewhere"
+"""Marks the local copy of a run at a URL, whose driver is at work."""
+
+
+def is_of_run(name: str) -> bool:
+    """Whether a path within a run's folder, with slashes, is one that a URL should hold."""
+    top, last = name.partition("/")[0], name.rpartition("/")[2]
+    is_kept = top in (*OVERWRITTEN, TENSORBOARD) or bool(
+        re.fullmatch(r"best-\d+\.safetensors", top)
+    )
+    return is_kept and not last.startswith(".") and not re.search(r"\.(partial$|damaged/)", name)

@@ -150,6 +150,10 @@ def remove_partial(folder: Path) -> None:
             file.unlink(missing_ok=True)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "distrl"
+
+
 def checksum(source: Path | bytes | memoryview) -> str:
     """SHA-256, in hexadecimal."""
     if not isinstance(source, Path):

@@ -3,15 +3,17 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from distrl.config import yamltext
+from distrl.config.entries import is_url
 from distrl.config.settings import dotted
-from distrl.errors import InputError
+from distrl.errors import InputError, without_login
 from distrl.storage import directory, filenames
 from distrl.storage.directory import Summary
+from distrl.storage.remote import views
 
 Settings = dict[str, Any]
 """By dotted key."""
@@ -24,6 +26,12 @@ class Result:
     path: Path
     settings: Settings
     summary: Summary
+    url: str | None = None
+    """If the path is only a local copy."""
+
+    @property
+    def place(self) -> str:
+        return self.url or str(self.path)
 
 
 @dataclass(frozen=True)
@@ -53,11 +61,16 @@ class Group:
 def find_runs(places: Iterable[str | os.PathLike[str]]) -> list[Result]:
     """Each place is a run, or a folder with runs somewhere in it. A run counts once."""
     found: dict[Path, Path] = {}
-    for place in (Path(one).expanduser() for one in places):
-        if not (runs := list(_runs_in(place))):
+    urls: dict[Path, str] = {}
+    for place in map(os.fspath, places):
+        copies = views.runs_under(place) if is_url(place) else {}
+        urls |= {copy: without_login(url) for url, copy in copies.items()}
+        if not (
+            runs := list(copies.values() if is_url(place) else _runs_in(Path(place).expanduser()))
+        ):
             raise InputError(f"{place} holds no run. Give runs, or the folder of a sweep.")
         found |= {run.resolve(): run for run in runs}
-    return [read_result(path) for path in found.values()]
+    return [replace(read_result(path), url=urls.get(path)) for path in found.values()]
 
 
 def read_result(path: Path) -> Result:

@@ -1,6 +1,5 @@
 """Which group did best, whether its lead is more than noise, and which policy to take."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from distrl.storage.filenames import BEST
 
 class Verdict(NamedTuple):
     winner: Group
-    policy: Path
+    policy: str
     text: str
 
 
@@ -55,7 +54,7 @@ def _verdict(winner: Group, second: Group | None = None) -> Verdict:
             text += ", which is within the noise of the seeds."
         if keys := _test_differences(winner, second):
             text += f" They differ in {', '.join(keys)}, so their scores may not be comparable."
-    return Verdict(winner, best.path / BEST, text)
+    return Verdict(winner, f"{best.place}/{BEST}", text)
 
 
 def _test_differences(*groups: Group) -> list[str]:

@@ -98,7 +98,7 @@ def _run_rows(groups: list[Group]) -> list[list[str]]:
         rates = (summary["steps_per_second"], summary["updates_per_second"])
         rows.append(
             [
-                str(run.path),
+                run.place,
                 as_text(run.settings.get("seed")),
                 summary["status"],
                 f"{summary['env_steps']:,}",

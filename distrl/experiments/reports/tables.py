@@ -89,7 +89,7 @@ def as_csv(groups: list[Group]) -> str:
     for group in groups:
         final = across_seeds(group, "score")
         for run in group.runs:
-            row = [group.label, str(run.path), run.settings.get("seed")]
+            row = [group.label, run.place, run.settings.get("seed")]
             row += [run.summary[key] for key in ("score", "best_score", *_OF_RUN)]
             row += [*final, *(as_cell(group.settings, key) for key in keys)]
             writer.writerow(map(_inert, row))

@@ -13,7 +13,7 @@ from distrl.agents import registry
 from distrl.agents.builder import Builder, Footprint
 from distrl.arrays import EXTRAS, MASK, under
 from distrl.config import usercode
-from distrl.config.entries import Overrides, Source
+from distrl.config.entries import Overrides, Source, is_url
 from distrl.config.settings import Config
 from distrl.envs import catalog
 from distrl.envs.batch import EnvRecipe
@@ -152,7 +152,9 @@ def _eval_recipe(config: Config, training: EnvRecipe) -> EnvRecipe:
 
 def _began_under_normalizers(config: Config) -> bool:
     """Whether the weights that the run goes on from have learned with such wrappers in effect."""
-    for place in filter(None, (config.run_dir, config.init_from)):
+    for place in filter(
+        None, (None if is_url(config.run_dir) else config.run_dir, config.init_from)
+    ):
         with contextlib.suppress(KeyError, ValueError):
             _, header, _, _ = read_policy(place, arrays=False)
             return not Codec.from_json(header["codec"]).bypasses_normalizers

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from distrl import machine
+from distrl.config.entries import is_url
 from distrl.errors import InputError, warn
 from distrl.runtime.plan.specs import BYTES_PER_PROCESS, Plan
 from distrl.storage.filenames import CHECKPOINTS
+from distrl.storage.files import cache_folder
 
 USUAL_SIDE = 84
 """Pixels. Most tasks are learned from images of this size."""
@@ -60,7 +62,8 @@ def check_memory(plan: Plan) -> None:
 
 
 def check_disk(plan: Plan) -> None:
-    size, run_dir = machine.describe_bytes, Path(plan.config.run_dir or "runs").expanduser()
+    size, place = machine.describe_bytes, plan.config.run_dir
+    run_dir = cache_folder() if is_url(place) else Path(place or "runs").expanduser()
     free_disk = machine.free_disk(run_dir)
     saved = sum(file.stat().st_size for file in run_dir.glob(f"{CHECKPOINTS}/*/*"))
     needed = plan.replay_disk + max(0, plan.checkpoint_bytes - saved)

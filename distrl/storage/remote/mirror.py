@@ -1,0 +1,193 @@
+"""Keeping a URL equal to the local folder in which its run works, in the background."""
+
+import contextlib
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from distrl.errors import InputError, RunError, warn
+from distrl.storage import files, lock
+from distrl.storage.checkpoints.packs import FOLDER as PACKS
+from distrl.storage.checkpoints.statefile import MANIFEST
+from distrl.storage.filenames import CHECKPOINTS, CONFIG, SUMMARY, is_of_run
+from distrl.storage.remote import lease
+from distrl.storage.remote.bucket import Bucket, StoreError
+
+SECONDS_BETWEEN_PASSES, SECONDS_TO_MENTION, SECONDS_TO_GIVE_UP = 5.0, 60.0, 120.0
+TOKEN, STAGE = ".mirrored-by", ".mirror"
+
+Stamp = tuple[int, int, int]
+
+
+class Mirror:
+    """`alert` and `on_loss` are for the driver to replace."""
+
+    def __init__(self, url: str) -> None:
+        self._bucket = Bucket(url)
+        self.url, self.folder = self._bucket.url, self._bucket.local_folder("runs")
+        self.alert: Callable[[str], None] = warn
+        self.on_loss: Callable[[], None] = lambda: None
+        self._sent: dict[str, Stamp | None] = {}
+        """What the store holds. None where that may differ from the local file."""
+        self._ending, self._done = threading.Event(), threading.Event()
+        self._moved_at, self._is_away, self._is_lost = time.monotonic(), False, False
+
+    @contextlib.contextmanager
+    def working(self, resumes: bool) -> Iterator[Path]:
+        """Brings the local folder up to date, and mirrors it for the length of the block."""
+        self._sent = dict.fromkeys(filter(is_of_run, self._bucket.listing()))
+        if self._sent and not resumes:
+            raise InputError(
+                f"{self.url} already holds a run. Set another run_dir, or add --resume to "
+                "continue it."
+            )
+        if self.folder.exists() and lock.is_held(self.folder):
+            raise InputError(f"{self.url} is in use on this machine. Stop that run first.")
+        self._lease = lease.Lease(self._bucket)
+        threading.Thread(target=self._beat, daemon=True).start()
+        try:
+            self._catch_up(resumes)
+            (passes := threading.Thread(target=self._mirror, daemon=True)).start()
+            try:
+                yield self.folder
+            finally:
+                self._finish(passes)
+        finally:
+            self._done.set()
+            with contextlib.suppress(StoreError):
+                if not self._is_away:
+                    self._lease.renew(lets_go=True)
+        if self._is_lost:
+            raise RunError(
+                f"another driver has taken {self.url} over. This run is in {self.folder}."
+            )
+        if passes.is_alive():
+            raise RunError(
+                f"the end of the run has not reached {self.url}. It is in {self.folder}. Once the "
+                "store is back, the same command with --resume, on this machine, uploads it."
+            )
+
+    def _catch_up(self, resumes: bool) -> None:
+        """The local folder may be ahead of the store only if it was the last to write there."""
+        previous, token = self._lease.previous, self.folder / TOKEN
+        is_ahead = resumes and previous and token.exists() and token.read_text() == previous.token
+        listing = dict.fromkeys(filter(is_of_run, self._bucket.listing()))
+        if not is_ahead:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            for name in filter(lambda one: _is_whole(one, listing), listing):
+                self._bucket.download(name, self.folder / name)
+        files.write_text(token, self._lease.token)
+        self._sent = listing
+        for name in listing:
+            if (self.folder / name).exists() and (not is_ahead or _is_pack(name)):
+                self._sent[name] = _stamp(self.folder / name)
+
+    def _finish(self, passes: threading.Thread) -> None:
+        self.alert, self._moved_at = warn, time.monotonic()
+        self._ending.set()
+        with contextlib.suppress(KeyboardInterrupt):
+            while passes.is_alive() and time.monotonic() - self._moved_at < SECONDS_TO_GIVE_UP:
+                passes.join(0.1)
+
+    def _beat(self) -> None:
+        is_behind = False
+        while not self._done.wait(lease.SECONDS_BETWEEN_BEATS):
+            was_behind, is_behind = (
+                is_behind,
+                time.monotonic() - self._moved_at > SECONDS_TO_MENTION,
+            )
+            if is_behind and not (was_behind or self._is_away):
+                self.alert(f"{self.url} is slow, so it lags behind the run. Training goes on.")
+            with contextlib.suppress(StoreError):
+                if not self._done.is_set() and not self._lease.renew():
+                    self._is_lost = True
+                    self.on_loss()
+                    return
+
+    def _mirror(self) -> None:
+        while not (self._done.is_set() or self._is_lost):
+            is_last = self._ending.is_set()
+            try:
+                self._pass()
+            except (StoreError, OSError) as error:
+                if not self._is_away:
+                    self.alert(f"{error} Training goes on, and the store catches up when it can.")
+                self._is_away = True
+                time.sleep(1)
+                continue
+            if self._is_away:
+                self._is_away = False
+                self.alert(f"{self.url} is back, and has caught up.")
+            if is_last:
+                return
+            self._ending.wait(SECONDS_BETWEEN_PASSES)
+
+    def _pass(self) -> None:
+        """At every moment the store holds a whole checkpoint, if it ever did."""
+        staged = self._stage()
+        try:
+            if not self._lease.is_held():
+                self._is_lost = True
+                self.on_loss()
+                return
+            for name in sorted(staged, key=_turn):
+                if self._sent.get(name) != (stamp := _stamp(staged[name])):
+                    self._sent[name] = None
+                    self._bucket.upload(name, staged[name])
+                    self._sent[name], self._moved_at = stamp, time.monotonic()
+            if any(map(_is_manifest, staged)):
+                for name in sorted(self._sent.keys() - staged.keys(), key=_turn, reverse=True):
+                    self._bucket.remove(name)
+                    del self._sent[name]
+            self._moved_at = time.monotonic()
+        finally:
+            shutil.rmtree(self.folder / STAGE, ignore_errors=True)
+
+    def _stage(self) -> dict[str, Path]:
+        """Hard links, which outlast the run's clearing up while a slow store takes them."""
+        stage, staged = self.folder / STAGE, {}
+        shutil.rmtree(stage, ignore_errors=True)
+        stage.mkdir()
+        # What a manifest needs is there before it, and is removed only after it.
+        manifests = set(filter(_is_manifest, _names(self.folder)))
+        for name in _names(self.folder):
+            if name in manifests or not _is_manifest(name):
+                with contextlib.suppress(FileNotFoundError):
+                    os.link(self.folder / name, link := stage / str(len(staged)))
+                    staged[name] = link
+        gone = {name for name in manifests if not (self.folder / name).exists()}
+        staged = {name: link for name, link in staged.items() if name not in gone}
+        return {name: link for name, link in staged.items() if _is_whole(name, staged)}
+
+
+def _names(folder: Path) -> list[str]:
+    found = (Path(top, name) for top, _, names in os.walk(folder) for name in names)
+    return [name for file in found if is_of_run(name := file.relative_to(folder).as_posix())]
+
+
+def _is_pack(name: str) -> bool:
+    return name.startswith(f"{CHECKPOINTS}/{PACKS}/")
+
+
+def _is_manifest(name: str) -> bool:
+    return name.startswith(f"{CHECKPOINTS}/") and name.endswith(f"/{MANIFEST}")
+
+
+def _is_whole(name: str, others: Collection[str]) -> bool:
+    """False for a file of a checkpoint that has no manifest."""
+    parts = name.split("/")
+    in_checkpoint = parts[0] == CHECKPOINTS and len(parts) > 2 and not _is_pack(name)
+    return not in_checkpoint or "/".join([*parts[:2], MANIFEST]) in others
+
+
+def _turn(name: str) -> tuple[int, str]:
+    """The summary goes after the manifest, since it says that there is a checkpoint."""
+    return (0 if name == CONFIG else 3 if name == SUMMARY else 1 + _is_manifest(name)), name
+
+
+def _stamp(file: Path) -> Stamp:
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
