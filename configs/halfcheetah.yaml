@@ -1,6 +1,6 @@
 # SAC on MuJoCo's HalfCheetah-v5.
 # Needs: the mujoco extra
-# Reaches: about 6,000 within 100,000 steps
+# Reaches: 4,000 within 100,000 steps on one seed, and half of that on another
 extends: sac
 env:
   id: HalfCheetah-v5

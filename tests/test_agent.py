@@ -26,7 +26,7 @@ from distrl.agent import (
     value_at,
 )
 from distrl.agents import Dqn, Naf, Reinforce, dqn
-from distrl.agents.acting import Stateless
+from distrl.agents.acting import Greedy, carries_state
 from distrl.agents.fused import fused_update
 from distrl.agents.registry import read_config
 from distrl.cli.findings import in_words
@@ -287,8 +287,8 @@ def test_evaluation_keeps_each_envs_state_and_what_cannot_is_refused(train):
     )
     with pytest.raises(InputError, match="carries a state"):
         distrl.load_policy(run).act(np.zeros(3))
-    with pytest.raises(InputError, match="carries a state"):
-        export_onnx(distrl.load_policy(run), Path("policy.onnx"))
+    episode = distrl.load_policy(run).new_episode()
+    assert [episode.act(np.zeros(3)) for _ in range(4)] == [0, 0, 1, 0]
     with pytest.raises(InputError, match="demonstrations lack"):
         train(COUNTER | {"replay.prefill": "steps.parquet"}, tiny.Counter)
 
@@ -508,8 +508,8 @@ def test_a_state_that_is_written_into_the_given_dict_is_a_state_too():
             state["age"] = state["age"] + 1
             return Step(state["age"].long())
 
-    with pytest.raises(InputError, match="carries a state"):
-        Stateless(Writing())({"observation": torch.zeros(1, 1, 3)})
+    before = (policy := Writing()).initial_state(1)
+    assert carries_state(before, Greedy(policy)({"observation": torch.zeros(1, 1, 3)}, before)[1])
 
 
 def test_a_metric_of_no_items_is_left_out_and_an_edited_learner_is_told_so(train, td3):
