@@ -119,10 +119,9 @@ class RecurrentPolicy(PolicyModule):
 
     def initial_state(self, count: int) -> Tensors:
         """distrl fills `last_reward` in before each step. `last_action` is one-hot."""
-        sizes = {"hidden": [self.units], "cell": [self.units], "last_action": [self.size]}
-        return {
-            name: torch.zeros(count, *size) for name, size in (sizes | {"last_reward": []}).items()
-        }
+        sizes = {"hidden": self.units, "cell": self.units, "last_action": self.size}
+        state = {name: torch.zeros(count, size) for name, size in sizes.items()}
+        return state | {"last_reward": torch.zeros(count)}
 
     def forward(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
         inputs = self.inputs(self.network(observation), state["last_action"], state["last_reward"])

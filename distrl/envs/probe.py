@@ -146,8 +146,8 @@ def _examine(
     shown = _brief(env.observation_space), _brief(env.action_space)
     recipe = EnvRecipe(source, codec)
     limits = seconds, source.longest_episode(env)
-    traits = bool(names), goals.why_no_goals(env) is None, attribute_names(env)
-    return Probe(recipe, *shown, source.has_limit(env), frames, *limits, remarks, *traits)
+    found = Probe(recipe, *shown, source.has_limit(env), frames, *limits, remarks, bool(names))
+    return replace(found, has_goals=not goals.why_no_goals(env), attributes=attribute_names(env))
 
 
 def _close(env: Env, stopwatch: Stopwatch) -> None:

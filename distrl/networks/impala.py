@@ -28,7 +28,7 @@ class SpectralConvolution(nn.Conv2d):
                 moved = (rows * (self.left[:, None] * rows).sum(0)).sum(1)
                 self.left.copy_(nn.functional.normalize(moved, dim=0))
         largest = (self.left.clone()[:, None] * rows).sum(0).square().sum().sqrt()
-        return self._conv_forward(image, self.weight / largest, self.bias)
+        return torch.conv2d(image, self.weight / largest, self.bias, padding=1)
 
 
 class Residual(nn.Sequential):
@@ -38,7 +38,7 @@ class Residual(nn.Sequential):
         )
 
     def forward(self, image: Tensor) -> Tensor:
-        change: Tensor = super().forward(image)
+        change: Tensor = super().forward(image)  # type: ignore[no-untyped-call]
         return image + change
 
 

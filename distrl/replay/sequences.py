@@ -82,7 +82,7 @@ def sequence_fields(
     stepped[:, -1] = False
     flat = {name: values.reshape(rows.size, *values.shape[2:]) for name, values in steps.items()}
     windows = rule.windows(
-        Chunk(ChunkId(0, 0, 0), {}, columns={}, **flat | {"owned": flat["stepped"]})
+        Chunk(ChunkId(0, 0, 0), {}, columns={}, states={}, **flat | {"owned": flat["stepped"]})
     )
     reward, discount = np.zeros(rows.shape, np.float32), np.ones(rows.shape, np.float32)
     next_step = np.tile(np.arange(rows.shape[1]), (len(rows), 1))

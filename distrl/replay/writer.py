@@ -142,7 +142,12 @@ class ChunkWriter:
             for key, values in groups["frames"].items()
         }
         chunk = Chunk(
-            self._next_id, frames, owned=owned[env, time], columns=groups["columns"], **steps
+            self._next_id,
+            frames,
+            owned=owned[env, time],
+            columns=groups["columns"],
+            states={},
+            **steps,
         )
         self._next_id = self._next_id._replace(sequence=self._next_id.sequence + 1)
         return chunk

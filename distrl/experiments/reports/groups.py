@@ -62,7 +62,7 @@ def find_runs(places: Iterable[str | os.PathLike[str]]) -> list[Result]:
     """Each place is a run, or a folder with runs somewhere in it. A run counts once."""
     found: dict[Path, Path] = {}
     urls: dict[Path, str] = {}
-    for place in map(os.fspath, places):
+    for place in (os.fspath(one) for one in places):
         copies = views.runs_under(place) if is_url(place) else {}
         urls |= {copy: without_login(url) for url, copy in copies.items()}
         if not (

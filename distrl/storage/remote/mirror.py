@@ -148,7 +148,7 @@ class Mirror:
 
     def _stage(self) -> dict[str, Path]:
         """Hard links, which outlast the run's clearing up while a slow store takes them."""
-        stage, staged = self.folder / STAGE, {}
+        stage, staged = self.folder / STAGE, dict[str, Path]()
         shutil.rmtree(stage, ignore_errors=True)
         stage.mkdir()
         # What a manifest needs is there before it, and is removed only after it.

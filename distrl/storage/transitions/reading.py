@@ -141,7 +141,9 @@ def _chunk(rows: Steps, codec: Codec, identity: ChunkId) -> Chunk:
     stepped = np.ones_like(owned)
     stepped[place[ends] + 1] = False
     columns = {name: spread(values) for name, values in steps.items()}
-    return Chunk(identity, dict(frames), stepped=stepped, owned=owned, columns={}, **columns)
+    return Chunk(
+        identity, dict(frames), stepped=stepped, owned=owned, columns={}, states={}, **columns
+    )
 
 
 def _observation(rows: _Rows, codec: Codec, side: str) -> Observation:
