@@ -27,7 +27,7 @@ from distrl.agent import (
 )
 from distrl.agents import Dqn, Naf, Reinforce, dqn
 from distrl.agents.acting import Greedy, carries_state
-from distrl.agents.fused import fused_update
+from distrl.agents.fused import fused_work
 from distrl.agents.registry import read_config
 from distrl.cli.findings import in_words
 from distrl.errors import InputError, RunError
@@ -171,7 +171,7 @@ def test_the_fused_passes_never_skip_an_override(kind, method):
         "Own", (kind,), {method: lambda *given, **named: getattr(kind, method)(*given, **named)}
     )
     builder = builder_of(own, *([bounded(2)] if kind is Naf else []))
-    is_fused = fused_update(builder.agent, trained_by(builder)[1].module) is not None
+    is_fused = fused_work(builder.agent, trained_by(builder)[1].module) is not None
     assert is_fused == (method == "exploration")
 
 

@@ -41,11 +41,10 @@ def test_optuna_prunes_trials_whose_runs_are_saved(capsys):
 
 
 IN_A_PRIVATE_RAY = f"""
-import os, runpy
+import runpy
 import distrl
 from distrl.runtime.ray import startup
 
-os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = "120"
 with startup.private_ray(2, None, 2**28):
     import ray
 

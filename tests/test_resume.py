@@ -32,6 +32,10 @@ OWN = {
     "mfec": {"agent.exact_entries": 64, "agent.capacity": 300},
     "nec": {"agent.exact_entries": 64, "agent.capacity": 300, "replay.samples_per_insert": 1},
     "reinforce": {"agent.round_steps": 100},
+    "sac": {"replay.capacity": 700},
+    "ppo": {"agent.rollout_steps": 16, "learner.batch_size": 16},
+    "iqn": {"replay.capacity": 700},
+    "r2d2": {"replay.capacity": 700, "learner.batch_size": 4},
 }
 RUN = {"run_dir": "run", "env.id": f"{ROOT}/tests/tiny.py:Counter", "stop.steps": 600}
 
@@ -74,7 +78,7 @@ def cut_short(file):
 @pytest.mark.parametrize("name", registry.BUILT_IN)
 def test_five_resumes_each_begin_with_all_that_was_saved(tmp_path, name):
     def env():
-        return tiny.Bowl() if name == "naf" else tiny.Noise((40, 40), "uint8")
+        return tiny.Bowl() if name in ("naf", "sac") else tiny.Noise((40, 40), "uint8")
 
     folder, saved, configs = tmp_path / "run", None, set()
     for life in range(1, 7):

@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from distrl.config import usercode
 from distrl.config.settings import EnvSettings
@@ -157,9 +157,14 @@ class EnvSource:
         try:
             limit = settings.max_episode_steps or spec.max_episode_steps
             limited = dataclasses.replace(spec, max_episode_steps=limit)
-            return gym.make_vec(limited, count, "vector_entry_point", **settings.kwargs)  # type: ignore[arg-type]
+            vector = gym.make_vec(limited, count, "vector_entry_point", **settings.kwargs)  # type: ignore[arg-type]
         except TypeError:
             return None  # The vector form takes fewer arguments than the single one.
+        # In the other modes a reset may overwrite a last observation. The single form is safe.
+        if vector.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
+            return vector
+        vector.close()
+        return None
 
     @property
     def has_vector(self) -> bool:

@@ -46,7 +46,7 @@ class Network(MixedPrecision):
         """`extra` is [B, extra_inputs], such as a critic's action. It joins the features."""
         with self.autocast(next(iter(observation.values()))):
             features = self._features(observation, extra)
-        outputs: Tensor = self.head(features.float())
+        outputs: Tensor = self.head(features.float() if self.bf16 else features)
         return outputs
 
     def _features(self, observation: Tensors, extra: Tensor | None) -> Tensor:

@@ -1,37 +1,53 @@
 """Ray Tune with ASHA. Each trial's roles join Tune's Ray, and share the trial's CPUs."""
 
-import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 
-import ray
 from ray import tune
 
 import distrl
 
 
-def trial(config):
-    def on_eval(event):
-        tune.report({"score": event.score, "env_steps": event.env_steps})
+class Trial(tune.Trainable):
+    """Tune kills a function that it has stopped, but it lets a class finish its `cleanup`."""
 
-    settings = {"env.id": "CartPole-v1", "eval.every_steps": 2048, "stop.steps": 6144}
-    settings["run_dir"] = config.pop("runs") / tune.get_context().get_trial_id()
-    distrl.train("ppo", settings | config, on_eval=on_eval, progress=False)
+    def setup(self, config):
+        settings = {"env.id": "CartPole-v1", "eval.every_steps": 2048, "stop.steps": None}
+        settings |= {"learner.lr": config["lr"], "run_dir": config["runs"] / self.trial_id}
+        self.events, self.is_wanted = SimpleQueue(), True
+        self.run = ThreadPoolExecutor().submit(
+            distrl.train, "ppo", settings, on_eval=self.on_eval, progress=False
+        )
+        self.run.add_done_callback(lambda _: self.events.put(None))
+
+    def on_eval(self, event):
+        self.events.put(event)
+        return self.is_wanted
+
+    def step(self):
+        if (event := self.events.get()) is None:
+            raise self.run.exception()
+        return {"score": event.score, "env_steps": event.env_steps}
+
+    def cleanup(self):
+        self.is_wanted = False
+        self.run.result()
 
 
 if __name__ == "__main__":
-    # Tune otherwise kills a trial two seconds after it stops it, before its run is saved.
-    patience = {"TUNE_FUNCTION_THREAD_TIMEOUT_S": "120", "TUNE_FORCE_TRIAL_CLEANUP_S": "120"}
-    os.environ.update(patience)
-    if not ray.is_initialized():
-        ray.init(runtime_env={"env_vars": patience})
     results = tune.Tuner(
-        tune.with_resources(trial, {"cpu": 1}),
-        param_space={"learner.lr": tune.grid_search([1e-7, 2e-3]), "runs": Path("runs").resolve()},
+        tune.with_resources(Trial, {"cpu": 1}),
+        param_space={"lr": tune.grid_search([1e-7, 2e-3]), "runs": Path("runs").resolve()},
         tune_config=tune.TuneConfig(
             metric="score",
             mode="max",
-            scheduler=tune.schedulers.ASHAScheduler("env_steps", max_t=4096, grace_period=2048),
+            scheduler=tune.schedulers.ASHAScheduler("env_steps", max_t=6144, grace_period=2048),
         ),
-        run_config=tune.RunConfig(storage_path=str(Path("tune").resolve()), verbose=0),
+        run_config=tune.RunConfig(
+            storage_path=str(Path("tune").resolve()),
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            verbose=0,
+        ),
     ).fit()
-    print(f"the best rate is {results.get_best_result().config['learner.lr']}")
+    print(f"the best rate is {results.get_best_result().config['lr']}")

@@ -80,7 +80,7 @@ def noises(kind, steps=4000):
     observation = {"observation": np.zeros((2, 1, 5), np.float32)}
     decisions = [behaviour.act(observation, np.array([False, True])) for _ in range(steps)]
     value, mean, lower = model.module.quadratic({"observation": torch.zeros(2, 1, 5)})
-    action, columns = decisions[0]
+    action, columns, _ = decisions[0]
     assert columns[Q_TAKEN] == pytest.approx(
         naf_q(value, mean, lower, torch.tensor(action)).numpy(), abs=1e-6
     )

@@ -8,6 +8,7 @@ import pytest
 
 import distrl
 from distrl import cli
+from distrl.agents import registry
 from distrl.config import presets
 from tests.support import QUICK, ROOT, TINY, distrl_command, words
 
@@ -46,8 +47,15 @@ def test_train_status_and_eval(command):
     )
     assert "finished at its budget of steps" in command("status", "run")[1]
     result = json.loads(command("eval", "run", "--episodes", "3", "--last", "--json")[1])
-    assert result == {"mean": 1, "std": 0, "returns": [1, 1, 1], "lengths": [1, 1, 1]}
-    assert command("eval", "run")[1].startswith("score 1 ± 0 over 10 episodes")
+    assert result == {
+        "mean": 1,
+        "std": 0,
+        "returns": [1, 1, 1],
+        "lengths": [1, 1, 1],
+        "stderr": 0,
+        "info": {"is_success": 1},
+    }
+    assert command("eval", "run")[1].startswith("score 1 ± 0 (standard error) over 10 episodes")
 
 
 def test_check_prints_the_plan_and_writes_nothing(command, tmp_path):
@@ -76,8 +84,11 @@ def test_json_stands_alone_whatever_the_env_prints(command):
 
 
 def test_presets_lists_them_all(command):
-    lines = command("presets")[1].splitlines()
-    assert [line.split()[0] for line in lines[::3]] == list(presets.files())
+    groups = [one.splitlines()[1::3] for one in command("presets")[1].split("\n\n")]
+    starting, tuned, benchmarks = ([line.split()[0] for line in one] for one in groups)
+    assert sorted([*starting, *tuned, *benchmarks]) == list(presets.files())
+    assert starting == sorted(registry.BUILT_IN)
+    assert benchmarks == [name for name in presets.files() if name.startswith("bench-")]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from distrl.agents import Dqn, Ppo, Reinforce
 from distrl.arrays import MASK
 from distrl.envs.actions import Choices
 from distrl.envs.codec import Codec, Part
@@ -77,10 +78,10 @@ def test_an_observation_is_kept_or_refused(space, layout, stack, data):
 
 
 @settings(max_examples=200)
-@given(SPACES, st.booleans(), JUNK)
-def test_an_action_is_in_its_space_and_any_mask_is_read_or_refused(space, enumerates, mask):
+@given(SPACES, st.sampled_from([Dqn.actions, Reinforce.actions, Ppo.actions]), JUNK)
+def test_an_action_is_in_its_space_and_any_mask_is_read_or_refused(space, kinds, mask):
     with contextlib.suppress(InputError):
-        codec = Codec((Part((), "vector", (1,), "float32"),), action_codec(space, enumerates))
+        codec = Codec((Part((), "vector", (1,), "float32"),), action_codec(space, kinds))
         assert Codec.from_json(json.loads(json.dumps(codec.to_json()))) == codec
         actions = codec.actions
         chosen = actions.random(np.random.default_rng(0), 3)
@@ -89,4 +90,4 @@ def test_an_action_is_in_its_space_and_any_mask_is_read_or_refused(space, enumer
             assert space.contains(np.asarray(action, space.dtype) if is_box else action)
         if isinstance(actions, Choices):
             assert np.array_equal(actions.encode(actions.decode(chosen)), chosen)
-        assert codec.encode_mask(mask).shape == (actions.size,)
+        assert codec.encode_mask(mask).shape == (actions.mask_size,)

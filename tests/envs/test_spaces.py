@@ -179,7 +179,7 @@ class Stuck(tiny.Counter):
     ("env", "message"),
     [
         (lambda: tiny.Match(Discrete(3), int, MultiBinary(30)), "1,073,741,824 combinations"),
-        (lambda: tiny.Match(Discrete(3), int, Dict(a=Box(0, 1))), "cannot act in"),
+        (lambda: tiny.Match(Discrete(3), int, Dict(a=Box(0, 1))), "Use ppo"),
         (lambda: tiny.Match(Text(5), str), "observation_space is a Text space"),
         (lambda: tiny.Match(Dict(g=Graph(Box(0, 1), None)), str), r"\['g'\] is a Graph space"),
         (lambda: tiny.Match(Sequence(Discrete(2)), str), "Sequence space"),

@@ -30,7 +30,7 @@ def test_the_capacity_is_shared_out_exactly(tmp_path):
         ({"env.id": "Pendulum-v1"}, r"dqn needs a discrete action space, and Pendulum-v1 has Box"),
         (
             {"agent.name": "naf"},
-            r"naf needs a Box .* CartPole-v1 has Discrete\(2\). Try dqn, mfec, nec or reinforce",
+            r"naf needs a Box .* CartPole-v1 has Discrete\(2\). Try dqn, ppo, iqn, r2d2, mfec, nec",
         ),
         ({"agent.noise": "ou"}, r"agent.noise is a setting of naf, not of dqn.*Remove it"),
         ({"env.kwargs.gravty": 1}, "gravty"),

@@ -67,7 +67,7 @@ def test_every_command_takes_the_url_on_an_empty_machine(train, server):
     train(settings)
     assert not Path("s3:").exists()
     names = [name.rpartition("maze/")[2] for name in server.uploads]
-    assert names.index("checkpoints/000001/manifest.json") > max(
+    assert names.index("checkpoints/000001/checkpoint.json") > max(
         place for place, name in enumerate(names) if name.endswith(".arrow")
     )
     shutil.rmtree("machine")

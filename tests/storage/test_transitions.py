@@ -325,7 +325,7 @@ def test_what_has_no_replay_to_give_or_to_fill_says_so(train):
     Path("steps.parquet").write_text("observation,action")
     with pytest.raises(distrl.InputError, match="not a Parquet file"):
         train({"replay.prefill": "steps.parquet"}, Lock)
-    with pytest.raises(distrl.InputError, match="only from its own episodes"):
+    with pytest.raises(distrl.InputError, match="only from its own steps"):
         train({"replay.prefill": "steps.parquet"}, Lock, "reinforce")
     for preset, cause in (("mfec", "has no replay"), ("dqn", "did not save its replay")):
         with pytest.raises(distrl.InputError, match=cause):

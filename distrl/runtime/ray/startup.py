@@ -58,9 +58,9 @@ _IN_USE = threading.Lock()
 
 def import_ray() -> Any:
     disabled = logging.root.manager.disable
-    logging.disable(logging.INFO)  # In a notebook, the import itself logs advice.
+    logging.disable(logging.INFO)  # In a notebook, the import itself logs advice, and warns.
     try:
-        with _environment(_QUIET | _THRIFTY):
+        with _environment(_QUIET | _THRIFTY), warnings.catch_warnings(action="ignore"):
             import ray
     finally:
         logging.disable(disabled)

@@ -196,5 +196,6 @@ def test_the_dictionaries_are_in_the_estimate_of_memory(monkeypatch):
 @pytest.mark.slow
 def test_mfec_finds_the_shortest_path_on_ray():
     run = distrl.train("mfec", LAKE | {"stop.steps": 40_000, "actors.count": 2}, progress=False)
-    assert distrl.evaluate(run, 1, last=True) == distrl.EvalResult(1, 0, [1], [6])
+    result = distrl.evaluate(run, 1, last=True)
+    assert (result.returns, result.lengths) == ([1], [6])
     assert "replay" not in {process["role"] for process in run.summary["processes"]}
