@@ -1,5 +1,11 @@
 # A cluster on AWS: a head with a GPU, and spot workers that come and go with the actors.
-# Build cluster/Dockerfile, push it, and put its name under `docker`. Then, with boto3 installed:
+# Build cluster/Dockerfile, push it, and put its name under `docker`. In both `ImageId` lines, put
+# a machine image that has Docker and NVIDIA's driver. This prints the id of one:
+#
+#     aws ssm get-parameter --region us-west-2 --query Parameter.Value --name \
+#         /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
+#
+# Then, with boto3 installed:
 #
 #     ray up cluster/ray-up.yaml
 #     ray exec cluster/ray-up.yaml --tmux 'distrl train atari --resume run_dir=/runs/atari \
@@ -19,7 +25,9 @@ auth:
 docker:
   image: distrl:latest
   container_name: distrl
-  head_run_options: ["--volume=/home/ubuntu/runs:/runs"]
+  # Ray holds connections between each two processes that talk.
+  run_options: ["--ulimit=nofile=65536:65536"]
+  head_run_options: ["--gpus=all", "--volume=/home/ubuntu/runs:/runs"]
 
 head_node_type: head
 available_node_types:
@@ -28,6 +36,7 @@ available_node_types:
     resources: {CPU: 1, GPU: 1}
     node_config:
       InstanceType: g5.2xlarge
+      ImageId: ami-REPLACE-ME
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
   actors:
@@ -36,6 +45,9 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: c7a.4xlarge
+      ImageId: ami-REPLACE-ME
+      BlockDeviceMappings:
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
       InstanceMarketOptions: {MarketType: spot}
 
 setup_commands: []
@@ -43,7 +55,7 @@ setup_commands: []
 head_setup_commands: [pip install boto3]
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
+  - ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379

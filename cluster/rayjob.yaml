@@ -1,22 +1,13 @@
 # A run on Kubernetes, with the KubeRay operator installed. Build cluster/Dockerfile, push it to
 # where your cluster pulls from, and put its name in the three `image` lines. Then:
 #
-#     kubectl apply --filename cluster/rayjob.yaml
+#     kubectl apply --filename cluster/volume.yaml --filename cluster/rayjob.yaml
 #     kubectl logs --follow job/distrl
 #     kubectl exec HEAD_POD -- distrl scale /runs/atari 64
 #
 # The head has the GPU and the volume, and so the driver, the learner and the shards. Actors run on
-# spot nodes, which the autoscaler adds while actors wait. A retry resumes the run.
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: distrl-runs
-spec:
-  accessModes: [ReadWriteOnce]
-  resources:
-    requests:
-      storage: 50Gi
----
+# spot nodes, which the autoscaler adds while actors wait. A retry resumes the run. To submit it
+# again, first run `kubectl delete --filename cluster/rayjob.yaml`, which keeps the volume.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -1,7 +1,10 @@
 # Sourced by the other scripts: sets $root and $venv, and makes the environment if it has to.
+# It holds only what training needs, until a script calls add_extras.
 # shellcheck shell=bash
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 venv=$root/.venv
+# shellcheck disable=SC2034
+all_extras=(atari box2d cluster minatar mlflow mujoco onnx video wandb dev)
 
 find_python() {
   local name
@@ -15,19 +18,28 @@ find_python() {
   return 2
 }
 
-# Written last, so an environment that is half made, outdated or moved is made again.
+# Written last, so a part that is half installed, outdated or moved is installed again.
 stamp="$root: $(cat "$root/requirements.lock" "$root/pyproject.toml" | cksum)"
-venv_is_ready() {
-  [ -x "$venv/bin/python" ] && [ "$(cat "$venv/.ready" 2>/dev/null)" = "$stamp" ]
+is_ready() {
+  [ -x "$venv/bin/python" ] && [ "$(cat "$venv/.ready${1:+-$1}" 2>/dev/null)" = "$stamp" ]
+}
+
+# Two commands at once take turns. The lock lasts as long as this shell holds the file.
+take_turn() {
+  exec 9>"$root/.venv.lock"
+  "$1" -c 'import fcntl; fcntl.flock(9, fcntl.LOCK_EX)'
+}
+
+install() {
+  "$venv/bin/python" -m pip install --quiet --only-binary :all: \
+    --constraint "$root/requirements.lock" --editable "$root${1:+[$1]}"
 }
 
 make_venv() {
   local python
   python=$(find_python)
-  # Two first commands at once take turns. The lock lasts as long as this shell holds the file.
-  exec 9>"$root/.venv.lock"
-  "$python" -c 'import fcntl; fcntl.flock(9, fcntl.LOCK_EX)'
-  if ! venv_is_ready; then
+  take_turn "$python"
+  if ! is_ready ""; then
     echo "Making $venv. This takes a few minutes, once."
     # One that was whole, and has not moved, is only brought up to date.
     if [[ -x "$venv/bin/python" && "$(cat "$venv/.ready" 2>/dev/null)" == "$root: "* ]]; then
@@ -35,13 +47,36 @@ make_venv() {
     else
       "$python" -m venv --clear "$venv"
     fi
-    "$venv/bin/python" -m pip install --quiet --no-deps --requirement "$root/requirements.lock"
-    # The lock leaves out what only some platforms need, such as the CUDA libraries of torch.
-    "$venv/bin/python" -m pip install --quiet --editable "$root"
+    install ""
     "$venv/bin/python" -m distrl.precompile
     echo "$stamp" >"$venv/.ready"
   fi
   exec 9>&-
 }
 
-venv_is_ready || make_venv >&2
+try_extras() {
+  local extra IFS=,
+  install "$*" >"$venv/pip.log" 2>&1 || return
+  for extra; do
+    echo "$stamp" >"$venv/.ready-$extra"
+  done
+}
+
+add_extras() {
+  local extra lacking=()
+  for extra; do
+    is_ready "$extra" || lacking+=("$extra")
+  done
+  ((${#lacking[@]})) || return 0
+  take_turn "$venv/bin/python"
+  echo "Adding to $venv: ${lacking[*]}"
+  if ((${#lacking[@]} == 1)) || ! try_extras "${lacking[@]}"; then
+    for extra in "${lacking[@]}"; do
+      try_extras "$extra" ||
+        echo "The $extra extra is left out. pip says: $(grep ERROR "$venv/pip.log" | tail -n 1)"
+    done
+  fi
+  exec 9>&-
+} >&2
+
+is_ready "" || make_venv >&2

@@ -17,7 +17,7 @@ torch.set_num_threads(1)
 
 def pytest_configure():
     # For the whole session, so that it holds in fixtures that several tests share.
-    for name in ("DISTRL_COMMAND", "RAY_ADDRESS"):
+    for name in ("DISTRL_COMMAND", "DISTRL_SCRIPT", "RAY_ADDRESS"):
         os.environ.pop(name, None)
     # As the command does: at the usual rate, collecting garbage slows imports and ONNX export.
     gc.set_threshold(50_000)

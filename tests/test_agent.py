@@ -393,7 +393,7 @@ def test_periodic_work_comes_after_every_so_many_updates_and_may_give_the_priori
         (
             "Transitions(self.settings.n_step)",
             "Transitions",
-            "Return Transitions(n_step)",
+            "Return Transitions, ",
             "def data",
         ),
         ("def make_learner", "def make_leaner", "has no make_learner", "class Td3("),

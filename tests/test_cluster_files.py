@@ -45,7 +45,13 @@ def test_the_rayjob_fits_kuberays_schema():
         pytest.skip("needs RAYJOB_SCHEMA, the path of KubeRay's ray.io_rayjobs.yaml")
     versions = documents(Path(os.environ["RAYJOB_SCHEMA"]))[0]["spec"]["versions"]
     schema = next(one["schema"]["openAPIV3Schema"] for one in versions if one["name"] == "v1")
-    jsonschema.validate(documents(FOLDER / "rayjob.yaml")[1], without_unknown_keys(schema))
+    jsonschema.validate(documents(FOLDER / "rayjob.yaml")[0], without_unknown_keys(schema))
+
+
+def test_deleting_the_job_leaves_the_volume_that_it_mounts():
+    (job,), (claim,) = documents(FOLDER / "rayjob.yaml"), documents(FOLDER / "volume.yaml")
+    (volume,) = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["volumes"]
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
 
 
 def test_the_scripts_pass_shellcheck():
@@ -58,6 +64,7 @@ def test_the_scripts_pass_shellcheck():
         "scripts/test",
         "scripts/lock",
         "scripts/check-wheel",
+        "scripts/check-floors",
     ]
     subprocess.run(["shellcheck", "--external-sources", *scripts], check=True, cwd=ROOT)
 
@@ -71,11 +78,10 @@ def test_the_settings_in_each_file_exist(name):
 
 @pytest.mark.slow
 def test_the_slurm_script_saves_on_its_warning_and_resumes_when_requeued(tmp_path):
-    """Ray and distrl are real. `srun` and `scontrol` are stand-ins, for a job of one node."""
+    """Ray and distrl are real. `scontrol` is a stand-in, for a job of one node."""
     if reason := namespaces.why_impossible():
         pytest.skip(reason)
     stand_ins = {
-        "srun": 'shift 3; exec "$@" --object-store-memory=100000000',
         "scontrol": f'[ "$1" = show ] && echo {namespaces.HEAD} || echo "$@" >>requeued',
     }
     for name, script in stand_ins.items():

@@ -3,12 +3,14 @@
 import gc
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import distrl
 from distrl.cli import check, evaluate, export, presets, report, resume, scale, status, sweep, train
+from distrl.config import extras
 from distrl.errors import DistrlError, InputError
 
 app = typer.Typer(
@@ -46,14 +48,26 @@ def _options(
     pass
 
 
+def _install_and_repeat(extra: str | None, folder: Path, environment: dict[str, str]) -> None:
+    """Under scripts/run, which can install it. It returns if that has been tried."""
+    script, tried = environment.get("DISTRL_SCRIPT"), environment.get("DISTRL_EXTRAS", "")
+    if script and extra and extra not in tried.split():
+        os.chdir(folder)
+        os.execve(
+            script, [script, *sys.argv[1:]], environment | {"DISTRL_EXTRAS": f"{tried} {extra}"}
+        )
+
+
 def main() -> None:
     # Collecting garbage at the usual rate takes a sixth of the time of importing torch.
     gc.set_threshold(50_000)
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
+    folder, environment = Path.cwd(), dict(os.environ)
     try:
         app(prog_name=os.environ.get("DISTRL_COMMAND", "distrl"))
     except DistrlError as error:
+        _install_and_repeat(extras.lacked_by(error), folder, environment)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -6,22 +6,48 @@ from types import ModuleType
 
 from distrl.errors import InputError
 
+EXTRAS = {
+    "ale_py": "atari",
+    "Box2D": "box2d",
+    "highway_env": "dev",
+    "imageio": "video",
+    "imageio_ffmpeg": "video",
+    "minatar": "minatar",
+    "minigrid": "dev",
+    "mlflow": "mlflow",
+    "mujoco": "mujoco",
+    "onnx": "onnx",
+    "onnxscript": "onnx",
+    "pygame": "video",
+    "wandb": "wandb",
+}
+"""By a module, the extra that installs it."""
 
-def require(module: str, extra: str, purpose: str) -> ModuleType:
+
+def require(module: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
-    except ImportError:
-        raise _missing(module, extra, purpose) from None
+    except ImportError as error:
+        raise _missing(module, purpose) from error
 
 
-def require_present(module: str, extra: str, purpose: str) -> None:
+def require_present(module: str, purpose: str) -> None:
     """As `require`, but it does not spend the time to import it."""
     if importlib.util.find_spec(module) is None:
-        raise _missing(module, extra, purpose)
+        raise _missing(module, purpose) from ModuleNotFoundError(name=module)
 
 
-def _missing(module: str, extra: str, purpose: str) -> InputError:
+def lacked_by(error: BaseException | None) -> str | None:
+    """The extra whose absence led to this error, if that is its cause."""
+    while error is not None:
+        if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
+            return EXTRAS[error.name]
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _missing(module: str, purpose: str) -> InputError:
     return InputError(
-        f"{purpose} needs {module}, which is missing. Install distrl's `{extra}` extra: "
-        f"in its clone, pip install '.[{extra}]'"
+        f"{purpose} needs {module}, which is missing. Install distrl's `{EXTRAS[module]}` extra: "
+        f"in its clone, pip install '.[{EXTRAS[module]}]'"
     )

@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from distrl.config import usercode
+from distrl.config import extras, usercode
 from distrl.errors import InputError, did_you_mean
 
 EnvFactory = Callable[..., gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]]
@@ -94,6 +94,8 @@ def _registered(name: str, module: ModuleType | None = None) -> EnvSpec:
     versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]
     spec = gym.registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
     if spec is None:
+        if module is None and re.fullmatch(r"[A-Za-z]+-v[04]", name) and not _near_ids(name):
+            extras.require_present("ale_py", f"env.id: {name} is not a Gymnasium id. An Atari game")
         raise InputError(
             f"env.id: {name} is not a Gymnasium id.{_near_ids(name)} {_how_to_name(name, module)}"
         )

@@ -52,7 +52,7 @@ def export_onnx(policy: Policy, file: Path) -> dict[str, str]:
     """Returns the type and shape of each input and output."""
     codec, greedy = policy._codec, policy._model.exportable()
     files.require_suffix(file, (".onnx",), "an ONNX model")
-    extras.require("onnxscript", "onnx", "export to ONNX")
+    extras.require("onnxscript", "export to ONNX")
     examples, state = _examples(codec), policy._model.initial_state(2)
     with torch.no_grad():
         seen = Whole(codec, greedy, []).observation(list(examples.values()))

@@ -34,8 +34,8 @@ _FORMATS = {
 
 class Film:
     def __init__(self, file: Path, suffix: str) -> None:
-        self._ffmpeg = extras.require("imageio_ffmpeg", "video", "a video")
-        self._imageio = extras.require("imageio", "video", "a video").v2
+        self._ffmpeg = extras.require("imageio_ffmpeg", "a video")
+        self._imageio = extras.require("imageio", "a video").v2
         self._file, self._suffix, self._frames = file.absolute(), suffix, 0
         self._writer: Any = None
 

@@ -10,10 +10,9 @@ from distrl import machine
 from distrl.cli.findings import in_words
 from distrl.errors import InputError
 from distrl.runtime.checking import check
-from distrl.runtime.plan import Hardware, fitted, make_plan
-from distrl.runtime.ray.cluster import Cluster
+from distrl.runtime.plan import make_plan
 from tests import tiny
-from tests.support import QUICK, ROOT
+from tests.support import QUICK
 
 LARGE = {"network.hidden": [1024, 1024], "learner.device": "auto", "stop.steps": 160}
 
@@ -103,19 +102,3 @@ def test_the_log_says_what_was_chosen_and_why(train):
 def test_a_large_network_takes_the_second_core(monkeypatch, preset, cores, threads):
     monkeypatch.setattr(machine, "cores", lambda: cores)
     assert make_plan(preset).learner.threads == threads
-
-
-def test_on_a_cluster_actors_reserve_their_share_of_a_gpu():
-    from distrl.runtime.ray import startup
-
-    class Context:
-        get_node_id = startup.import_ray().NodeID.from_random().hex
-
-    settings = {"ray_address": "head:6379", "actors.device": "cuda", "cluster.actor_gpus": 0.1}
-    plan = fitted(make_plan(ROOT / "configs/cartpole.yaml", settings), Hardware(8, 1, True))
-    cluster = object.__new__(Cluster)
-    cluster._ray = type("Ray", (), {"get_runtime_context": Context})
-    shares = [
-        cluster.options(role, plan).get("num_gpus") for role in ("actor", "evaluator", "replay")
-    ]
-    assert shares == [0.1, 0.1, None]

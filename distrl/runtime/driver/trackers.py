@@ -112,7 +112,7 @@ SERVICES: dict[str, type[Service]] = {"mlflow": Mlflow, "wandb": Wandb}
 
 def require_installed(config: Config) -> None:
     for name in config.trackers:
-        extras.require_present(name, name, "trackers")
+        extras.require_present(name, "trackers")
 
 
 class Tracker:

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from distrl import machine
 from distrl.errors import InputError
 from distrl.runtime import signals
 from distrl.runtime.plan import Hardware, Plan
-from distrl.runtime.ray import bundle, handshake, startup
+from distrl.runtime.ray import bundle, handshake, internals, startup
 from distrl.runtime.ray.arrival import Arrival
 
 
@@ -18,7 +19,7 @@ class Cluster:
     logs = None
     starts_at_once = 2**31
     """The autoscaler sees only the actors that have been asked for."""
-    learner_goes_first = reserves_gpu = True
+    learner_goes_first = True
 
     def __init__(self, ray: Any, plan: Plan) -> None:
         packed = bundle.pack(ray.put)
@@ -51,6 +52,7 @@ class Cluster:
         elif role == "learner":
             memory = plan.dictionary_bytes + plan.cache_memory
             options |= {"num_cpus": plan.learner.threads, "memory": memory}
+            options["num_gpus"] = _learner_gpus(plan)
         elif role == "replay":
             options["memory"] = plan.replay_memory // plan.coordinator.shards
         if role in ("actor", "evaluator") and plan.actor.device != "cpu":
@@ -58,17 +60,37 @@ class Cluster:
         if role in ("learner", "replay") and (settings.stable_resources or settings.stable_labels):
             options["resources"] = dict(settings.stable_resources)
             options["label_selector"] = dict(settings.stable_labels)
-        elif role in ("learner", "replay"):
-            # The run ends with the driver's node anyway, so none is more stable.
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(
-                here, soft=True, _spill_on_unavailable=True
-            )
+        elif role in ("learner", "replay") and here in self._nodes_for(options):
+            # The run ends with the driver's node anyway, so none is more stable. An affinity hides
+            # the demand from the autoscaler, so there is none to a node that is too small.
+            options["scheduling_strategy"] = internals.preferring(here)
         return options
 
-    def why_waiting(self, options: dict[str, Any]) -> str:
-        wanted = {"CPU": options["num_cpus"], "GPU": options.get("num_gpus", 0)}
-        wanted |= {"memory": options.get("memory", 0), **options.get("resources", {})}
-        wanted = {name: amount for name, amount in wanted.items() if amount} or {"CPU": 0}
+    def has_room(self, processes: list[dict[str, Any]]) -> bool:
+        total, wanted = self._ray.cluster_resources(), Counter[str]()
+        for options in processes:
+            wanted.update(_demand(options))
+        fits_in_all = all(amount <= total.get(name, 0) for name, amount in wanted.items())
+        kinds = {repr(options): options for options in processes}.values()
+        return fits_in_all and all(map(self._nodes_for, kinds))
+
+    def _nodes_for(self, options: dict[str, Any]) -> list[str]:
+        """Those that could hold the process if they were idle."""
+        return [
+            node["NodeID"]
+            for node in self._ray.nodes()
+            if node["Alive"]
+            and options.get("label_selector", {}).items() <= node["Labels"].items()
+            and all(x <= node["Resources"].get(name, 0) for name, x in _demand(options).items())
+        ]
+
+    def why_waiting(self, options: dict[str, Any], has_room: bool) -> str:
+        if has_room:
+            return (
+                "The cluster is large enough for it, so it is slow to start, or other jobs hold "
+                "the room. Look at `ray status`, or raise cluster.wait_seconds."
+            )
+        wanted = _demand(options) or {"CPU": 0}
         labels = "".join(
             f", {key}={value}" for key, value in options.get("label_selector", {}).items()
         )
@@ -108,7 +130,17 @@ def _connect(ray: Any, address: str) -> None:
             f"cannot join the cluster at {address}: {str(error).rstrip('.')}. distrl has to run on "
             "one of its nodes, or through `ray job submit`."
         ) from None
-    startup.silence(ray)
+    internals.silence(ray)
+
+
+def _learner_gpus(plan: Plan) -> float:
+    return 0 if plan.learner.device == "cpu" else plan.config.learner.gpu_fraction
+
+
+def _demand(options: dict[str, Any]) -> dict[str, float]:
+    wanted = {"CPU": options["num_cpus"], "GPU": options.get("num_gpus", 0)}
+    wanted |= {"memory": options.get("memory", 0), **options.get("resources", {})}
+    return {name: amount for name, amount in wanted.items() if amount}
 
 
 def _amounts(held: dict[str, float], names: dict[str, float]) -> str:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 from distrl.errors import InputError
+from distrl.runtime.ray import internals
 
 SECONDS_TO_CONNECT = 5
 SECONDS_TO_ASK = 60
@@ -63,12 +64,10 @@ def _require_listener(address: str) -> None:
 
 
 def _ask(address: str) -> None:
-    from ray._private import services
-    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+    import ray
 
     try:
-        found = services.canonicalize_bootstrap_address(address) if address == "auto" else address
-        GcsClient(address=found)
+        found = internals.confirmed_address(ray, address)
     except Exception as error:
         print("refused", type(error).__name__)
     else:

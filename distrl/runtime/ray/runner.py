@@ -53,7 +53,8 @@ def _gpu_number(plan: Plan) -> int | None:
 
 def _run_here(plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
     # Weights are held by each role and in flight, and samples while two train jobs overlap.
-    store_bytes = 2**28 + 20 * plan.footprint.nbytes + 4 * (plan.call_bytes + plan.dictionary_bytes)
+    in_flight = 20 * plan.footprint.nbytes + 4 * (plan.call_bytes + plan.dictionary_bytes)
+    store_bytes = startup.LEAST_STORE_BYTES + in_flight
     with startup.private_ray(plan.processes, _gpu_number(plan), store_bytes) as logs:
         _run(ThisMachine(logs), plan, recorder, take_start)
 

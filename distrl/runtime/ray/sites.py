@@ -21,7 +21,6 @@ class Site(Protocol):
     """The most actors that may be starting."""
     learner_goes_first: bool
     """Whether actors could take the room that the learner needs."""
-    reserves_gpu: bool
 
     @property
     def logs(self) -> Path | None: ...
@@ -29,7 +28,10 @@ class Site(Protocol):
     def options(self, role: str, plan: Plan) -> dict[str, Any]:
         """For Ray: what a process reserves, and where it goes."""
 
-    def why_waiting(self, options: dict[str, Any]) -> str:
+    def has_room(self, processes: list[dict[str, Any]]) -> bool:
+        """Whether processes with these options would all fit, if nothing else ran."""
+
+    def why_waiting(self, options: dict[str, Any], has_room: bool) -> str:
         """The likely cause and the remedy, for a process that has not started."""
 
 
@@ -37,7 +39,7 @@ class ThisMachine:
     """Nothing is reserved, so a live run can take more actors than it began with."""
 
     seconds_to_start = 120.0
-    learner_goes_first, reserves_gpu = False, True
+    learner_goes_first = False
 
     def __init__(self, logs: Path | None) -> None:
         self.logs, self.node = logs, socket.gethostname()
@@ -45,9 +47,13 @@ class ThisMachine:
         self.starts_at_once = 2 * machine.cores()
 
     def options(self, role: str, plan: Plan) -> dict[str, Any]:
-        return {"num_cpus": 0}
+        has_gpu = role == "learner" and plan.learner.device != "cpu"
+        return {"num_cpus": 0, "num_gpus": plan.config.learner.gpu_fraction if has_gpu else 0}
 
-    def why_waiting(self, options: dict[str, Any]) -> str:
+    def has_room(self, processes: list[dict[str, Any]]) -> bool:
+        return True
+
+    def why_waiting(self, options: dict[str, Any], has_room: bool) -> str:
         return "Is the machine overloaded? Lower actors.count, or set runtime=inline."
 
 
@@ -56,8 +62,6 @@ class CallersRay(ThisMachine):
 
     If they reserved anything themselves, trials that fill a cluster would wait for ever.
     """
-
-    reserves_gpu = False
 
     def __init__(self, ray: Any, gpu: int | None) -> None:
         super().__init__(logs=None)

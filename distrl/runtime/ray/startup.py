@@ -6,25 +6,26 @@ runs, even with usage statistics off. Import Ray only through `import_ray`, or a
 
 import contextlib
 import functools
+import ipaddress
 import logging
 import os
 import re
 import secrets
+import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from distrl import machine
 from distrl.errors import InputError, RunError
 from distrl.runtime import signals
-from distrl.runtime.ray import reaper
+from distrl.runtime.ray import internals, reaper
 
 _QUIET = {
     # Without this, Ray replaces a loopback address by the outward one.
@@ -53,6 +54,8 @@ _THRIFTY = FOR_WORKERS | {
 }
 _SHORT_PLAIN_PATH = re.compile(r"[\w/.-]{1,24}", re.ASCII)
 """Ray's socket paths are 81 bytes longer, and may not pass 107."""
+LEAST_STORE_BYTES = 2**28
+"""Where /dev/shm is smaller, as in Docker by default, Ray keeps the store in a file."""
 _IN_USE = threading.Lock()
 
 
@@ -93,17 +96,11 @@ def exclusive_use(ray: Any, is_private: bool) -> Iterator[None]:
             "another run in this process has started Ray for itself. Use another process, call "
             "ray.init() before both, or set runtime=inline."
         )
-    # Ray read the variable when it was first imported, which may have been before.
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = not is_private
+    internals.allow_other_nodes(ray, not is_private)
     try:
         yield
     finally:
         _IN_USE.release()
-
-
-def silence(ray: Any) -> None:
-    """The raylet's messages are printed whatever `log_to_driver` says."""
-    ray._private.ray_logging.global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
 
 
 @contextmanager
@@ -121,11 +118,16 @@ def private_ray(cpus: int, gpu: int | None, store_bytes: int) -> Iterator[Path]:
         finally:
             with signals.blocked():
                 processes = reaper.members(str(scratch))
-                _disconnect(ray)
+                internals.shut_down(ray)
                 reaper.clear(str(scratch), processes)
 
 
 def _init(ray: Any, scratch: Path, cpus: int, gpu: int | None, store_bytes: int) -> None:
+    if not ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
+        raise RunError(
+            f"Ray {ray.__version__} would listen beyond loopback here, so it is not started. "
+            "Install Ray 2.61, or set runtime=inline."
+        )
     # This file, in the HOME of Ray's processes, is what skips the metadata requests.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     private = _QUIET | _THRIFTY | {"HOME": str(scratch), "RAY_TMPDIR": str(scratch)}
@@ -139,13 +141,13 @@ def _init(ray: Any, scratch: Path, cpus: int, gpu: int | None, store_bytes: int)
     # Ray's processes inherit the block, so a signal to the whole group reaches only the driver.
     with signals.blocked(), signals.handlers_restored(), _environment(private):
         try:
-            with warnings.catch_warnings(action="ignore"), _without_helpers(ray):
+            with warnings.catch_warnings(action="ignore"), internals.without_helpers(ray):
                 ray.init(
                     address="local",
                     include_dashboard=False,
                     num_cpus=cpus,
                     num_gpus=int(gpu is not None),
-                    object_store_memory=store_bytes,
+                    object_store_memory=accepted_store_bytes(store_bytes),
                     log_to_driver=False,
                     logging_level=logging.CRITICAL,
                     _temp_dir=str(scratch),
@@ -154,7 +156,16 @@ def _init(ray: Any, scratch: Path, cpus: int, gpu: int | None, store_bytes: int)
             raise RunError(
                 f"Ray did not start: {error}. runtime=inline runs without it."
             ) from error
-    silence(ray)
+    internals.silence(ray)
+
+
+def accepted_store_bytes(wanted: int) -> int:
+    """Ray refuses a store above 2 GiB on macOS, and may refuse one above the room in /dev/shm.
+
+    It writes what does not fit in the store to disk.
+    """
+    room = 2**31 if sys.platform == "darwin" else int(0.9 * shutil.disk_usage("/dev/shm").free)
+    return max(LEAST_STORE_BYTES, min(wanted, room))
 
 
 def visible_gpu(number: int) -> str:
@@ -171,25 +182,6 @@ def _token() -> str:
         if token := file.read_text().strip():
             return token
     return secrets.token_hex(32)
-
-
-def _without_helpers(ray: Any) -> AbstractContextManager[Any]:
-    """Leaves out the autoscaler, the log forwarder and the dashboard's head.
-
-    A private Ray has no use for them, they take seconds to start, and no argument turns them off.
-    """
-    helpers = dict.fromkeys(
-        ("start_monitor", "start_log_monitor", "start_api_server"), mock.DEFAULT
-    )
-    return mock.patch.multiple(ray._private.node.Node, create=True, _webui_url="", **helpers)
-
-
-def _disconnect(ray: Any) -> None:
-    """`ray.shutdown` would send SIGTERM to each process in turn, and wait for it in vain."""
-    node, ray._private.worker._global_node = ray._private.worker._global_node, None
-    ray.shutdown()
-    if node is not None:
-        node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
 
 
 @contextmanager

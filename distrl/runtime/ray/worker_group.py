@@ -109,17 +109,24 @@ class WorkerGroup:
             if is_late and not (worker.role == "actor" and may_wait):
                 raise RunError(
                     f"{worker.name} has not started in {self._site.seconds_to_start:g} s. "
-                    + self._site.why_waiting(self._options(worker.role))
+                    + self._site.why_waiting(
+                        self._options(worker.role), self._has_room_for([worker])
+                    )
                 )
-        waiting = sum(
-            bool(one.entering) and one.waited > SECONDS_TO_MENTION_WAITING for one in actors
-        )
-        # On one machine there is always room, and a late actor is only slow to start.
-        if self._plan.hardware.is_cluster and waiting > self._mentioned_waiting:
-            self._recorder.log.alert(
-                f"{waiting} of {len(actors)} actors wait for room. Each joins when there is some."
-            )
-        self._mentioned_waiting = waiting
+        late = [one for one in actors if one.entering and one.waited > SECONDS_TO_MENTION_WAITING]
+        if len(late) > self._mentioned_waiting:
+            some = f"{len(late)} of {len(actors)} actors"
+            if self._has_room_for(late):
+                self._recorder.log.info("%s have not started yet", some)
+            else:
+                self._recorder.log.alert(f"{some} wait for room. Each joins when there is some.")
+        self._mentioned_waiting = len(late)
+
+    def _has_room_for(self, workers: list[Worker]) -> bool:
+        """Beside those that have started."""
+        roles = [one.role for one in self if one in workers or not one.entering]
+        options = {role: self._options(role) for role in set(roles)}
+        return self._site.has_room([options[role] for role in roles])
 
     def list_processes(self) -> None:
         recorder = self._recorder
@@ -151,8 +158,6 @@ class WorkerGroup:
 
     def _options(self, role: str) -> dict[str, Any]:
         options = self._site.options(role, self._plan)
-        if role == "learner" and self._plan.learner.device != "cpu" and self._site.reserves_gpu:
-            options["num_gpus"] = self._plan.config.learner.gpu_fraction
         if role == "coordinator":
             options["max_concurrency"] = 2**16
         return options
