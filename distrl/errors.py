@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 
 class DistrlError(Exception):
-    """An error whose message is all that the user needs to see."""
+    """The base of distrl's errors. Its message names the cause and the remedy."""
 
     def __str__(self) -> str:
         return without_login(super().__str__())

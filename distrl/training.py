@@ -46,7 +46,7 @@ def train(
 
     Args:
         config: A preset's name, a YAML file, or an agent as `file.py:Class`. By default, `agent`.
-        overrides: Settings on top of it, such as `{"stop.steps": 50_000}`.
+        overrides: Settings that replace the config's, such as `{"stop.steps": 50_000}`.
         env: A class or function that makes the env, in place of `env.id`.
         agent: A subclass of `distrl.agent.Agent`, in place of `agent.name`.
         callback: Called with each new summary, about once a second. `False` stops the run.
@@ -162,7 +162,9 @@ def _resume(path: Path, home: Path, call: _Call, ray_address: str | None = None)
         changes.refuse(saved, settings)
         asked = path if mirror and is_url(settings.run_dir) else settings.run_dir or path
         if (home / Path(asked).expanduser()).resolve() != path.resolve():
-            raise InputError("a run is resumed where it is. Copy its folder, and resume the copy.")
+            raise InputError(
+                "a resume cannot change run_dir. Copy the run's folder, and resume the copy."
+            )
         if settings.env.id is None and env is None:
             raise InputError(
                 "this run's env was defined in a script or notebook. In Python, pass its class or "

@@ -1,12 +1,14 @@
 """Prints docs/settings.md, from the settings' own definitions. A test keeps the page current."""
 
 import json
+import tempfile
+from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
 from distrl.agents import registry
 from distrl.config.entries import SECTIONS
-from distrl.config.settings import AgentSettings, Config, EvalEnvSettings
+from distrl.config.settings import AgentSettings, Config, EvalEnvSettings, dotted
 from distrl.config.values import Section, options_of
 
 INTRODUCTION = """# Settings
@@ -33,8 +35,27 @@ replay.capacity: 1e6      # keys may be dotted
 - A *step* is one decision in one env. A *score* is a whole episode's undiscounted, unclipped
   return. The first `stop` setting that is reached ends the run, and `null` turns one off.
 
-The defaults below are those before any preset. `distrl check CONFIG --json` prints a config's own.
+The first tables give the defaults before any preset. Each agent's section then shows what the
+preset of its name changes. `distrl check CONFIG --json` prints all the settings of any config.
 """
+
+
+def quoted(value: object) -> str:
+    return f"`{json.dumps(to_jsonable_python(value))}`".replace('"', "")
+
+
+def preset(name: str) -> str:
+    settings = dotted(registry.read_config(name).saved())
+    with tempfile.TemporaryDirectory() as folder:
+        (bare := Path(folder, "bare.yaml")).write_text(f"agent.name: {name}")
+        plain = dotted(registry.read_config(bare).saved())
+    rows = [f"\n| the `{name}` preset changes | from | to |", "|---|---|---|"]
+    rows += [
+        f"| `{key}` | {quoted(plain[key])} | {quoted(value)} |"
+        for key, value in settings.items()
+        if value != plain[key]
+    ]
+    return "\n".join(rows) + "\n"
 
 
 def table(title: str, prefix: str, section: type[Section], skip: set[str]) -> str:
@@ -44,8 +65,7 @@ def table(title: str, prefix: str, section: type[Section], skip: set[str]) -> st
             continue
         default = "required"
         if not field.is_required():
-            value = to_jsonable_python(field.get_default(call_default_factory=True))
-            default = f"`{json.dumps(value)}`".replace('"', "")
+            default = quoted(field.get_default(call_default_factory=True))
         meaning = " ".join((field.description or "").split())
         words = [word for word in options_of(field.annotation) if isinstance(word, str)]
         if len(words) > 1:
@@ -60,7 +80,7 @@ def page() -> str:
     tables.append(table("eval.env", "eval.env.", EvalEnvSettings, set()))
     common = set(AgentSettings.model_fields)
     tables += [
-        table(f"agent: {name}", "agent.", kind.Settings, common)
+        table(f"agent: {name}", "agent.", kind.Settings, common) + preset(name)
         for name, kind in registry.BUILT_IN.items()
     ]
     return INTRODUCTION + "".join(tables)

@@ -18,9 +18,10 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-def test_the_page_of_settings_is_current():
-    page = runpy.run_path(str(ROOT / "scripts/settings_page.py"))["page"]()
-    assert (ROOT / "docs/settings.md").read_text() == page, "run scripts/settings_page.py"
+@pytest.mark.parametrize("name", ["settings", "api"])
+def test_a_generated_page_is_current(name):
+    page = runpy.run_path(str(ROOT / f"scripts/{name}_page.py"))["page"]()
+    assert (ROOT / f"docs/{name}.md").read_text() == page, f"run scripts/{name}_page.py"
 
 
 @pytest.mark.slow

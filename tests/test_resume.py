@@ -219,7 +219,7 @@ def test_a_checkpoint_of_a_newer_format_is_refused(train):
         ({"learner.optimizer": "rmsprop"}, "learner.optimizer cannot change"),
         ({"agent.dueling": False}, "changes the network"),
         ({"env.frame_stack": 2}, "spaces, masks or preprocessing"),
-        ({"run_dir": "elsewhere"}, "resumed where it is"),
+        ({"run_dir": "elsewhere"}, "cannot change run_dir"),
     ],
 )
 def test_a_change_that_the_state_cannot_take_is_refused(train, change, words):
@@ -497,7 +497,7 @@ def test_damaged_metrics_do_not_stop_a_resume(train, capsys):
     run = train({"env.id": "CartPole-v1", "stop.steps": 100})
     (run.path / "metrics" / "000000.parquet").write_bytes(b"PAR1")
     assert len(distrl.resume(run.path, {"stop.steps": 200}, progress=False).metrics())
-    assert "the curves lack its part" in capsys.readouterr().err
+    assert "the curves lack its rows" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("change", [{"agent.capacity": 5}, {"agent.gamma": 0.5}])

@@ -74,7 +74,9 @@ def file_layers(file: Path, children: tuple[Path, ...] = ()) -> list[Entries]:
     """The entries of `file`, after those of the configs that it extends."""
     if file.resolve() in children or len(children) > yamltext.MAX_DEPTH:
         chain = " extends ".join(child.name for child in (*children, file))
-        raise InputError(f"{chain}: this never ends. Remove one `extends`.")
+        raise InputError(
+            f"{chain}: these configs extend each other in a circle. Remove one `extends`."
+        )
     document = yamltext.read_file(file)
     if not isinstance(document.value, dict):
         raise InputError(f"{file} should hold settings, one `key: value` a line.")

@@ -44,8 +44,8 @@ class EnvSettings(Section):
     max_episode_steps: Count | None = None
     """Truncates episodes at this length, in place of the env's own limit."""
     cutoff_steps: Count = 10_000
-    """For an env that declares no limit: where an episode is truncated when it has to end, as in
-    evaluation."""
+    """If the env declares no time limit, episodes that have to end are truncated at this length.
+    Those are the episodes of evaluation, and of agents that learn from whole episodes."""
     frame_stack: Annotated[Count, Field(le=255)] | Auto = "auto"
     """How many of the latest observations the network sees. `auto` is 4 for Atari, else 1."""
     resize: tuple[Count, Count] | Auto | None = "auto"
@@ -61,8 +61,8 @@ class EnvSettings(Section):
     exclusive: bool = False
     """Only one instance of the env ever exists, and it never waits within an episode."""
     step_timeout_seconds: Positive | None = 300.0
-    """The longest that a step, reset or close may take; making the env gets 300 s more. It
-    limits an update too, though not to under a minute. `inline` waits without limit."""
+    """The longest that a step, reset or close may take; making the env gets 300 s more. An
+    update has the same limit, but at least a minute. `runtime=inline` has no limit."""
 
 
 class AgentSettings(Section):
@@ -146,7 +146,7 @@ class ActorSettings(Section):
     """Envs in the whole run while `actors.envs_each` is `auto`, so that it learns alike on any
     machine."""
     sync_every_steps: Count | Auto = "auto"
-    """Steps, over all its envs, after which an actor sends a chunk and fetches weights. `auto` is
+    """An actor sends a chunk and fetches weights after this many steps of all its envs. `auto` is
     32 for each env (64 with stacked frames), and at least 128."""
     device: Literal["cpu", "cuda"] = "cpu"
     """Where the actors and the evaluator run the policy. Envs always step on CPUs."""
@@ -162,7 +162,8 @@ class ReplaySettings(Section):
     warmup: Whole = 2_000
     """Transitions to collect before the first update."""
     samples_per_insert: Positive | None = 16.0
-    """How often a transition is sampled, on average. `null` lets both sides run free."""
+    """How often a transition is sampled, on average. With `null`, neither the actors nor the
+    learner ever wait for the other."""
     alpha: Fraction = 0.6
     """The priority exponent; 0 is uniform."""
     beta: FractionSchedule = Linear(start=0.4, end=1.0, steps=500_000)
@@ -259,9 +260,9 @@ class EvalEnvSettings(Section):
     kwargs: Arguments = Field(default_factory=dict)
     """Arguments that replace those of the same names in `env.kwargs`."""
     wrappers: list[str | dict[str, Arguments]] | None = None
-    """These replace `env.wrappers`."""
+    """Replaces `env.wrappers` in evaluation."""
     max_episode_steps: Count | None = None
-    """This replaces `env.max_episode_steps`."""
+    """Replaces `env.max_episode_steps` in evaluation."""
 
     def __bool__(self) -> bool:
         return self != EvalEnvSettings()
@@ -293,21 +294,21 @@ class EvalSettings(Section):
 
 class StopSettings(Section):
     steps: Count | None = 500_000
-    """Env steps."""
+    """Stops after this many env steps."""
     episodes: Count | None = None
-    """Training episodes."""
+    """Stops after this many training episodes."""
     seconds: Positive | None = None
-    """Seconds of training, start-up left out."""
+    """Stops after this many seconds of training, not counting the start-up."""
     score: Number | None = None
-    """The mean of `eval.metric` in an evaluation; with evaluation off, in the latest 100 training
-    episodes."""
+    """Stops when an evaluation's mean of `eval.metric` reaches this. With evaluation off, the mean
+    is that of the latest 100 training episodes."""
 
 
 class CheckpointSettings(Section):
     every_seconds: Positive | None = 120.0
     """Seconds from one checkpoint to the next. With `null`, one is made only when the run ends."""
     keep: Count = 2
-    """How many of the newest are kept."""
+    """The number of checkpoints to keep."""
     replay: bool = True
     """Saves the replay too. Without it, a resumed run collects `replay.warmup` steps anew."""
     snapshot_every_steps: Count | None = None
@@ -322,14 +323,15 @@ class ClusterSettings(Section):
     stable_resources: dict[str, Positive] = Field(default_factory=dict)
     """Ray resources that the learner and each shard reserve, such as `{on_demand: 0.01}`."""
     stable_labels: dict[str, str] = Field(default_factory=dict)
-    """Ray labels that their nodes must have. With neither, they prefer the driver's node."""
+    """Ray labels that the nodes of the learner and the shards must have. Without labels or
+    resources, they prefer the driver's node."""
     wait_seconds: Positive = 60.0
     """How long the learner, a shard or the first actor may wait for room on a cluster."""
 
 
 class Config(Section):
     seed: Whole = 0
-    """The root of all randomness."""
+    """Seeds every env, network and sampler of the run."""
     run_dir: str | None = None
     """Where the run is written. By default, a new folder under `runs/`. At a URL such as
     `s3://bucket/run`, it is mirrored from a local folder."""
@@ -341,7 +343,7 @@ class Config(Section):
     init_from: str | None = None
     """A run, a policy file or a URL, whose weights a new run starts from."""
     max_restarts: Whole = 10
-    """How often in a row one process, or one env, is replaced before the run saves and fails."""
+    """How many times in a row a process or an env is replaced before the run saves and fails."""
     trackers: list[Literal["mlflow", "wandb"]] = Field(default_factory=list)
     """`mlflow`, `wandb` or both. Each needs the extra of its name, and is set up by its own
     environment variables."""

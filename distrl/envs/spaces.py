@@ -38,9 +38,13 @@ def leaves(space: spaces.Space[Any], path: Path = ()) -> Iterator[tuple[Path, sp
 def observation_parts(space: spaces.Space[Any], layout: str) -> tuple[Part, ...]:
     parts = tuple(_part(path, leaf, layout) for path, leaf in leaves(space) if path != (MASK,))
     if not parts or any(part.nbytes == 0 for part in parts):
-        raise InputError(f"observation_space is {space}, which is empty. Give it something to see.")
+        raise InputError(
+            f"observation_space is {space}, which is empty. Give it at least one element."
+        )
     if len({part.key for part in parts}) < len(parts):
-        raise InputError("observation_space has a key with a dot that hides another. Rename it.")
+        raise InputError(
+            "observation_space has a key with a dot that clashes with a nested key. Rename it."
+        )
     return parts
 
 
@@ -73,7 +77,7 @@ def action_codec(space: spaces.Space[Any], kinds: Kinds = PLAIN_KINDS) -> Action
         )
     factors = _factors(space, found)
     if not factors.size:
-        raise InputError(f"action_space is {space}, which is empty. Give it something to choose.")
+        raise InputError(f"action_space is {space}, which is empty. Give it at least one element.")
     count = math.prod(factors.sizes)
     can_enumerate = not factors.low and count <= MAX_ACTIONS
     prefers_factors = "factored" in kinds and "discrete" not in kinds[: kinds.index("factored")]

@@ -13,13 +13,15 @@ from distrl.storage.remote import views
 
 
 class Run:
-    """A live or ended run. What it gives is read from its directory each time.
+    """A live or ended run. Its summary and metrics are read anew each time.
 
-    Get one by `train`, `resume` or `load_run`.
+    Get one from `train`, `resume` or `load_run`.
     """
 
+    path: Path
+    """The run's directory. For a run at a URL, this is a local copy."""
+
     def __init__(self, path: Path, url: str | None = None) -> None:
-        """Of a run at a `url`, `path` is a local copy."""
         self.path, self._url = path, url
 
     @property
@@ -28,7 +30,7 @@ class Run:
         return directory.read_summary(self._url or self.path)
 
     def metrics(self) -> pa.Table:
-        """Columns `env_steps`, `seconds`, `name` and `value`."""
+        """A `pyarrow.Table` with the columns `env_steps`, `seconds`, `name` and `value`."""
         from distrl.storage.metrics import read_metric
 
         return read_metric(views.local(self._url or self.path, METRICS))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class PolicyEpisode:
-    """Holds the stack of frames and the policy's state. Get one by `Policy.new_episode`."""
+    """One episode's stacked frames and recurrent state. Get one from `Policy.new_episode`."""
 
     def __init__(self, policy: "Policy") -> None:
         self._policy, self._act = policy, policy._model.greedy_policy(1)

@@ -40,13 +40,18 @@ Heuristic = Callable[..., Any]
 
 @dataclass(frozen=True)
 class EvalResult:
+    """What `evaluate` found."""
+
     mean: float
+    """The mean of the episodes' scores."""
     std: float
-    """Of the episodes' scores."""
+    """The standard deviation of those scores."""
     returns: list[float]
+    """Each episode's score."""
     lengths: list[int]
+    """Each episode's number of steps."""
     stderr: float = 0.0
-    """Of the mean. It is 0 for one episode, which cannot show it."""
+    """The standard error of the mean. It is 0 if there was only one episode."""
     info: dict[str, float] = field(default_factory=dict)
     """The mean of each number in the episodes' `info`."""
 
@@ -63,13 +68,15 @@ def evaluate(
     video: str | os.PathLike[str] | None = None,
     render: bool = False,
 ) -> EvalResult:
-    """Plays `episodes` greedily, with other seeds than any run trains or evaluates on.
+    """Plays `episodes` greedily, on seeds that no run uses for training or evaluation.
 
     Args:
-        policy: A policy, or where one is. Or a function from an observation of `env` to an action,
+        policy: A policy, or its path or URL. Or a function from an observation to an action,
             which is also given the `action_mask` if it has a parameter of that name.
         env: A class, a function or an id, in place of the policy's own env.
         overrides: Settings of the env, such as `{"env.kwargs.size": 9}`.
+        trust_code: Allows importing the code that a policy file or a URL names.
+        last: Takes a run's last policy in place of its best.
         video: An MP4 or a GIF to write the episodes to.
         render: Shows them in the env's own window.
     """
@@ -87,7 +94,9 @@ def evaluate(
         if isinstance(policy, str | os.PathLike):
             policy = load_policy(policy, trust_code=trust_code, last=last)
         elif last:
-            raise InputError("a loaded policy has no last. Give its run directory.")
+            raise InputError(
+                "only a run has a last policy, and this is a loaded one. Give the run directory."
+            )
         recipe = _recipe(policy, env, overrides, seed, trust_code)
         env_rng, rng, globals_rng = seeds.stream(seed, seeds.Role.PLAYER, index=1).spawn(3)
         cleanup.enter_context(confined())

@@ -27,7 +27,7 @@ BYTES_AT_ONCE = 2**20
 
 
 class Policy:
-    """Acts greedily on observations of the env that `make_env` gives. Get one by `load_policy`."""
+    """A trained policy, which acts greedily on the observations of the env from `make_env`."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Policy:
         return self._for_env(self._model.greedy(self._encode(observation, action_mask)))
 
     def act_batch(self, observations: Any, action_mask: Any = None) -> Any:
-        """As `act`, with all stacked on a first axis, as a Gymnasium vector env has them."""
+        """The best actions for observations that are stacked on a first axis, as a vector env's."""
         codec, actions = self._codec, self._codec.actions
         if not (count := len(np.atleast_1d(codec.parts[0].pick(observations)))):
             raise InputError("act_batch got no observations. Give at least one.")
@@ -60,7 +60,7 @@ class Policy:
         return actions.nest.build_batch(iter(decoded.T)) if actions.nest else decoded
 
     def new_episode(self) -> PolicyEpisode:
-        """For observations straight from your env, and for a policy that has a state."""
+        """Starts an episode that preprocesses raw observations and carries the policy's state."""
         return PolicyEpisode(self)
 
     @property

@@ -71,7 +71,9 @@ def read_policy(place: Place, last: bool = False, arrays: bool = True) -> Stored
                 return _read(file, str(file), arrays)._replace(is_in_run=True)
         raise InputError(f"{path} holds no policy. Give the directory of a run that has trained.")
     if last:
-        raise InputError("a single policy has no last. Give its run directory.")
+        raise InputError(
+            "only a run has a last policy, and this is a file. Give the run directory."
+        )
     if not is_url:
         return _read(path, str(path), arrays)
     from distrl.policies import downloads

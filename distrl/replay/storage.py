@@ -95,7 +95,7 @@ class Storage:
         first, rows = self._ring.end, len(chunk.owned)
         if first and chunk.columns.keys() != set(self.names("columns")):
             raise InputError(
-                "the policy records other extras than the replay holds. Record the same ones at "
+                "the policy now records extras that the replay lacks. Record the same ones at "
                 "every step, and start a new run after changing them."
             )
         columns = {("steps", name): getattr(chunk, name) for name in STEP_COLUMNS}

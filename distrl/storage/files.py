@@ -136,7 +136,9 @@ def write(file: Path, fill: Callable[[Path], Result]) -> Result:
 def require_suffix(file: Path, suffixes: tuple[str, ...], kind: str) -> None:
     """Also keeps a slip of the hand from overwriting a file of another kind."""
     if file.suffix.lower() not in suffixes:
-        raise InputError(f"{file} is no name for {kind}. End it in {' or '.join(suffixes)}.")
+        raise InputError(
+            f"{file} has the wrong suffix for {kind}. End it in {' or '.join(suffixes)}."
+        )
 
 
 def write_text(file: Path, text: str) -> None:

@@ -49,7 +49,7 @@ class MetricsWriter:
             try:
                 table = pq.read_table(pa.BufferReader(contents))
             except (OSError, pa.ArrowException):
-                warn(f"{file} is damaged, so the curves lack its part.")
+                warn(f"{file} is damaged, so the curves lack its rows.")
                 file.rename(file.with_name(f".{file.name}.damaged"))
                 continue
             kept = table.filter(

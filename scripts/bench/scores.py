@@ -7,13 +7,12 @@ is late by up to that.
 """
 
 import argparse
-import datetime
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from harness import distrl
+from start import seconds_to_learn
 
 
 def main() -> None:
@@ -29,9 +28,7 @@ def main() -> None:
             started = time.time()
             distrl("train", *arguments.config, f"seed={seed}", f"run_dir={folder}")
             seconds = time.time() - started
-            log = Path(folder, "train.log").read_text().splitlines()
-            begun = next(line[:23] for line in log if line.endswith("learning has begun"))
-            first = datetime.datetime.fromisoformat(begun).timestamp() - started
+            first = seconds_to_learn(folder, started)
             steps = distrl("status", folder, "--json")["env_steps"]
             score = distrl("eval", folder, "--episodes", arguments.episodes, "--json")["mean"]
         return f"| {seed} | {score:.4g} | {steps:,} | {seconds:.0f} | {first:.1f} |"

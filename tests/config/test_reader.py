@@ -131,7 +131,7 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("extends: maze.yaml", "never ends"),
+        ("extends: maze.yaml", "in a circle"),
         ("extends: cartpool", r"line 1.*Did you mean cartpole"),
         ("# " + "x" * 1_000_000, "over 1 MB"),
         ("a: " + "[" * 100_000, "32 levels"),

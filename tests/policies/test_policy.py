@@ -69,7 +69,7 @@ def test_evaluate_heeds_its_options_for_a_policy_that_is_already_loaded(train):
     with pytest.raises(InputError, match="trust_code=True"):
         distrl.evaluate(policy)
     assert distrl.evaluate(policy, trust_code=True).mean == 1
-    with pytest.raises(InputError, match="has no last"):
+    with pytest.raises(InputError, match="only a run has a last"):
         distrl.evaluate(policy, last=True)
 
 

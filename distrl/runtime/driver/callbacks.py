@@ -23,7 +23,7 @@ class EvalEvent:
     """One evaluation, as `on_eval` gets it."""
 
     env_steps: int
-    """The multiple of `eval.every_steps` that it is for."""
+    """The multiple of `eval.every_steps` at which the evaluation was due."""
     score: float
     """The mean of `eval.metric`. It is NaN until an episode's `info` has held that."""
     info: dict[str, float]
@@ -31,13 +31,14 @@ class EvalEvent:
     metrics: dict[str, float]
     """The latest value of each of the run's metrics."""
     policy: Policy
-    """The one that was evaluated."""
+    """The policy that was evaluated."""
     run_path: Path
+    """The run's directory."""
     _attributes: dict[str, Any] = field(repr=False)
     _known: frozenset[str] | None = field(repr=False)
 
     def set_env_attr(self, name: str, value: Any) -> None:
-        """Sets an attribute that every training env has, also after a restart or a resume."""
+        """Sets an attribute of every training env. It stays set after a restart or a resume."""
         if self._known is not None and name not in self._known:
             raise lacks_attribute(name)
         try:

@@ -133,7 +133,7 @@ class Saver:
         try:
             self._checkpoints.prune(self._settings.keep, held)
         except (FileError, OSError) as error:
-            self._recorder.log.alert(f"old checkpoints are left for the next time: {error}")
+            self._recorder.log.alert(f"old checkpoints could not be deleted yet: {error}")
 
     def _due_pulls(self, shards: list[ShardStatus]) -> list[ShardStatus]:
         is_late = time.monotonic() - self._pulled_at >= SECONDS_BETWEEN_PULLS

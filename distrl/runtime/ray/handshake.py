@@ -41,7 +41,7 @@ def confirmed(address: str) -> str:
                 "cluster's in RAY_AUTH_TOKEN, or in ~/.ray/auth_token."
             )
     if address == "auto":
-        raise InputError(f"this machine is no node of a running Ray cluster. {ADDRESS_HINT}")
+        raise InputError(f"this machine is not a node of a running Ray cluster. {ADDRESS_HINT}")
     raise InputError(f"what answers at {address} is not the head of a Ray cluster. {ADDRESS_HINT}")
 
 

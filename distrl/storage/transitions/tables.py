@@ -66,7 +66,9 @@ class Table:
         except FileNotFoundError:
             raise InputError(f"{where}there is no such file.") from None
         except PermissionError:
-            raise InputError(f"{where}it may not be read. Check its permissions.") from None
+            raise InputError(
+                f"{where}reading it is not permitted. Check its permissions."
+            ) from None
         except (OSError, ValueError, pa.ArrowException) as error:
             raise InputError(
                 f"{where}it is not a Parquet file, or is damaged ({first_line(error):.100})."
