@@ -13,13 +13,37 @@ PRESETS = {
     "apex-atari": {"agent.head_hidden": 128, "learner.batches_per_call": 32, "stop.steps": 2400},
     "pixels-gray": {"env.resize": [36, 40], "agent.epsilon.factor": 0.9995, "stop.steps": 4000},
     "pixels-rgb": {"env.resize": [36, 36], "network.hidden": [128], "stop.steps": 500},
+    "btr": {
+        "env.resize": [12, 12],
+        "agent.head_hidden": 32,
+        "agent.epsilon.steps": 1000,
+        "learner.lr": 5e-4,
+        "replay.samples_per_insert": 8,
+        "stop.steps": 1600,
+    },
+    "r2d2-atari": {
+        "agent.sequence_steps": 4,
+        "agent.burn_in_steps": 2,
+        "agent.n_step": 2,
+        "agent.lstm_size": 32,
+        "agent.head_hidden": 32,
+        "network.hidden": [64],
+        "learner.batch_size": 8,
+        "learner.optimizer_epsilon": 1e-6,
+        "replay.samples_per_insert": 8,
+        "stop.steps": 2400,
+    },
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", PRESETS)
 def test_it_learns_a_small_picture_game_from_the_device_cache(device, preset):
-    settings = SHRUNK | PRESETS[preset] | {"learner.device": device}
+    settings = (
+        SHRUNK
+        | PRESETS[preset]
+        | {"learner.device": device, "actors.device": device if preset == "btr" else "cpu"}
+    )
     settings["learner.cuda_graph"] = device == "cuda"
     run = distrl.train(preset, settings, env=tiny.Catch, progress=False)
     assert run.summary["device"]["cache"]

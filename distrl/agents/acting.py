@@ -127,7 +127,7 @@ class PolicyModel(TorchModel[PolicyModule]):
     @torch.inference_mode()
     def _optional(self, method: str, observation: Observation) -> Array:
         if not hasattr(self.module, method):
-            raise InputError(f"the policy of {self._name} does not estimate this value. Use act.")
+            raise InputError(f"the policy of {self._name} has no values for {method}. Use act.")
         values = call(bound := getattr(self.module, method), as_tensors(observation, self.device))
         require_rows(
             bound, "its result", values, len(next(iter(observation.values()))), method == "value"

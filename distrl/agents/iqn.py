@@ -49,7 +49,7 @@ class Iqn(Agent):
         quantiles: Count = 8
         """Drawn for each observation, in an update and in exploration."""
         head_hidden: Count = 64
-        """The width of the layer that V and A each have after the quantile joins in."""
+        """The width of the layer that V and A each have after the quantile's embedding."""
         munchausen: Fraction = 0.9
         """The weight of the action's log-probability in the reward. At 0 the target is greedy."""
         munchausen_temperature: Positive = 0.03
@@ -148,7 +148,7 @@ class QuantilePolicy(PolicyModule):
         return advantage - advantage.mean(2, keepdim=True) + self.state_value(left, with_noise)  # type: ignore[no-any-return]
 
     def sample(self, observation: Tensors) -> tuple[Tensor, Tensor]:
-        """Quantiles with noise, and their fractions: one from each of equal stretches of 0 to 1."""
+        """Quantiles with noise, and their fractions: one from each of equal intervals of 0 to 1."""
         some, count = next(iter(observation.values())), self._settings.quantiles
         offsets = torch.rand(len(some), count, device=some.device)
         fractions = (torch.arange(count, device=some.device) + offsets) / count

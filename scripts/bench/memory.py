@@ -17,7 +17,7 @@ import psutil
 import distrl
 
 
-def measure(game: str, steps: int, storage: str) -> str:
+def measure(game: str, steps: int, storage: str, agent: str) -> str:
     readings = []
 
     def read(summary: dict[str, Any]) -> None:
@@ -31,8 +31,11 @@ def measure(game: str, steps: int, storage: str) -> str:
     settings = {"env.id": f"ALE/{game}-v5", "agent.epsilon": 1, "replay.storage": storage}
     settings |= {"replay.capacity": 2 * steps, "replay.warmup": 2 * steps, "stop.steps": steps}
     settings |= {"network.encoder": "flat", "network.hidden": [], "eval.every_steps": None}
+    if agent == "r2d2":  # The sequences and the state of the r2d2-atari preset.
+        settings |= {"agent.sequence_steps": 80, "agent.burn_in_steps": 40, "agent.n_step": 5}
+        settings |= {"agent.lstm_size": 512, "network.hidden": [8]}
     with tempfile.TemporaryDirectory() as folder:
-        distrl.train("dqn", settings | {"run_dir": folder}, callback=read, progress=False)
+        distrl.train(agent, settings | {"run_dir": folder}, callback=read, progress=False)
     size, resident, stored = np.array(readings).T
     slopes = [np.polyfit(size, column, 1)[0] for column in (resident, stored)]
     return (
@@ -45,9 +48,10 @@ if __name__ == "__main__":
     parser.add_argument("games", nargs="+")
     parser.add_argument("--steps", type=int, default=50_000)
     parser.add_argument("--storage", default="memory")
+    parser.add_argument("--agent", choices=["dqn", "r2d2"], default="dqn")
     arguments = parser.parse_args()
     print(
         "| game | storage | transitions | bytes in memory | bytes stored |\n|---|---|---|---|---|"
     )
     for name in arguments.games:
-        print(measure(name, arguments.steps, arguments.storage), flush=True)
+        print(measure(name, arguments.steps, arguments.storage, arguments.agent), flush=True)

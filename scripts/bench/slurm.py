@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from harness import HERE
+from namespaces import enter_namespaces, output, quiet_home, wait_until
 
 CONFIG = """
 ClusterName=trial
@@ -47,32 +48,12 @@ NETWORK = (
 SMALL = "--nodes=1", "--cpus-per-task=2", "--mem=6G", "--gres=none"
 
 
-def output(*command: object) -> str:
-    return subprocess.check_output(list(map(str, command)), text=True).strip()
-
-
-def wait_until(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 400
-    while not condition():
-        if time.monotonic() > deadline:
-            sys.exit("".join(one.read_text()[-3000:] for one in Path().glob("*.out")) + "it hangs")
-        time.sleep(1)
-
-
 def start_slurm(folder: Path) -> None:
     for words in NETWORK:
         output("ip", *words.split())
     Path("slurm.conf").write_text(CONFIG.format(host=socket.gethostname(), folder=folder))
     Path("key").write_bytes(os.urandom(128))
-    # With this file in its HOME, a head does not ask cloud metadata addresses where it runs.
-    Path("ray_bootstrap_config.yaml").write_text("{}")
-    os.environ.update(
-        HOME=str(folder),
-        SLURM_CONF=str(folder / "slurm.conf"),
-        PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        RAY_USAGE_STATS_ENABLED="0",
-        RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
-    )
+    os.environ.update(quiet_home(folder), SLURM_CONF=str(folder / "slurm.conf"))
     files = {"socket": "munge", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
     options = [f"--{option}={folder / name}" for option, name in files.items()]
     for name, *words in (
@@ -114,14 +95,7 @@ def trial(name: str, options: tuple[str, ...], interrupt: Callable[[], object]) 
 
 
 def main() -> None:
-    if sys.argv[1:2] != ["--in-namespaces"]:
-        unshare = "unshare", "--net", "--mount", "--pid", "--kill-child", "--mount-proc"
-        reaper = "bash", "-c", '"$@"; exit', "bash"
-        os.execvp(
-            "unshare",
-            [*unshare, *reaper, sys.executable, __file__, "--in-namespaces", *sys.argv[1:]],
-        )
-    assert not output("ip", "address", "show", "up"), "these are not the script's own namespaces"
+    enter_namespaces()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.chdir(folder)
         start_slurm(Path(folder))
@@ -130,7 +104,7 @@ def main() -> None:
             "warned": (("--time=4",), lambda: None),
             "preempted": ((), lambda: output(*urgent)),
         }
-        for name in sys.argv[2:] or trials:
+        for name in sys.argv[1:] or trials:
             trial(name, *trials[name])
 
 

@@ -108,3 +108,25 @@ def test_bad_input_is_one_line_and_status_2(command, tmp_path, arguments, messag
     assert errors.startswith("error: ")
     assert message in errors
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "setting", "extra"),
+    [
+        ("Box2D", "env.id=LunarLander-v3", "box2d"),
+        ("ale_py", "env.id=Pong-v4", "atari"),
+        ("mlflow", "trackers=mlflow", "mlflow"),
+    ],
+)
+def test_under_its_script_a_command_asks_once_for_the_extra_that_it_lacks(module, setting, extra):
+    main = f"import sys; sys.modules['{module}'] = None; from distrl.cli import main; main()"
+    script = Path("run")
+    script.write_text(
+        f'#!/bin/sh\necho "extras:$DISTRL_EXTRAS"\n'
+        f'DISTRL_SCRIPT=$0 exec {sys.executable} -c "{main}" "$@"\n'
+    )
+    script.chmod(0o755)
+    done = subprocess.run(["./run", "train", "cartpole", setting], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, f"extras:\nextras: {extra}\n")
+    assert "missing" in done.stderr
