@@ -45,7 +45,7 @@ def _verdict(winner: Group, second: Group | None = None) -> Verdict:
     if second is not None:
         mine, theirs = _finals(winner), _finals(second)
         lead = abs(float(interquartile_mean(mine) - interquartile_mean(theirs)))
-        text = f"On {winner.env}, {winner.label} leads {second.label} by {number(lead)}"
+        text = f"On {winner.env}, it leads the runner-up by {number(lead)}"
         if min(len(mine), len(theirs)) < 2:
             text += ". One seed cannot show whether that is within the noise, so run more."
         elif differs(winner.sign * mine, winner.sign * theirs):
