@@ -103,7 +103,7 @@ def resume(
 ) -> Run:
     """Continues a run from its newest checkpoint, with its saved settings and `overrides` on top.
 
-    A run that has finished, and still has reached a `stop` setting, is returned as it is. The other
+    A finished run is returned as it is, unless `overrides` move its `stop` settings on. The other
     arguments are those of `train`. A run at a URL imports code that `overrides` do not name only
     with `trust_code`.
     """

@@ -47,13 +47,13 @@ class Iqn(Agent):
         fixed = (*TdSettings.fixed, "noisy", "head_hidden")
 
         quantiles: Count = 8
-        """Drawn for each observation, in an update and in exploration."""
+        """How many quantiles are drawn for each observation, in updates and in exploration."""
         head_hidden: Count = 64
         """The width of the layer that V and A each have after the quantile's embedding."""
         munchausen: Fraction = 0.9
         """The weight of the action's log-probability in the reward. At 0 the target is greedy."""
         munchausen_temperature: Positive = 0.03
-        """Of the softmax over Q that gives those probabilities."""
+        """The temperature of the softmax that turns Q into those probabilities."""
         noisy: bool = False
         """Explores by learned noise on the heads' weights, besides `agent.epsilon`."""
         epsilon: Epsilon = 0.01

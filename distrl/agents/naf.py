@@ -43,7 +43,8 @@ class Naf(Agent):
         """`d2rl` gives the observation to every hidden layer, and repeats the last width of
         `network.hidden` until there are four."""
         noise: Literal["gaussian", "ou", "precision"] = "gaussian"
-        """Independent; Ornstein–Uhlenbeck; or from N(μ, (LLᵀ)⁻¹), so widest where Q cares least."""
+        """The exploration noise. `ou` is Ornstein–Uhlenbeck noise. `precision` is drawn from
+        N(μ, (LLᵀ)⁻¹), so it is widest in the directions where Q changes least."""
         noise_scale: Schedule = 0.3
         """Multiplies the noise. Actions run from −1 to 1 here, whatever the env's bounds."""
         ou_theta: Fraction = 0.15

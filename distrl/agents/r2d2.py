@@ -59,7 +59,7 @@ class R2d2(Agent):
         head_hidden: Count = 64
         """The width of the layer that V and A each have after the LSTM."""
         rescale_values: bool = True
-        """Learns about the square root of each value, so that rewards need no clipping."""
+        """Compresses values to roughly their square root, so that rewards need no clipping."""
         priority_mix: Fraction = 0.9
         """The share of a sequence's largest error in its priority. The rest is its mean error."""
         epsilon: Epsilon = Ladder()

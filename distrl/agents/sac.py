@@ -45,7 +45,7 @@ class Sac(Agent):
         initial_temperature: Positive = 1.0
         """The weight of the entropy before it is learned, in units of the scaled reward."""
         target_entropy: Number = -1.0
-        """For each dimension of the action, which runs from −1 to 1 here."""
+        """The entropy to aim at for each dimension of the action, scaled to −1 to 1."""
         pessimism: Fraction = 1.0
         """Takes the lower of the two critics at 1, and their mean at 0."""
 

@@ -59,7 +59,7 @@ class EnvSettings(Section):
     summed_info: list[str] = Field(default_factory=list)
     """Keys of `info` that are summed over an episode. Other keys give their last value."""
     exclusive: bool = False
-    """Only one instance of the env ever exists, and it never waits within an episode."""
+    """Only one instance of the env ever exists, and its episodes are never paused."""
     step_timeout_seconds: Positive | None = 300.0
     """The longest that a step, reset or close may take; making the env gets 300 s more. An
     update has the same limit, but at least a minute. `runtime=inline` has no limit."""

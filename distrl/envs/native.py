@@ -61,7 +61,7 @@ class Native:
             return self.restarter.restart(slice(None), error, self._remake)
 
     def set_attributes(self, attributes: dict[str, Any]) -> None:
-        self._attributes = attributes
+        self._attributes = self._attributes | attributes
         with usercode.running("setting an attribute of the env"):
             for name, value in attributes.items():
                 if not vectors.set_attribute(self._vector, name, value):

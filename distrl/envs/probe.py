@@ -21,7 +21,13 @@ from distrl.envs.confinement import Within, confined, counting_output, muted
 from distrl.envs.infos import numbers
 from distrl.envs.records import Episode
 from distrl.envs.source import Env, EnvSource
-from distrl.envs.spaces import PLAIN_KINDS, Kinds, action_codec, observation_parts
+from distrl.envs.spaces import (
+    PLAIN_KINDS,
+    Kinds,
+    action_codec,
+    observation_parts,
+    require_clear_order,
+)
 from distrl.envs.vectors import attribute_names
 from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
 from distrl.errors import DistrlError, UserCodeError
@@ -117,11 +123,14 @@ def _examine(
         raise steppers.explain(error, "reset") from None
     masked = source.settings.use_action_mask and actions.mask_size > 0
     mask_source = _mask_source(env, info) if masked else None
-    if mask_source and actions.kind == "factored" and "discrete" in kinds:
+    if mask_source:
         with usercode.running("reading the action mask"):
             mask = steppers.mask_of(env, mask_source, first, info)
+        require_clear_order(env.action_space, mask)
         # A flag for each combination can forbid what separate heads would choose together.
-        if actions.mask_size != getattr(as_numbers(mask), "size", 0) == math.prod(actions.sizes):
+        flags = getattr(as_numbers(mask), "size", 0)
+        is_joint = actions.kind == "factored" and flags == math.prod(actions.sizes)
+        if is_joint and "discrete" in kinds and flags != actions.mask_size:
             actions = action_codec(env.action_space)
     codec = Codec(parts, actions, source.stack, mask_source, not source.keeps_normalizers)
     # Vectors are sampled as float64, to show what float32 loses.

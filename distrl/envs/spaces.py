@@ -1,7 +1,7 @@
 """Reading an env's spaces into a codec, or saying why they cannot be used."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -102,6 +102,23 @@ def action_codec(space: spaces.Space[Any], kinds: Kinds = PLAIN_KINDS) -> Action
         f"action_space has {shown} combinations, and at most {MAX_ACTIONS:,} can be enumerated. "
         "Use ppo, which has a head for each element of the action."
     )
+
+
+def require_clear_order(space: spaces.Space[Any], mask: Any) -> None:
+    """A mask that names no keys could follow a Dict's own order, or the sorted one of `leaves`."""
+    if isinstance(space, spaces.Dict):
+        keys = [key for key in space.spaces if _nest(space[key]).has_choices]
+        if not isinstance(mask, Mapping) and keys != sorted(keys, key=str):
+            raise InputError(
+                f"the action mask does not say which flags are for which of the keys {keys}. Give "
+                "it as a dict with those keys, or put the keys of action_space in sorted order."
+            )
+        for key in keys:
+            require_clear_order(space[key], mask.get(key) if isinstance(mask, Mapping) else None)
+    elif isinstance(space, spaces.Tuple):
+        is_nested = isinstance(mask, tuple | list) and len(mask) == len(space)
+        for index, inner in enumerate(space.spaces):
+            require_clear_order(inner, mask[index] if is_nested else None)
 
 
 def _factors(space: spaces.Space[Any], found: list[spaces.Space[Any]]) -> Factors:

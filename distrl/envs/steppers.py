@@ -96,9 +96,9 @@ class Loop:
         )
 
     def set_attributes(self, attributes: dict[str, Any]) -> None:
-        self._attributes = attributes
+        self._attributes |= attributes
         for env in self._envs:
-            self._equip(env)
+            self._equip(env, attributes)
 
     def close(self) -> None:
         with usercode.running("closing the env"), contextlib.ExitStack() as all_of_them:
@@ -117,12 +117,12 @@ class Loop:
         with contextlib.suppress(Exception, SystemExit), self._stopwatch.timing():
             self._envs[index].close()
         self._envs[index] = self._make(index)
-        self._equip(self._envs[index])
+        self._equip(self._envs[index], self._attributes)
         return self._attempt(index, None, seed)
 
-    def _equip(self, env: Env) -> None:
+    def _equip(self, env: Env, attributes: dict[str, Any]) -> None:
         with usercode.running("setting an attribute of the env"):
-            for name, value in self._attributes.items():
+            for name, value in attributes.items():
                 if not env.set_wrapper_attr(name, copy.deepcopy(value), force=False):
                     raise lacks_attribute(name)
 

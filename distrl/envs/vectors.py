@@ -1,7 +1,9 @@
 """A Gymnasium vector env: its autoreset modes, and one of its envs on its own."""
 
+import contextlib
+import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +11,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from distrl.arrays import MASK
+from distrl.envs.spaces import action_codec
 from distrl.errors import InputError
 
 Vector = VectorEnv[Any, Any, Any]
@@ -61,7 +65,7 @@ def info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
             continue
         if isinstance(values, Mapping):
             found[key] = info_of(values, index)
-        elif isinstance(values, np.ndarray | list) and np.ndim(values) and index < len(values):
+        elif (isinstance(values, list) or getattr(values, "ndim", 0) > 0) and index < len(values):
             found[key] = values[index]
         elif np.isscalar(values):
             found[key] = values
@@ -96,9 +100,9 @@ def inner_envs_have(vector: Vector, name: str) -> bool:
 def set_attribute(vector: Vector, name: str, value: Any) -> bool:
     """False if it has none of this name."""
     if inner_envs_have(vector, name):
-        owner(vector, "call").call("set_wrapper_attr", name, value)
+        owner(vector, "call").set_attr(name, [copy.deepcopy(value) for _ in range(vector.num_envs)])
     elif (found := owner(vector, name)) is not None:
-        setattr(found, name, value)
+        setattr(found, name, copy.deepcopy(value))
     else:
         return False
     return True
@@ -114,7 +118,7 @@ def masks_method(vector: Vector) -> Any:
 
 
 class Single(gym.Env[Any, Any]):
-    """The first env of a vector env. Any others get the same actions, and are not looked at."""
+    """The first env of a vector env. Any others get its action, or one that their masks allow."""
 
     def __init__(self, vector: Vector) -> None:
         require_usable(vector)
@@ -122,7 +126,9 @@ class Single(gym.Env[Any, Any]):
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
         self.metadata, self.render_mode = dict(vector.metadata), vector.render_mode
-        if (masks := masks_method(vector)) is not None:
+        self._masks, self._given_masks = masks_method(vector), dict[int, Any]()
+        self._rng = np.random.default_rng(0)
+        if (masks := self._masks) is not None:
             self.action_masks = lambda: row_of(_as_rows(masks()), 0)
         for name in ("compute_reward", "compute_terminated"):
             if (found := owner(vector, name)) is not None:
@@ -132,17 +138,19 @@ class Single(gym.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         observation, info = self.vector.reset(seed=seed)
+        self._note_masks(observation, info, range(self.vector.num_envs))
         return row_of(observation, 0), info_of(info, 0)
 
     def step(self, action: Any) -> Any:
-        actions = batched(self.action_space, [action] * self.vector.num_envs)
+        actions = batched(self.action_space, [action, *self._for_the_others(action)])
         observation, reward, terminated, truncated, info = self.vector.step(actions)
+        self._note_masks(observation, info, range(self.vector.num_envs))
         ended = np.logical_or(terminated, truncated)
         seen, own = row_of(observation, 0), info_of(info, 0)
         if ended[0] and self._mode == AutoresetMode.SAME_STEP:
             seen, own = final_of(info, 0)
         elif ended[1:].any() and not ended[0] and self._mode == AutoresetMode.DISABLED:
-            self.vector.reset(options={"reset_mask": ended})
+            self._note_masks(*self.vector.reset(options={"reset_mask": ended}), ended.nonzero()[0])
         return seen, reward[0], terminated[0], truncated[0], own
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
@@ -153,6 +161,27 @@ class Single(gym.Env[Any, Any]):
 
     def close(self) -> None:
         self.vector.close()
+
+    def _note_masks(self, observation: Any, info: Any, envs: Iterable[int]) -> None:
+        holder = observation if isinstance(observation, Mapping) and MASK in observation else info
+        if MASK in holder:
+            self._given_masks |= dict.fromkeys(envs, holder[MASK])
+
+    def _for_the_others(self, action: Any) -> list[Any]:
+        others, masks = range(1, self.vector.num_envs), self._given_masks
+        if others and not masks and self._masks is not None:
+            masks = dict.fromkeys(others, _as_rows(self._masks()))
+        return [self._allowed(masks[one], one, action) if masks else action for one in others]
+
+    def _allowed(self, masks: Any, index: int, otherwise: Any) -> Any:
+        """A mask has a flag for each value or for each combination. The probe reports a bad one."""
+        for kinds in ("factored",), ("discrete",):
+            with contextlib.suppress(InputError, LookupError, TypeError):
+                actions = action_codec(self.action_space, kinds)
+                if actions.kind != "continuous":
+                    flags = actions.encode_mask(row_of(masks, index))
+                    return actions.for_envs(actions.random(self._rng, 1, flags[None]))[0]
+        return otherwise
 
     def _ask_first(self, method: str, *arguments: Any) -> Any:
         return owner(self.vector, "call").call(method, *arguments)[0]

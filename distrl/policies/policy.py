@@ -172,7 +172,7 @@ def load_policy(
     trust_code: bool = False,
     last: bool = False,
 ) -> Policy:
-    """Loads a policy file, a URL, or a run's best policy (with `last`, its last).
+    """Loads a policy from a file, a URL or a run. Of a run it takes the best, unless `last`.
 
     A URL may end in `#sha256=HEX`. A run directory is trusted like a script; code that a file or a
     URL names is imported only with `trust_code`. `env` makes the env in place of `env.id`, and

@@ -4,7 +4,6 @@ import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -91,7 +90,7 @@ class Actor:
             must_end=spec.must_end,
             stopwatch=stopwatch,
         )
-        self.in_episodes, self._env_attributes = False, dict[str, Any]()
+        self.in_episodes, self._times_set = False, dict[str, int]()
 
     def play(
         self, rollout: RolloutJob, interrupted: Interrupted, to_the_end: bool = False
@@ -100,9 +99,10 @@ class Actor:
         started, to_the_end = time.perf_counter(), to_the_end or self.plays_whole_episodes
         self._follower.follow(rollout.weights, may_lag=self._spec.agent.data_spec.rounds is None)
         self.behaviour.follow(rollout.position)
-        if rollout.env_attributes != self._env_attributes:
-            self._env_attributes = rollout.env_attributes
-            self.envs.set_attributes(rollout.env_attributes)
+        for name, (value, times) in rollout.env_attributes.items():
+            if self._times_set.get(name) != times:
+                self._times_set[name] = times
+                self.envs.set_attributes({name: value})
         envs, steps, episodes = self.envs, 0, list[Episode]()
         if not self.in_episodes:
             envs.reset()

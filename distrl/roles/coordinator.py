@@ -10,7 +10,6 @@ import dataclasses
 import math
 import statistics
 from dataclasses import dataclass
-from typing import Any
 
 from distrl.arrays import State
 from distrl.config.settings import EvalSettings, StopSettings
@@ -19,6 +18,7 @@ from distrl.replay.samples import ShardStatus
 from distrl.roles.counters import Counters
 from distrl.roles.flow_control import FlowControl, StreamControl, StreamPlan
 from distrl.roles.messages import (
+    Assignment,
     DeviceUse,
     Evaluated,
     Evaluation,
@@ -85,7 +85,7 @@ class Coordinator:
         self.holds_actors = False
         """Set while the disk is too far behind the replay."""
         self.evaluated: list[Evaluated] = []
-        self._answered_steps, self._env_attributes = 0, dict[str, Any]()
+        self._answered_steps, self._env_attributes = 0, dict[str, Assignment]()
         self.scale(spec.actors)
         if state is not None:
             self.load_state_dict(state)
@@ -95,7 +95,7 @@ class Coordinator:
         self._wanted = actors
         self.flow.resize(actors, len(self._present))
 
-    def answer(self, env_steps: int, env_attributes: dict[str, Any]) -> None:
+    def answer(self, env_steps: int, env_attributes: dict[str, Assignment]) -> None:
         """How far `on_eval` has been called, and all that it has set."""
         self._answered_steps = max(self._answered_steps, env_steps)
         self._env_attributes = dict(env_attributes)

@@ -28,6 +28,14 @@ class Stop(enum.Enum):
     STOP = enum.auto()
 
 
+class Assignment(NamedTuple):
+    """What `set_env_attr` gave an attribute."""
+
+    value: Any
+    times: int
+    """Counts the calls, so that a value that is set again is applied again."""
+
+
 @dataclass(frozen=True)
 class RolloutJob:
     steps: int
@@ -35,7 +43,7 @@ class RolloutJob:
     position: Position
     seconds: float = 1.0
     """After this a Ray actor sends what it has, so that a slow env's steps are soon learned."""
-    env_attributes: dict[str, Any] = field(default_factory=dict)
+    env_attributes: dict[str, Assignment] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import distrl
+from distrl.envs.vectors import info_of
 from distrl.errors import InputError
 from distrl.runtime.checking import check
 from distrl.runtime.plan import make_plan
@@ -76,6 +77,41 @@ def test_masks_are_obeyed(train, mode, source):
     assert make_plan("dqn", QUICK, env).env.recipe.codec.mask_source == source
     run = train({"stop.steps": 600}, env)
     assert (run.summary["restarts"], distrl.evaluate(run, 2, env=env).mean) == (0, 3)
+
+
+class Doors(tiny.Masked):
+    """Each env allows one action of its own, which moves on at every step. Env 1 ends early."""
+
+    def __init__(self, source, index):
+        super().__init__(source)
+        self.index = index
+
+    def step(self, action):
+        seen, reward, ended, _, info = super().step(action)
+        return seen, reward, ended or self.index == 1, False, info
+
+    def observe(self):
+        seen, info = super().observe()
+        self.mask[:] = np.arange(4) == (self.index + self.steps) % 4
+        return seen, info
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("source", ["observation", "info", "method"])
+def test_a_vector_env_of_a_fixed_size_is_probed_and_evaluated_within_all_masks(train, mode, source):
+    def env():
+        return vector_of(lambda index: Doors(source, index), mode)(3)
+
+    run = train({"stop.steps": 120}, env)
+    assert (run.summary["restarts"], distrl.evaluate(run, 2, env=env).mean) == (0, 1)
+
+
+def test_info_may_hold_lists_of_unequal_lengths():
+    info = {"queue": [[1, 2], [3]], "load": np.array([4, 5])}
+    assert info_of(info, 1) == {
+        "queue": [3],
+        "load": 5,
+    }
 
 
 def test_nested_actions_and_their_masks_reach_each_env(train):

@@ -133,6 +133,13 @@ def test_the_winner_has_the_lowest_cost_and_the_report_names_its_policy(train):
     )
 
 
+def test_a_verdict_says_when_the_evaluations_were_not_alike(train):
+    for epsilon in (0, 0.5):
+        train(SHOP | EVALUATED | {"eval.epsilon": epsilon, "run_dir": f"r/{epsilon}"})
+    assert distrl_in_process("report", "r", "--out", "a.html").returncode == 0
+    assert any("They differ in eval.epsilon" in text for text in Page("a.html").texts)
+
+
 def test_users_text_stays_text(train):
     texts = ["<script>alert(1)</script>", "=HYPERLINK(1)", r"$\oops$ 迷路", "a\x1b[2J\nb"]
     for number, text in enumerate(texts):

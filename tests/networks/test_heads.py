@@ -102,6 +102,19 @@ def test_it_learns_every_part_of_a_masked_action_and_resumes(train, name):
     assert action["dials"].tolist() == env.highest.tolist()
 
 
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_a_mask_without_keys_is_refused_where_their_order_is_in_doubt(train, name):
+    class Gunner(Dials):
+        def __init__(self):
+            self.action_space = Dict(move=Discrete(2), aim=Discrete(3))
+
+        def action_masks(self):
+            return np.array([1, 0, 0, 1, 1], bool)
+
+    with pytest.raises(InputError, match=r"which flags are for which of the keys \['move', 'aim'"):
+        train({"stop.steps": 10}, Gunner, name)
+
+
 def test_reinforce_enumerates_what_it_can_and_ppo_never_does():
     small, large = MultiDiscrete([11] * 4), MultiDiscrete([11] * 5)
     kinds = [

@@ -118,6 +118,23 @@ def test_on_eval_comes_for_every_multiple_in_order_and_sets_the_training_envs(tr
     assert set(curve(run, "train/price")[before:]) == {3}
 
 
+def test_an_attribute_is_applied_whenever_it_is_set_and_only_then(train):
+    class Inflation(Shop):
+        level = 0
+
+        def reset(self, **options):
+            self.price += 1
+            return super().reset(**options)
+
+    def on_eval(event):
+        event.set_env_attr("price" if event.env_steps <= 400 else "level", 0)
+
+    settings = EVALUATED | {"eval.env.max_episode_steps": 9, "actors.envs_total": 1}
+    run = train(settings, Inflation, on_eval=on_eval)
+    # From step 400 on, 150 episodes have each raised the price.
+    assert 130 < curve(run, "train/price")[-1] <= 152
+
+
 def test_an_env_that_is_made_anew_gets_the_attributes_again(train):
     class Brittle(Shop):
         def reset(self, **options):
@@ -153,6 +170,7 @@ def test_a_run_that_on_eval_stops_is_saved_and_finished(train, prunes):
     [
         ({}, "prize", 2, "names 'prize', and the env has no such attribute"),
         ({}, "price", Path(), "give numbers, text, lists or mappings"),
+        ({}, "price", [{1: 2}], "use text for the keys"),
         ({"eval.every_steps": None}, "price", 2, "on_eval needs evaluations"),
     ],
 )

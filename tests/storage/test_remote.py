@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import signal
 import socket
 import threading
 import time
@@ -121,7 +122,49 @@ def test_an_end_that_missed_the_store_is_uploaded_by_the_same_command(train, ser
         train(settings := COUNTER | {"run_dir": server.url}, callback=leave)
     server.is_away = False
     monkeypatch.setattr(mirror, "SECONDS_TO_GIVE_UP", 100)
+    (mark := Bucket(server.url).local_folder("runs") / "mark").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(mirror.Mirror, "_catch_up", lambda *_: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt), mirror.Mirror(server.url).working(resumes=True):
+            pass
     assert train(settings, resume=True).summary == distrl.load_run(server.url).summary
+    assert mark.exists(), "a resume that died at its start made the next one clear the folder"
+
+
+def test_what_a_cleaner_took_from_the_local_folder_comes_back_from_the_store(train, tmp_path):
+    url = f"file://{tmp_path}/store"
+    train(settings := COUNTER | {"run_dir": url})
+    packs = list(Path("machine").rglob("*.arrow"))
+    for pack in packs:
+        pack.unlink()
+    after = train(settings | {"stop.steps": 500}, resume=True).summary
+    assert packs
+    assert after["replay_size"] == after["env_steps"] >= 500
+
+
+def test_a_run_that_died_in_its_first_upload_starts_again(train, tmp_path):
+    url = f"file://{tmp_path}/store"
+    train(settings := COUNTER | {"run_dir": url})
+    shutil.rmtree("machine")
+    for name in set(Bucket(url).listing()) - {"config.yaml", lease.NAME}:
+        Bucket(url).remove(name)
+    assert train(settings, resume=True).summary["status"] == "finished"
+
+
+def test_a_driver_that_is_replaced_in_mid_upload_sends_no_manifest(train, tmp_path, monkeypatch):
+    url, upload = f"file://{tmp_path}/store", Bucket.upload
+
+    def upload_and_be_replaced(bucket, name, content):
+        upload(bucket, name, content)
+        if name.endswith(".arrow"):
+            thief = lease.holder(bucket)._replace(token="another")
+            upload(bucket, lease.NAME, json.dumps(thief._asdict()).encode())
+
+    monkeypatch.setattr(lease, "SECONDS_BETWEEN_BEATS", 600)
+    monkeypatch.setattr(Bucket, "upload", upload_and_be_replaced)
+    with pytest.raises(RunError, match="another driver has taken"):
+        train(COUNTER | {"run_dir": url})
+    assert not list(Path("store").rglob("checkpoint.json"))
 
 
 def test_a_second_driver_is_refused_and_one_that_is_replaced_stops(train, tmp_path, monkeypatch):

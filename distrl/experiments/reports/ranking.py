@@ -58,13 +58,14 @@ def _verdict(winner: Group, second: Group | None = None) -> Verdict:
 
 
 def _test_differences(*groups: Group) -> list[str]:
-    """The settings in which the envs that scored them differ."""
+    """The settings in which their evaluations differ."""
 
     def in_effect(group: Group, name: str) -> object:
         own, base = (group.runs[0].settings.get(f"{side}env.{name}") for side in ("eval.", ""))
         return (base or {}) | (own or {}) if name == "kwargs" else base if own is None else own
 
-    return [
+    epsilons = {group.runs[0].settings.get("eval.epsilon") for group in groups}
+    return ["eval.epsilon"] * (len(epsilons) > 1) + [
         f"the env's {name}"
         for name in ("kwargs", "wrappers", "max_episode_steps")
         if in_effect(groups[0], name) != in_effect(groups[1], name)

@@ -12,7 +12,7 @@ from distrl.agents.registry import blank_model
 from distrl.envs.steppers import lacks_attribute
 from distrl.errors import InputError
 from distrl.policies.policy import Policy
-from distrl.roles.messages import Evaluated, RunStatus
+from distrl.roles.messages import Assignment, Evaluated, RunStatus
 from distrl.roles.weights import Follower, Store
 from distrl.runtime.plan import Plan
 from distrl.storage.directory import Summary
@@ -34,7 +34,7 @@ class EvalEvent:
     """The policy that was evaluated."""
     run_path: Path
     """The run's directory."""
-    _attributes: dict[str, Any] = field(repr=False)
+    _attributes: dict[str, Assignment] = field(repr=False)
     _known: frozenset[str] | None = field(repr=False)
 
     def set_env_attr(self, name: str, value: Any) -> None:
@@ -42,12 +42,19 @@ class EvalEvent:
         if self._known is not None and name not in self._known:
             raise lacks_attribute(name)
         try:
-            self._attributes[name] = json.loads(json.dumps(value, default=_scalar))
+            plain = json.loads(json.dumps(value, default=_scalar))
         except (TypeError, ValueError):
             raise InputError(
                 f"set_env_attr got a {type(value).__name__} for {name}. It is saved with the run, "
                 "so give numbers, text, lists or mappings."
             ) from None
+        if not _has_text_keys(value):
+            raise InputError(
+                f"set_env_attr got a mapping for {name} with a key that is not text. It is saved "
+                "with the run as JSON, so use text for the keys."
+            )
+        times = self._attributes[name].times if name in self._attributes else 0
+        self._attributes[name] = Assignment(plain, times + 1)
 
 
 Callback = Callable[[Summary], Any]
@@ -57,7 +64,7 @@ OnEval = Callable[[EvalEvent], Any]
 class Callbacks:
     def __init__(self, callback: Callback | None = None, on_eval: OnEval | None = None) -> None:
         self._callback, self.on_eval, self._metrics = callback, on_eval, dict[str, float]()
-        self.env_attributes: dict[str, Any] = {}
+        self.env_attributes: dict[str, Assignment] = {}
         self.answered_steps = 0
         """Those of the latest event. A rollback repeats evaluations, but no event."""
         self.has_stopped = False
@@ -104,6 +111,12 @@ class Callbacks:
                 raise
             answer, self.raised = False, error
         self.has_stopped |= answer is not None and not answer
+
+
+def _has_text_keys(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _has_text_keys(one) for key, one in value.items())
+    return not isinstance(value, list | tuple) or all(map(_has_text_keys, value))
 
 
 def _scalar(value: Any) -> Any:

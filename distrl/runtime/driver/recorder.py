@@ -12,7 +12,7 @@ from distrl.arrays import State
 from distrl.config import yamltext
 from distrl.errors import InputError, RunError
 from distrl.roles.coordinator import Coordinator
-from distrl.roles.messages import RunStatus
+from distrl.roles.messages import Assignment, RunStatus
 from distrl.roles.weights import Store
 from distrl.runtime.driver.callbacks import Callbacks
 from distrl.runtime.driver.policy_writer import PolicyWriter
@@ -66,7 +66,7 @@ class Recorder:
         self.log = Log(path / filenames.LOG)
         for name, value in start.run.get("env_attributes", {}).items():
             if plan.env.attributes is None or name in plan.env.attributes:
-                self.callbacks.env_attributes[name] = value
+                self.callbacks.env_attributes[name] = Assignment(value, 0)
             else:
                 self.log.alert(f"on_eval had set {name!r}, which the env no longer has.")
         self._recorded = time.monotonic()
@@ -169,7 +169,8 @@ class Recorder:
     def state_dict(self) -> State:
         codec = self._plan.env.recipe.codec.to_json()
         state = {"restarts": self.restarts, "lives": self._lives, "codec": codec}
-        return state | {"env_attributes": dict(self.callbacks.env_attributes)}
+        attributes = {name: one.value for name, one in self.callbacks.env_attributes.items()}
+        return state | {"env_attributes": attributes}
 
     def _alert(self, cause: str, consequence: str) -> None:
         """The stack that a cause may end with goes only into the log."""

@@ -318,7 +318,7 @@ def _require_fitting_settings(config: Config, agent: Builder, device: str, why_d
     if config.replay.hindsight and not agent.data_spec.can_relabel:
         raise InputError(
             f"replay.hindsight needs an agent that learns from replayed transitions alone, and "
-            f"{name} does not. Set it to 0, or use sac, naf or dqn."
+            f"{name} does not. Set it to 0, or use sac, dqn, iqn or naf."
         )
     periods = ("auto",) if agent.data_spec.rollouts else ("auto", 1)
     if agent.data_spec.rounds and settings.publish_every_updates not in periods:

@@ -15,6 +15,7 @@ from distrl.replay.samples import ShardStatus
 from distrl.replay.shard import Shard, ShardSpec
 from distrl.roles.coordinator import Coordinator, CoordinatorSpec
 from distrl.roles.messages import (
+    Assignment,
     Evaluation,
     EvaluationReport,
     RolloutJob,
@@ -73,7 +74,7 @@ class Orders:
     hold_actors: bool = False
     final: bool = False
     answered_steps: int = 0
-    env_attributes: dict[str, Any] = field(default_factory=dict)
+    env_attributes: dict[str, Assignment] = field(default_factory=dict)
 
 
 class CoordinatorProcess(RoleProcess):
@@ -83,7 +84,7 @@ class CoordinatorProcess(RoleProcess):
         self,
         spec: CoordinatorSpec,
         state: State | None,
-        env_attributes: dict[str, Any] | None = None,
+        env_attributes: dict[str, Assignment] | None = None,
     ) -> None:
         self._coordinator = Coordinator(spec, state)
         self._coordinator.answer(0, env_attributes or {})

@@ -55,7 +55,7 @@ def holder(bucket: Bucket) -> Holder | None:
 
 class Lease:
     def __init__(self, bucket: Bucket) -> None:
-        """Raises `InputError` if another driver is at work."""
+        """Waits for an earlier lease to expire. Raises `InputError` if its driver is at work."""
         self._bucket, self.previous = bucket, holder(bucket)
         started = psutil.Process().create_time()
         self._me = Holder(secrets.token_hex(8), _host(), os.getpid(), started, 0)
@@ -65,9 +65,11 @@ class Lease:
             if (now := holder(bucket)) != self.previous and now and now.beat:
                 raise self._taken(now)
             self.previous = now
+
+    def take(self) -> None:
         self._write(time.time())
         time.sleep(SECONDS_TO_SETTLE)  # Of two that start at once, the later write stands.
-        if (now := holder(bucket)) and now.token != self.token:
+        if (now := holder(self._bucket)) and now.token != self.token:
             raise self._taken(now)
 
     @property

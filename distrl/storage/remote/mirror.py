@@ -12,7 +12,7 @@ from distrl.errors import InputError, RunError, warn
 from distrl.storage import files, lock
 from distrl.storage.checkpoints.packs import FOLDER as PACKS
 from distrl.storage.checkpoints.statefile import MANIFEST
-from distrl.storage.filenames import CHECKPOINTS, CONFIG, SUMMARY, is_of_run
+from distrl.storage.filenames import BEST, CHECKPOINTS, CONFIG, LOG, SUMMARY, is_of_run
 from distrl.storage.remote import lease
 from distrl.storage.remote.bucket import Bucket, StoreError
 
@@ -47,14 +47,19 @@ class Mirror:
         if self.folder.exists() and lock.is_held(self.folder):
             raise InputError(f"{self.url} is in use on this machine. Stop that run first.")
         self._lease = lease.Lease(self._bucket)
+        if is_ahead := resumes and self._wrote_last():
+            # Before the store hears of the new token, since this driver may die at any moment.
+            with (self.folder / TOKEN).open("a") as tokens:
+                tokens.write(f" {self._lease.token}")
+        self._lease.take()
         threading.Thread(target=self._beat, daemon=True).start()
         try:
-            self._catch_up(resumes)
+            self._catch_up(is_ahead)
             (passes := threading.Thread(target=self._mirror, daemon=True)).start()
             try:
                 yield self.folder
             finally:
-                self._finish(passes)
+                has_arrived = self._finish(passes)
         finally:
             self._done.set()
             with contextlib.suppress(StoreError):
@@ -64,33 +69,42 @@ class Mirror:
             raise RunError(
                 f"another driver has taken {self.url} over. This run is in {self.folder}."
             )
-        if passes.is_alive():
+        if not has_arrived:
             raise RunError(
                 f"the end of the run has not reached {self.url}. It is in {self.folder}. Once the "
                 "store is back, the same command with --resume, on this machine, uploads it."
             )
 
-    def _catch_up(self, resumes: bool) -> None:
-        """The local folder may be ahead of the store only if it was the last to write there."""
-        previous, token = self._lease.previous, self.folder / TOKEN
-        is_ahead = resumes and previous and token.exists() and token.read_text() == previous.token
-        listing = dict.fromkeys(filter(is_of_run, self._bucket.listing()))
+    def _wrote_last(self) -> bool:
+        """Only then can the local folder be ahead of the store."""
+        previous, tokens = self._lease.previous, self.folder / TOKEN
+        return bool(previous and tokens.exists() and previous.token in tokens.read_text().split())
+
+    def _catch_up(self, is_ahead: bool) -> None:
+        """A folder that is ahead keeps what it has, and gets back what a cleaner has removed."""
+        listing = self._sent = dict.fromkeys(filter(is_of_run, self._bucket.listing()))
         if not is_ahead:
             shutil.rmtree(self.folder, ignore_errors=True)
-            for name in filter(lambda one: _is_whole(one, listing), listing):
-                self._bucket.download(name, self.folder / name)
-        files.write_text(token, self._lease.token)
-        self._sent = listing
-        for name in listing:
-            if (self.folder / name).exists() and (not is_ahead or _is_pack(name)):
+        kept = set(_names(self.folder))
+        wanted = {name for name in listing if _is_whole(name, listing)} - kept
+        if any(name.startswith("best-") for name in kept - listing.keys()):
+            wanted.discard(BEST)  # It was renamed, since its score no longer counts.
+        if self._lease.previous and not (SUMMARY in listing or LOG in listing):
+            wanted.clear()  # An earlier driver died in its first upload.
+        for name in sorted(wanted, key=_turn):
+            if self._bucket.download(name, self.folder / name):
                 self._sent[name] = _stamp(self.folder / name)
+        files.write_text(self.folder / TOKEN, self._lease.token)
+        for name in filter(_is_pack, kept & listing.keys()):
+            self._sent[name] = _stamp(self.folder / name)
 
-    def _finish(self, passes: threading.Thread) -> None:
+    def _finish(self, passes: threading.Thread) -> bool:
         self.alert, self._moved_at = warn, time.monotonic()
         self._ending.set()
         with contextlib.suppress(KeyboardInterrupt):
             while passes.is_alive() and time.monotonic() - self._moved_at < SECONDS_TO_GIVE_UP:
                 passes.join(0.1)
+        return not passes.is_alive()
 
     def _beat(self) -> None:
         is_behind = False
@@ -103,12 +117,21 @@ class Mirror:
                 self.alert(f"{self.url} is slow, so it lags behind the run. Training goes on.")
             with contextlib.suppress(StoreError):
                 if not self._done.is_set() and not self._lease.renew():
-                    self._is_lost = True
-                    self.on_loss()
+                    self._lose()
                     return
 
+    def _lose(self) -> None:
+        self._is_lost = True
+        self.on_loss()
+
+    def _may_write(self, asks: bool = False) -> bool:
+        """With `asks` it reads the lease, and otherwise trusts the last beat."""
+        if asks and not self._lease.is_held():
+            self._lose()
+        return not (self._is_lost or self._done.is_set())
+
     def _mirror(self) -> None:
-        while not (self._done.is_set() or self._is_lost):
+        while self._may_write():
             is_last = self._ending.is_set()
             try:
                 self._pass()
@@ -129,17 +152,19 @@ class Mirror:
         """At every moment the store holds a whole checkpoint, if it ever did."""
         staged = self._stage()
         try:
-            if not self._lease.is_held():
-                self._is_lost = True
-                self.on_loss()
+            if not self._may_write(asks=True):
                 return
             for name in sorted(staged, key=_turn):
                 if self._sent.get(name) != (stamp := _stamp(staged[name])):
+                    if not self._may_write(asks=_is_manifest(name) or name == SUMMARY):
+                        return
                     self._sent[name] = None
                     self._bucket.upload(name, staged[name])
                     self._sent[name], self._moved_at = stamp, time.monotonic()
             if any(map(_is_manifest, staged)):
                 for name in sorted(self._sent.keys() - staged.keys(), key=_turn, reverse=True):
+                    if not self._may_write(asks=True):
+                        return
                     self._bucket.remove(name)
                     del self._sent[name]
             self._moved_at = time.monotonic()
@@ -185,7 +210,7 @@ def _is_whole(name: str, others: Collection[str]) -> bool:
 
 def _turn(name: str) -> tuple[int, str]:
     """The summary goes after the manifest, since it says that there is a checkpoint."""
-    return (0 if name == CONFIG else 3 if name == SUMMARY else 1 + _is_manifest(name)), name
+    return (0 if name in (CONFIG, LOG) else 3 if name == SUMMARY else 1 + _is_manifest(name)), name
 
 
 def _stamp(file: Path) -> Stamp:
