@@ -6,6 +6,9 @@ env:
   id: MinAtar/Breakout-v1
 agent:
   reward_scale: 1
+  n_step: 1
+  tau: 0.05
+  loss: squared
   epsilon: {start: 1.0, end: 0.01, steps: 40_000}
   quantiles: 4
 network:
@@ -16,6 +19,7 @@ actors:
   envs_total: 32
 replay:
   warmup: 5000
+  alpha: 0.5
 learner:
   batch_size: 128
   lr: {start: 1e-3, end: 2e-4, steps: 250_000}
