@@ -142,8 +142,9 @@ def _speed(summary: Summary) -> str:
 def _score(summary: Summary) -> str:
     waiting = "" if summary["episodes"] else "no episode has finished"
     if summary["score"] is None:
-        metric = summary["score_metric"].partition("/")[2]
-        waiting = waiting or ("" if metric == "score" else f"it needs info['{metric}']")
+        source, _, metric = summary["score_metric"].partition("/")
+        if not waiting and metric != "score":
+            waiting = f"no {'evaluation' if source == 'eval' else 'episode'} has given it"
         return f"none yet ({waiting})" if waiting else "none yet"
     random = "" if (found := summary.get("random_score")) is None else f", random {number(found)}"
     score = f"{number(summary['score'])} (best {number(summary['best_score'])}{random})"

@@ -47,6 +47,12 @@ def test_rates_leave_out_the_warm_up():
     assert "no episode has finished" in line
 
 
+@pytest.mark.parametrize(("period", "source"), [(1000, "evaluation"), (None, "episode")])
+def test_a_metric_that_has_no_value_yet_names_its_source(period, source):
+    summary = summary_after((1, 1, 2), eval={"metric": "hits", "every_steps": period})
+    assert formatting.facts(summary)["hits"] == f"none yet (no {source} has given it)"
+
+
 def test_the_curve_fits_its_width():
     assert sparkline([0, 0, 7, 7, 3, 3], width=3) == "▁█▄"
     assert sparkline([]) == ""
