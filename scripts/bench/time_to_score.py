@@ -73,7 +73,10 @@ def main() -> None:
         )
         print(f"| {seed} | {row[0][1]} | {row[1][1]} |", flush=True)
     mine, peer = (statistics.median(row[side][0] for row in rows) for side in (0, 1))
-    print(f"| median | {mine:.0f} s | {peer:.0f} s |\n\nSB3 takes {peer / mine:.1f} times as long.")
+    over = "over " if math.isinf(peer) and arguments.limit else ""
+    peer = arguments.limit if over else peer
+    print(f"| median | {mine:.0f} s | {over}{peer:.0f} s |")
+    print(f"\nSB3 takes {over}{peer / mine:.1f} times as long.")
 
 
 if __name__ == "__main__":
