@@ -65,7 +65,7 @@ def table(title: str, prefix: str, section: type[Section], skip: set[str]) -> st
             continue
         default = "required"
         if not field.is_required():
-            default = quoted(field.get_default(call_default_factory=True))
+            default = quoted(field.get_default(call_default_factory=True, validated_data={}))
         meaning = " ".join((field.description or "").split())
         words = [word for word in options_of(field.annotation) if isinstance(word, str)]
         if len(words) > 1:

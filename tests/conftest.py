@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ def pytest_configure():
     # For the whole session, so that it holds in fixtures that several tests share.
     for name in ("DISTRL_COMMAND", "DISTRL_SCRIPT", "RAY_ADDRESS"):
         os.environ.pop(name, None)
+    # A shell's background job starts with SIGINT ignored, and the tests send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # As the command does: at the usual rate, collecting garbage slows imports and ONNX export.
     gc.set_threshold(50_000)
 

@@ -121,11 +121,11 @@ def test_it_recovers_a_quadratic_with_coupled_actions(train, settings):
 
 
 def test_actions_are_scaled_once_to_each_dimensions_bounds(train):
-    bowl = {"low": [0, -5], "high": [1, 20], "best": [0.9, -2.5]}
+    bowl = {"low": [0, -5], "high": [1, 20], "best": [0.75, 0]}
     run = train(SETTLE | {"env.kwargs": bowl, "agent.reward_scale": 1}, tiny.Bowl, "naf")
     action = distrl.load_policy(run).act(0)
     assert action.dtype == np.float32
-    assert (action - bowl["best"]) / [1, 25] == pytest.approx([0, 0], abs=0.05)
+    assert (action - bowl["best"]) / [1, 25] == pytest.approx([0, 0], abs=0.02)
 
 
 @pytest.mark.parametrize("loss", ["huber", "squared"])

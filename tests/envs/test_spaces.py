@@ -148,7 +148,7 @@ def test_masks_hold_in_exploration_the_greedy_choice_and_the_target(train, sourc
 
 
 def test_masks_can_be_ignored():
-    plan = make_plan("dqn", {"env.id": "Taxi-v4", "env.use_action_mask": False})
+    plan = make_plan("dqn", {"env.id": "Taxi", "env.use_action_mask": False})
     assert plan.env.recipe.codec.mask_source is None
 
 

@@ -16,7 +16,7 @@ from tests.policies.test_onnx import Mixed, corner, seen
 CASES = {
     "vector": ("dqn", {"env.id": "CartPole-v1"}, None),
     "dict": ("dqn", {"env.frame_stack": 2, "learner.lr": 0}, Mixed),
-    "masked": ("dqn", {"env.id": "Taxi-v4"}, None),
+    "masked": ("dqn", {"env.id": "Taxi"}, None),
     "stacked masks": ("dqn", {"env.frame_stack": 2}, lambda: tiny.Masked("observation")),
     "continuous": ("sac", {}, corner),
     "dictionary": ("mfec", {"env.id": "CartPole-v1"}, None),

@@ -97,7 +97,7 @@ def test_observations_are_those_of_make_env(train):
 @pytest.mark.parametrize(
     ("preset", "settings"),
     [
-        ("dqn", {"env.id": "Taxi-v4", "env.frame_stack": 2, "replay.storage": "disk"}),
+        ("dqn", {"env.id": "Taxi", "env.frame_stack": 2, "replay.storage": "disk"}),
         ("pong", {"actors.envs_total": 1}),
         ("naf", {"env.id": "Pendulum-v1"}),
         ("nec", {"env.id": "CartPole-v1"}),
