@@ -1,5 +1,5 @@
 # Beyond the Rainbow (Clark et al. 2025) on any Atari game; Breakout unless env.id says otherwise.
-# Needs: the atari extra, about 16 cores, and a GPU with 12 GiB for the device cache
+# Needs: the atari extra, about 16 cores, and a GPU with 12 GiB; with more memory it takes more actors
 # Reaches: not measured in full; shrunk, it learns a small picture game
 env:
   id: ALE/Breakout-v5
@@ -25,7 +25,6 @@ replay:
   alpha: 0.2
   beta: 0.2
 learner:
-  gpu_fraction: 0.5
   batch_size: 256
   lr: 1e-4
   optimizer_epsilon: 1.95e-5

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from distrl.errors import DistrlError, InputError, RunError
+from distrl.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from distrl.experiments.run import Run, load_run
@@ -48,8 +49,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("distrl")
     if name in ("agent", "agents"):
         return importlib.import_module(f"distrl.{name}")
     if name not in _HOMES:

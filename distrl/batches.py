@@ -11,7 +11,7 @@ from torch import Tensor
 from distrl.arrays import EXTRAS, Array, under
 from distrl.config.values import Linear, value_at
 from distrl.errors import InputError
-from distrl.networks.devices import as_tensors
+from distrl.networks.devices import Gather, as_dtype, as_tensor, as_tensors
 from distrl.networks.encoders import Tensors
 from distrl.replay.episodes import EpisodeRows
 
@@ -125,8 +125,19 @@ class RolloutBatch:
     """The N steps of a round, on the learner's device. Each env's steps follow one another."""
 
     def __init__(self, rows: EpisodeRows, batch_size: int, device: torch.device) -> None:
-        self._rows, self._batch_size, self._device = rows, batch_size, device
-        self._steps = steps = rows.owned.nonzero()[0]
+        self._batch_size, self._device, steps = batch_size, device, rows.owned.nonzero()[0]
+        seen = np.union1d(steps, steps + 1)
+        self._steps, self._seen = self._tensor(seen.searchsorted(steps)), len(seen)
+        """Where the steps are among all the observations, and how many of those there are."""
+        self._frames = {
+            key: Gather(
+                as_tensor(frames.reshape(len(frames), -1).view(np.uint8)).to(device),
+                self._tensor(rows.places(key, seen)),
+                frames.shape[1:],
+                as_dtype(str(frames.dtype)),
+            )
+            for key, frames in rows.frames.items()
+        }
         self.action = self._tensor(rows.action[steps])
         self.reward = self._tensor(rows.rewards[steps]).float()
         self.discount = self._tensor(rows.discounts[steps]).float()
@@ -137,42 +148,38 @@ class RolloutBatch:
 
     def values(self, value: Callable[[Tensors], Tensor]) -> tuple[Tensor, Tensor]:
         """`value` of each step's observation, and of the one that truly followed it."""
-        rows = np.union1d(self._steps, self._steps + 1)
-        found = torch.cat([value(self._observation(some)) for some in self._split(rows)])
-        places = self._tensor(rows.searchsorted(self._steps))
-        return found[places], found[places + 1]
+        parts = torch.arange(self._seen, device=self._device).split(self._part)
+        found = torch.cat([value(self._observation(some)) for some in parts])
+        return found[self._steps], found[self._steps + 1]
 
     def map(self, function: Callable[[Tensors, Tensor], Tensor]) -> Tensor:
         """[N, ...]: `function` of the observations and the actions, a part at a time."""
-        parts = zip(self._split(self._steps), self.action.split(self._part), strict=True)
-        return torch.cat([function(self._observation(some), action) for some, action in parts])
+        parts = zip(self._observations(), self.action.split(self._part), strict=True)
+        return torch.cat([function(observation, action) for observation, action in parts])
 
     def _minibatches(self, targets: Tensors, epochs: int) -> Iterator[Minibatch]:
         """All of one size. So an epoch leaves out, or repeats, up to half a minibatch of steps."""
         count, size = len(self._steps), self._batch_size
         for _ in range(epochs):
             order = np.resize(torch.randperm(count).numpy(), (max(1, round(count / size)), size))
-            for some, picked in zip(order, self._tensor(order), strict=True):
+            for picked in self._tensor(order):
                 extras, mine = (
                     {k: v[picked] for k, v in one.items()} for one in (self.extras, targets)
                 )
                 yield Minibatch(
-                    self._observation(self._steps[some]), self.action[picked], extras, mine
+                    self._observation(self._steps[picked]), self.action[picked], extras, mine
                 )
 
     def _observations(self) -> Iterator[Tensors]:
-        return map(self._observation, self._split(self._steps))
+        return map(self._observation, self._steps.split(self._part))
 
     @property
     def _part(self) -> int:
         """With no gradients to keep, more steps fit in memory at once."""
         return 4 * self._batch_size
 
-    def _split(self, rows: Array) -> list[Array]:
-        return [rows[first : first + self._part] for first in range(0, len(rows), self._part)]
-
-    def _observation(self, rows: Array) -> Tensors:
-        return as_tensors(self._rows.observation(rows), self._device)
+    def _observation(self, some: Tensor) -> Tensors:
+        return {key: frames.take(some) for key, frames in self._frames.items()}
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._device)

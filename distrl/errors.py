@@ -42,6 +42,12 @@ def first_line(error: BaseException) -> str:
     return f"{lines[0]:.200}".rstrip(".")
 
 
+def raised_line(error: BaseException) -> str:
+    """As `first_line`, but of a message that holds a traceback, the line with the exception."""
+    raised = [line for line in str(error).splitlines() if "Error: " in line]
+    return f"{raised[-1]:.200}".rstrip(".") if raised else first_line(error)
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence with the nearest known names, led by a space; empty if none is near."""
     by_lowercase = {candidate.lower(): candidate for candidate in known}

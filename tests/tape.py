@@ -7,6 +7,10 @@ from torch.utils._pytree import tree_leaves
 WAITS = (torch.ops.aten._local_scalar_dense, torch.ops.aten.nonzero)
 
 
+def _shares_memory(one, other):
+    return one.untyped_storage() is other.untyped_storage()
+
+
 class Tape(TorchDispatchMode):
     """Records each of torch's calls with its very tensors and numbers, and makes them again."""
 
@@ -30,5 +34,5 @@ class Tape(TorchDispatchMode):
     def replay(self):
         for function, args, kwargs, recorded in self.calls:
             for old, new in zip(recorded, tree_leaves(function(*args, **kwargs)), strict=True):
-                if old is not None and new is not None and old.data_ptr() != new.data_ptr():
+                if old is not None and new is not None and not _shares_memory(old, new):
                     old.data.copy_(new)

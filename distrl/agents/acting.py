@@ -14,6 +14,7 @@ from distrl.agents.model import TorchModel
 from distrl.arrays import EXTRAS, LAST_REWARD, MASK, Array, Observation, prefixed
 from distrl.envs.actions import Factors
 from distrl.errors import InputError, RunError
+from distrl.networks import devices
 from distrl.networks.devices import as_tensors
 from distrl.networks.graphs import unvalidated_distributions
 from distrl.networks.state import to_arrays
@@ -41,11 +42,12 @@ class PolicyModel(TorchModel[PolicyModule]):
         @torch.inference_mode()
         def act(observation: Observation, playing: Array, first: Array, reward: Array) -> Array:
             self.move_on(state, first, reward)
-            some = {name: values[playing] for name, values in state.items()}
+            rows = self._rows(playing) if state else None
+            some = {name: values[rows] for name, values in state.items()}
             _, action = self.step(observation, some, None)
             for name, values in some.items():
                 state[name] = state[name].to(values.dtype)
-                state[name][playing] = values
+                state[name][rows] = values
             return action
 
         return act
@@ -72,9 +74,10 @@ class PolicyModel(TorchModel[PolicyModule]):
         if LAST_REWARD in state and reward is not None:
             state[LAST_REWARD] = torch.tensor(reward, dtype=torch.float32, device=self.device)
         if state and first.any():
+            rows = self._rows(first)
             for name, values in self.initial_state(len(first)).items():
                 kept = state[name].clone()
-                kept[first] = values[first].to(kept.dtype)
+                kept[rows] = values[rows].to(kept.dtype)
                 state[name] = kept
 
     def step(
@@ -92,6 +95,9 @@ class PolicyModel(TorchModel[PolicyModule]):
                 require_rows(policy, f"state[{name!r}]", values, len(action))
             state.update(step.state)
         return step, action
+
+    def _rows(self, flags: Array) -> Tensor:
+        return torch.from_numpy(flags.nonzero()[0]).to(self.device)
 
     def _action(self, tensor: Any, observation: Observation) -> Array:
         policy, size = self.module, self._actions.size
@@ -168,7 +174,7 @@ class Behaviour:
         self._records_state = records_state
         self._agent, self._model, self._state = agent, model, model.initial_state(envs)
         self._explore = torch.zeros(envs, device=model.device)
-        torch.manual_seed(seeds.draw_seed(rng))
+        devices.seed(seeds.draw_seed(rng), model.device)
 
     def follow(self, position: Position) -> None:
         given = call(self._agent.exploration, position)

@@ -7,10 +7,10 @@ import torch
 
 from distrl.agent import Agent, AgentSpec, Episodes, PolicyModule, Rollouts, Sequences, Transitions
 from distrl.agents.acting import Behaviour, PolicyModel
-from distrl.agents.builder import CPU
 from distrl.agents.checks import call, mistake
 from distrl.agents.trainer import ModuleTrainer
 from distrl.config import usercode
+from distrl.networks.devices import CPU
 from distrl.replay.data_spec import DataSpec, rule_of
 
 
@@ -45,9 +45,11 @@ class ModuleBuilder:
         by_name = usercode.name_of(kind) is not None and ":" in settings.name
         return _rebuilt, (None if by_name else kind, self.spec.settings.model_dump(), others)
 
+    def with_spec(self, spec: AgentSpec) -> "ModuleBuilder":
+        return ModuleBuilder(type(self.agent), spec)
+
     def model(self, device: torch.device = CPU, only_acts: bool = False) -> PolicyModel:
-        with device:
-            policy = call(self.agent.make_policy, returns=PolicyModule)
+        policy = call(self.agent.make_policy, returns=PolicyModule)
         for name in policy.saved_only:
             if name not in dict(policy.named_children()):
                 raise mistake(type(policy), f"has no submodule {name!r}", "Correct saved_only.")

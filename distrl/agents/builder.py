@@ -17,10 +17,9 @@ from torch import Tensor, nn
 from distrl.agent import AgentSpec, Batch, Position, SequenceBatch
 from distrl.agents.reward_scale import RewardScale
 from distrl.arrays import Array, Changes, Observation, State
+from distrl.networks.devices import CPU
 from distrl.replay.data_spec import DataSpec
 from distrl.replay.episodes import EpisodeRows
-
-CPU = torch.device("cpu")
 
 Q_TAKEN, Q_BEST = "q_taken", "q_best"
 """Columns from which an actor works out first priorities: Q of the action taken, and max Q."""
@@ -54,6 +53,8 @@ class Footprint(NamedTuple):
 class Model(Protocol):
     """Observations have a batch axis. Values are the env's, times any fixed reward scale."""
 
+    module: Any
+    device: torch.device
     reward_scale: RewardScale
     """The automatic one. It changes nothing beside a fixed one, which is in the rule of returns."""
 
@@ -146,6 +147,8 @@ class Builder(Protocol):
     data_spec: DataSpec
     why_eager: str | None
     """Why no graph can hold its update, as a clause. If None, its trainer is a `ModuleTrainer`."""
+
+    def with_spec(self, spec: AgentSpec) -> "Builder": ...
 
     def model(self, device: torch.device = CPU, only_acts: bool = False) -> Model: ...
 

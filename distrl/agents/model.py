@@ -38,7 +38,8 @@ class TorchModel(Generic[M]):
             module.register_buffer(
                 BUFFER, torch.tensor(RewardScale(is_chosen=False), dtype=torch.float64)
             )
-        self.module, self.device, self.bf16 = module.to(device).eval(), device, False
+        devices.move(module, device)
+        self.module, self.device, self.bf16 = module.eval(), device, False
         self._saved_only, self._is_auto = saved_only, settings.reward_scale == "auto"
         self.reward_scale = RewardScale(is_chosen=not self._is_auto)
 

@@ -26,6 +26,7 @@ from distrl.agents.checks import call, described, mistake, named, require_rows
 from distrl.agents.fused import Work, fused_work
 from distrl.agents.model import observe, parts
 from distrl.arrays import State
+from distrl.networks import devices
 from distrl.networks.optimizer import Optimizer
 from distrl.networks.precision import follow_precision
 from distrl.networks.state import load_arrays, load_optimizer_state, optimizer_state, to_arrays
@@ -37,12 +38,11 @@ class ModuleTrainer:
         self._model = model
         self._device, self._batch_size = model.device, agent.learner_settings.batch_size
         agent._optimizers.clear()
-        with model.device:
-            module = call(agent.make_learner, model.module, returns=LearnerModule)
+        # Modules are made on the CPU, as the actors' are, and may copy or call the policy.
+        devices.move(model.module, devices.CPU)
+        module = call(agent.make_learner, model.module, returns=LearnerModule)
         self.module: LearnerModule = module.train()
-        # Moving a recurrent layer, even to where it is, would take it out of its optimiser.
-        if any(one.device.type != model.device.type for one in module.state_dict().values()):
-            module.to(model.device)
+        devices.move(module, model.device)
         if module.policy is not model.module:
             remedy = "Pass on the one that it was given, which is the one that acts."
             raise mistake(agent.make_learner, "made a learner of another policy", remedy)
@@ -50,6 +50,8 @@ class ModuleTrainer:
         self.progress, self._targets = Progress(model.device), parts(module, Target)
         self.optimizers = _optimizers(module)
         self._own_optimizers = list(agent._optimizers)
+        for optimizer in self._own_optimizers:
+            optimizer.follow_parameters()
         self._check_optimizers()
         for optimizer in self._own_optimizers:
             optimizer.lr = self.progress.at(optimizer.schedule)

@@ -33,8 +33,10 @@ def _plan_lines(findings: Findings) -> dict[str, str]:
     size, rate = machine.describe_bytes, findings["updates_per_step"]
     name = config["agent"]["name"]
     acting = "" if roles["actors_device"] == "cpu" else f" (acting on {roles['actors_device']})"
+    fewer = f"{roles['envs_each'] - 1} or " if roles["envs"] % roles["actors"] else ""
+    envs = fewer + counted(roles["envs_each"], "env")
     processes = [
-        f"{counted(roles['actors'], 'actor')} of {counted(roles['envs_each'], 'env')}{acting}",
+        f"{counted(roles['actors'], 'actor')} of {envs}{acting}",
         counted(roles["shards"], "shard"),
         counted(roles["evaluators"], "evaluator"),
         f"the learner on {roles['learner_device']}",

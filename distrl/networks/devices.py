@@ -2,16 +2,20 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from distrl import machine
 from distrl.arrays import Array
 from distrl.errors import InputError, first_line
+from distrl.networks import drivers
 
+CPU = torch.device("cpu")
 LARGE_UPDATE = 20_000_000
 """Multiplications in a batch's forward pass from which bf16 and a GPU pay."""
 
@@ -22,7 +26,7 @@ def why_missing(name: str) -> str | None:
     if int(name.partition(":")[2] or 0) < count:
         return None
     found = f"finds {count} GPUs" if torch.version.cuda else "is a build without CUDA"
-    return f"torch {torch.__version__} {found}"
+    return drivers.mismatch() or f"torch {torch.__version__} {found}"
 
 
 def why_unusable(name: str) -> str | None:
@@ -36,7 +40,7 @@ def why_unusable(name: str) -> str | None:
             if torch.conv2d(ones @ ones, ones).item() == 8:
                 return None
     except Exception as error:  # Which kind depends on the build and on the fault.
-        return f"no kernel runs on it ({first_line(error)})"
+        return drivers.mismatch() or f"no kernel runs on it ({first_line(error)})"
     return "it computes wrong results"
 
 
@@ -50,9 +54,18 @@ def card(name: str) -> str:
     return torch.cuda.get_device_name(name)
 
 
+def total_memory(name: str) -> int | None:
+    """A GPU's bytes, if CUDA starts."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return int(torch.cuda.get_device_properties(name).total_memory)
+    except (AssertionError, RuntimeError):
+        return None
+
+
 def free_memory(device: torch.device, share: float = 1.0) -> float:
     """Bytes. Of a GPU, no more than this share of it."""
-    if device.type == "cpu":
+    if device.type != "cuda":
         return machine.free_memory()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
@@ -61,29 +74,65 @@ def free_memory(device: torch.device, share: float = 1.0) -> float:
 
 def marker(device: torch.device) -> Callable[[], None]:
     """A function that waits, on any thread, for the work that the device has been given so far."""
-    if device.type == "cpu":
+    if device.type != "cuda":
         return lambda: None
     event = torch.cuda.Event(blocking=True)
     event.record(torch.cuda.current_stream(device))
     return event.synchronize
 
 
-def repeatable(device: torch.device) -> AbstractContextManager[object]:
-    """Has cuDNN take only algorithms that give the same result each time."""
-    if device.type == "cpu":
-        return nullcontext()
-    return torch.backends.cudnn.flags(enabled=True, deterministic=True)
+@contextmanager
+def arithmetic(device: torch.device, precision: str) -> Iterator[None]:
+    """How a GPU computes in a block.
+
+    Matrix products and convolutions of float32 use TF32, unless the precision is `fp32`. cuDNN
+    takes only algorithms that give the same result each time.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    products, tf32 = torch.backends.cuda.matmul, precision != "fp32"
+    before, products.allow_tf32 = products.allow_tf32, tf32
+    try:
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=tf32):
+            yield
+    finally:
+        products.allow_tf32 = before
 
 
-def random_state(device: torch.device) -> Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state(device)
+def generator(device: torch.device) -> torch.Generator:
+    """The one from which torch draws on this device."""
+    if device.type != "cuda":
+        return torch.default_generator
+    index = torch.cuda.current_device() if device.index is None else device.index
+    torch.cuda.init()
+    return torch.cuda.default_generators[index]
 
 
-def set_random_state(device: torch.device, state: Tensor) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.cuda.set_rng_state(state, device)
+def seed(number: int, device: torch.device) -> None:
+    """Seeds the CPU and this device. `torch.manual_seed` would seed every GPU."""
+    for one in (CPU, device):
+        generator(one).manual_seed(number)
+
+
+def move(module: nn.Module, device: torch.device) -> None:
+    """Also moves the tensors that are neither parameters nor buffers, in lists and dicts too."""
+
+    def moved(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            copies[id(tensor)] = tensor, tensor if tensor.requires_grad else tensor.to(device)
+        return copies[id(tensor)][1]
+
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    # Moving a recurrent layer, even to where it is, would take it out of its optimiser.
+    if any(one.device.type != device.type for one in (*module.parameters(), *buffers.values())):
+        module.to(device)
+    copies = {id(old): (old, module.get_buffer(name)) for name, old in buffers.items()}
+    for owner in module.modules():
+        for name, value in vars(owner).items():
+            tensors = [one for one in tree_leaves(value) if isinstance(one, Tensor)]
+            if any(one.device.type != device.type for one in tensors):
+                vars(owner)[name] = tree_map_only(Tensor, moved, value)
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -101,16 +150,21 @@ def wants_bf16(precision: str, device: torch.device, multiplications: int) -> bo
 
 
 @contextmanager
-def torch_state(threads: int, seed: int) -> Iterator[None]:
-    """Sets torch's threads and seed for a block, and leaves the caller's as they were."""
-    before = torch.get_num_threads()
+def torch_state(threads: int, seed: int, gpu: str | None = None) -> Iterator[None]:
+    """Sets torch's threads and the CPU's seed for a block.
+
+    The caller's are put back after it, and so is the random state of the `gpu` that it may use.
+    """
+    used = [CPU, torch.device(gpu)] if gpu and not why_unusable(gpu) else [CPU]
+    before, states = torch.get_num_threads(), [generator(one).get_state() for one in used]
     torch.set_num_threads(threads)
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
-            yield
+        torch.default_generator.manual_seed(seed)
+        yield
     finally:
         torch.set_num_threads(before)
+        for device, state in zip(used, states, strict=True):
+            generator(device).set_state(state)
 
 
 def as_tensor(array: Array) -> Tensor:
@@ -127,6 +181,21 @@ def as_tensors(arrays: dict[str, Array], device: torch.device) -> dict[str, Tens
 
 def as_dtype(name: str) -> torch.dtype:
     return torch.from_numpy(np.empty(0, name)).dtype
+
+
+class Gather(NamedTuple):
+    """Frames that are not yet picked out of a table on the device. All at once would fill it."""
+
+    table: Tensor
+    """[rows, bytes]. As bytes, since a GPU cannot gather every type."""
+    places: Tensor
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def take(self, some: int | slice | Tensor) -> Tensor:
+        places = self.places[some]
+        frames = self.table.index_select(0, places.reshape(-1))
+        return frames.view(self.dtype).view(*places.shape, *self.shape)
 
 
 class Transfer:
@@ -149,14 +218,12 @@ class Transfer:
     @contextmanager
     def writing(self, target: Tensor) -> Iterator[memoryview]:
         """Gives the bytes to fill `target` with. No update that is under way may use it."""
-        host = (
-            torch.empty(target.shape, dtype=target.dtype, pin_memory=True)
-            if target.is_cuda
-            else target
-        )
+        host = target
+        if not target.is_cpu:
+            host = torch.empty(target.shape, dtype=target.dtype, pin_memory=target.is_cuda)
         yield host.numpy().data.cast("B")
-        if self._stream is not None:
-            with torch.cuda.stream(self._stream):
+        if host is not target:
+            with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
                 target.copy_(host)
 
     def send(self, *groups: dict[str, Array]) -> list[dict[str, Tensor]]:

@@ -5,6 +5,8 @@ the address of a tensor. A replay overwrites the results of the one before.
 """
 
 import contextlib
+import gc
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
@@ -35,6 +37,8 @@ class Graph(Protocol):
 
 
 class CudaGraph:
+    """No other thread may copy to the device while it captures."""
+
     def __init__(self, device: torch.device) -> None:
         self._device, self._graph = device, torch.cuda.CUDAGraph()
 
@@ -43,9 +47,13 @@ class CudaGraph:
         side.wait_stream(main)
         try:
             with torch.cuda.stream(side):
-                for _ in range(WARMUP_CALLS):
-                    work()
-                return self._record(work)
+                with _refusing_waits():
+                    for _ in range(WARMUP_CALLS):
+                        work()
+                with _without_collection():
+                    torch.cuda.synchronize(self._device)
+                    torch.cuda.empty_cache()
+                    return self._record(work)
         finally:
             main.wait_stream(side)
 
@@ -53,7 +61,7 @@ class CudaGraph:
         self._graph.replay()
 
     def _record(self, work: Callable[[], T]) -> T:
-        # The loader's thread goes on copying meanwhile.
+        # The publisher's thread may wait for an event meanwhile.
         self._graph.capture_begin(capture_error_mode="thread_local")
         try:
             results = work()
@@ -71,6 +79,34 @@ class CudaGraph:
         trivial.capture_begin(capture_error_mode="thread_local")
         scratch.zero_()
         trivial.capture_end()
+
+
+@contextlib.contextmanager
+def _refusing_waits() -> Iterator[None]:
+    """Whatever waits for the device raises, on every thread.
+
+    A capture would find that too, but on some versions of torch a broken one keeps its memory.
+    """
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting garbage may free another graph, which would break a capture."""
+    was_on = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 KINDS: dict[str, Callable[[torch.device], Graph]] = {"cuda": CudaGraph}

@@ -45,20 +45,14 @@ class Optimizer:
         self.square_decay = (
             usual_decay if settings.square_decay == "auto" else settings.square_decay
         )
-        size = sum(map(_aligned, self.parameters))
-        buffers = [self.parameters[0].new_zeros(size) for _ in range(3 + self._adam)]
-        self.values, self.gradient, *self._moments = buffers
-        self._steps, self.gradient_norm = self.values.new_zeros(()), self.values.new_zeros(())
-        """The norm is of the latest step, before clipping."""
-        for parameter, view in self._views(self.values).items():
-            parameter.data = view.copy_(parameter.detach())
-        self.gradients = self._views(self.gradient)
-        self.state = {parameter: {"steps": self._steps} for parameter in self.parameters}
-        for slot, moment in zip(("mean_square", "mean"), self._moments, strict=False):
-            for parameter, view in self._views(moment).items():
-                self.state[parameter][slot] = view
         self.has_gradient = False
         self._compiled_adam: Callable[[float], None] | None = None
+        self._allocate()
+
+    def follow_parameters(self) -> None:
+        """Starts afresh on the device that they have been moved to, if they have."""
+        if self.parameters[0].device != self.values.device:
+            self._allocate()
 
     def minimize(self, loss: Tensor) -> None:
         """One step down a scalar loss. Only this optimiser's parameters get a gradient."""
@@ -125,11 +119,25 @@ class Optimizer:
 
         self._compiled_adam = step
 
+    def _allocate(self) -> None:
+        size = sum(map(_aligned, self.parameters))
+        buffers = [self.parameters[0].new_zeros(size) for _ in range(3 + self._adam)]
+        self.values, self.gradient, *self._moments = buffers
+        self._steps, self.gradient_norm = self.values.new_zeros(()), self.values.new_zeros(())
+        """The norm is of the latest step, before clipping."""
+        for parameter, view in self._views(self.values).items():
+            parameter.data = view.copy_(parameter.detach())
+        self.gradients = self._views(self.gradient)
+        self.state = {parameter: {"steps": self._steps} for parameter in self.parameters}
+        for slot, moment in zip(("mean_square", "mean"), self._moments, strict=False):
+            for parameter, view in self._views(moment).items():
+                self.state[parameter][slot] = view
+
     def _views(self, buffer: Tensor) -> dict[Tensor, Tensor]:
         """Each parameter's part of a buffer, in its own memory order."""
         pieces = buffer.split(list(map(_aligned, self.parameters)))
         return {
-            one: piece.as_strided(one.shape, torch.empty_like(one, device="meta").stride())
+            one: piece.as_strided(one.shape, torch.empty_like(one).stride())
             for one, piece in zip(self.parameters, pieces, strict=True)
         }
 

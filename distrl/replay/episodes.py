@@ -15,17 +15,18 @@ class EpisodeRows:
         self.owned = np.concatenate([chunk.owned for chunk in chunks])
         self.action = np.concatenate([chunk.action for chunk in chunks])
         self.columns = _joined([chunk.columns for chunk in chunks])
-        self._frames = _joined([chunk.plain_frames() for chunk in chunks])
+        self.frames = _joined([chunk.plain_frames() for chunk in chunks])
         self.ages = np.concatenate([chunk.ages() for chunk in chunks])
         self.rewards = np.concatenate([rule.rewards(chunk) for chunk in chunks])
         terminals = np.concatenate([rule.terminals(chunk) for chunk in chunks])
         self.discounts: Array = rule.gamma * (self.stepped & ~terminals)
 
     def observation(self, rows: Array) -> Observation:
-        stacks = stack_rows(rows, self.ages[rows], self._stack)
-        return {
-            key: frames[rows if key == MASK else stacks] for key, frames in self._frames.items()
-        }
+        return {key: frames[self.places(key, rows)] for key, frames in self.frames.items()}
+
+    def places(self, key: str, rows: Array) -> Array:
+        """The rows of `frames[key]` that make up these rows' observations."""
+        return rows if key == MASK else stack_rows(rows, self.ages[rows], self._stack)
 
     def returns(self, values: Array) -> Array:
         """Each row's discounted return. A truncated episode goes on with its last row's value."""

@@ -1,7 +1,7 @@
 """What passes between a shard and the other roles."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from distrl.arrays import Array
@@ -60,6 +60,8 @@ class CacheState(NamedTuple):
     """The most rows that it can hold."""
     most_bytes: float
     """Of new frames in one reply."""
+    streamed_items: int = 0
+    """The frames of so many of the first draws are sent all the same, to compare the cache with."""
 
 
 class SampleRequest(NamedTuple):
@@ -100,6 +102,8 @@ class Sample:
     """[items, ...]: `action`, `reward`, `discount`, and the policy's extras."""
     new_rows: NewRows | None = None
     """For a device cache. They come with the draws, so no row arrives before its frame."""
+    streamed: dict[str, Array | PackedSelection] = field(default_factory=dict)
+    """For a device cache: `frames` as they would be without it, of the first items."""
 
 
 def shard_for(chunk: ChunkId, shards: int) -> int:

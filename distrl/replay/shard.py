@@ -124,16 +124,14 @@ class Shard:
         if not len(slots):
             return Sample(self.status(), keys, np.zeros(0), {}, {}, new_rows)
         ends, fields = self._items(self._slots.take(slots))
-        frames: dict[str, Array | PackedSelection]
-        if cache is not None:
-            frames = {ROWS: ends, AGES: storage.take("steps", "age", ends)}
-        else:
-            rows = ends[..., None]
-            if spec.stack > 1:
-                rows = stack_rows(ends, storage.take("steps", "age", ends), spec.stack)
-            frames = {key: storage.frames(key, rows) for key in storage.names("frames")}
         probability = self._tree.leaves[slots] / total
-        return Sample(self.status(), keys, probability, frames, fields, new_rows)
+        if cache is None:
+            return Sample(self.status(), keys, probability, self._frames(ends), fields)
+        streamed = self._frames(ends[:, : cache.streamed_items]) if cache.streamed_items else {}
+        ages = storage.take("steps", "age", ends)
+        return Sample(
+            self.status(), keys, probability, {ROWS: ends, AGES: ages}, fields, new_rows, streamed
+        )
 
     def backlog(self, since: int, with_masses: bool, most_bytes: float = PACK_BYTES) -> Backlog:
         """For whoever has saved the transitions up to number `since`."""
@@ -155,6 +153,13 @@ class Shard:
             self._last_sequence[sender] = max(chunk.id.sequence, self._last_sequence.get(sender, 0))
             self._add(chunk, masses)
         self._check_memory()
+
+    def _frames(self, ends: Array) -> dict[str, Array | PackedSelection]:
+        """Of the stacks that end in these rows."""
+        storage, rows = self._storage, ends[..., None]
+        if self.spec.stack > 1:
+            rows = stack_rows(ends, storage.take("steps", "age", ends), self.spec.stack)
+        return {key: storage.frames(key, rows) for key in storage.names("frames")}
 
     def _items(self, drawn: Array) -> tuple[Array, dict[str, Array]]:
         """The rows of their observations, [observations, items], and their other fields."""

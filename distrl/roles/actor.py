@@ -15,7 +15,7 @@ from distrl.envs.batch import EnvRecipe
 from distrl.envs.goals import goal_parts
 from distrl.envs.records import COPIES, Episode, Outcome
 from distrl.envs.watchdog import Stopwatch
-from distrl.networks.devices import acting_device
+from distrl.networks.devices import acting_device, arithmetic
 from distrl.replay.chunk import STARTS, Chunk, ChunkId, ReturnRule
 from distrl.replay.data_spec import Episodes
 from distrl.replay.hindsight import CopyWriter
@@ -23,6 +23,7 @@ from distrl.replay.samples import ShardStatus
 from distrl.replay.sequences import SequenceWriter
 from distrl.replay.writer import ChunkLayout, ChunkWriter
 from distrl.roles.messages import Interrupted, RolloutJob, RolloutReport
+from distrl.roles.shares import EnvShares
 from distrl.roles.weights import Follower, Store
 
 Insert = Callable[[Chunk, Array | None], ShardStatus | None]
@@ -33,7 +34,7 @@ Insert = Callable[[Chunk, Array | None], ShardStatus | None]
 class ActorSpec:
     agent: Builder
     recipe: EnvRecipe
-    envs: int
+    shares: EnvShares
     layout: ChunkLayout
     priority_epsilon: float
     precision: str
@@ -43,6 +44,11 @@ class ActorSpec:
     device: str = "cpu"
     lends_envs: bool = False
     """Whether the evaluator plays in them too, between the actor's episodes."""
+
+    @property
+    def envs(self) -> int:
+        """The most that an actor has."""
+        return self.shares.most
 
     @property
     def must_end(self) -> bool:
@@ -64,18 +70,18 @@ class Actor:
     ) -> None:
         self._spec, self._index, self._insert = spec, index, insert
         stream = seeds.stream(spec.seed, seeds.Role.ACTOR, index, restart)
-        env_rng, acting_rng, globals_rng = stream.spawn(3)
+        (env_rng, acting_rng, globals_rng), envs = stream.spawn(3), spec.shares.of(index)
         self._model = model = spec.agent.model(acting_device(spec.device), only_acts=True)
-        model.use_precision(spec.precision, spec.envs)
-        self.behaviour = spec.agent.behaviour(model, spec.envs, acting_rng)
+        model.use_precision(spec.precision, envs)
+        self.behaviour = spec.agent.behaviour(model, envs, acting_rng)
         self._follower = Follower(model.receive, store, only_acts=True)
         self._writer = (SequenceWriter if spec.layout.sequences else ChunkWriter)(
-            spec.layout, spec.envs, index, restart
+            spec.layout, envs, index, restart
         )
         self._copies = None
         if spec.recipe.hindsight:
             first_id, goals = ChunkId(index, restart, 0).of_copies(), goal_parts(spec.recipe.codec)
-            self._copies = CopyWriter(spec.layout, goals, spec.envs, first_id)
+            self._copies = CopyWriter(spec.layout, goals, envs, first_id)
         # The behaviour policy has seeded torch.
         seeds.seed_globals(globals_rng, with_torch=False)
         self.plays_whole_episodes = spec.recipe.source.settings.exclusive or isinstance(
@@ -84,7 +90,7 @@ class Actor:
         """If so, a rollout begins with a reset, and must not be cut short but to stop the run."""
         is_past_evaluator = spec.evaluator_index is not None and index >= spec.evaluator_index
         self.envs = spec.recipe.open(
-            spec.envs,
+            envs,
             env_rng,
             actor_index=index + is_past_evaluator,
             must_end=spec.must_end,
@@ -108,18 +114,17 @@ class Actor:
             envs.reset()
             self.in_episodes = True
         playing = np.ones(envs.count, bool)
-        while True:
-            outcome = self._step(playing)
-            steps += int(np.count_nonzero(outcome.stepped))
-            episodes += outcome.episodes
-            if steps >= rollout.steps:
-                playing = (
-                    playing & ~(outcome.terminated | outcome.truncated | envs.ended) & to_the_end
-                )
-                if not playing.any():
+        with arithmetic(self._model.device, self._spec.precision):
+            while True:
+                outcome = self._step(playing)
+                steps += int(np.count_nonzero(outcome.stepped))
+                episodes += outcome.episodes
+                if steps >= rollout.steps:
+                    ended = outcome.terminated | outcome.truncated | envs.ended
+                    if not (playing := playing & ~ended & to_the_end).any():
+                        break
+                if interrupted():
                     break
-            if interrupted():
-                break
         if to_the_end:
             self._leave_episodes()
         return self._report(steps, episodes, started)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from distrl.arrays import MASK, Array, Observation
 from distrl.envs.codec import Codec
-from distrl.networks.devices import Transfer, as_dtype
-from distrl.replay.frames import Blocks
+from distrl.networks.devices import Gather, Transfer, as_dtype
+from distrl.replay.frames import Blocks, PackedSelection, Unpacker
 from distrl.replay.samples import AGES, ROWS, CacheState, NewRows, Sample, ShardStatus
 
 PIECE_BYTES = 2**22
@@ -47,21 +47,6 @@ class CacheSpec:
         return CacheSpec(self.codec, self.shards, self.capacity, math.ceil(1.2 * when_full))
 
 
-class Gather(NamedTuple):
-    """Frames that are not yet picked out of the cache. A whole call's would fill the device."""
-
-    ring: Tensor
-    """[rows, bytes]. As bytes, since a GPU cannot gather every type."""
-    places: Tensor
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    def take(self, batch: int | slice) -> Tensor:
-        places = self.places[batch]
-        frames = self.ring.index_select(0, places.reshape(-1))
-        return frames.view(self.dtype).view(*places.shape, *self.shape)
-
-
 class DeviceCache:
     """One ring of frames for each shard, side by side in one tensor, so a batch is one gather.
 
@@ -83,9 +68,8 @@ class DeviceCache:
         self._released = threading.Condition()
 
     def state(self, shard: int, most_bytes: float) -> CacheState:
-        return CacheState(
-            self._held[shard].restart, self._held[shard].end, self.spec.rows, most_bytes
-        )
+        held = self._held[shard]
+        return CacheState(held.restart, held.end, self.spec.rows, most_bytes)
 
     def add(self, status: ShardStatus, new: NewRows) -> None:
         shard, size = status.shard, self.spec.rows
@@ -123,6 +107,18 @@ class DeviceCache:
             )
             for key, (shape, dtype) in self.spec.columns.items()
         }
+
+    def equals_streamed(self, located: Sample) -> bool:
+        """Whether it gives the very bytes of the frames that the shard has `streamed` beside."""
+        for key, frames in located.streamed.items():
+            if isinstance(frames, PackedSelection):
+                places = np.arange(frames.block.size).reshape(frames.block.shape)
+                frames = Unpacker().selections([frames], [places])[places]
+            first = {k: cast(Array, v)[:, : frames.shape[1]] for k, v in located.frames.items()}
+            cached = self.gather(first)[key].take(slice(None)).cpu().numpy()
+            if cached.tobytes() != (frames[:, :, -1] if key == MASK else frames).tobytes():
+                return False
+        return True
 
     def lend(self) -> None:
         """Keeps all that the shards hold now, until the matching `release`."""

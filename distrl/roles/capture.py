@@ -13,7 +13,7 @@ from distrl.agents.builder import Model
 from distrl.agents.fused import Work
 from distrl.agents.trainer import ModuleTrainer
 from distrl.arrays import Array, State
-from distrl.errors import UserCodeError, first_line
+from distrl.errors import UserCodeError, first_line, raised_line
 from distrl.networks import devices, graphs
 from distrl.networks.optimizer import Optimizer
 
@@ -35,13 +35,13 @@ def capture(model: Model, trainer: ModuleTrainer, batch: Any, env_steps: int) ->
         raise NotCaptured("a graph can hold the agent's own optimizer, and none of torch.optim")
 
     def save() -> State:
-        random = devices.random_state(device)
+        random = devices.generator(device).get_state()
         return {"model": model.state_dict(), "trainer": trainer.state_dict(), "random": random}
 
     def load(state: State) -> None:
         model.load_state_dict(state["model"])
         trainer.load_state_dict(state["trainer"])
-        devices.set_random_state(device, state["random"])
+        devices.generator(device).set_state(state["random"])
 
     def outcome(before: State, steps: int, work: list[Work]) -> State:
         load(before)
@@ -83,7 +83,7 @@ def _graphs(work: list[Work], example: Any) -> list[Work]:
             with graphs.unvalidated_distributions():
                 results = graph.capture(functools.partial(one, fixed))
         except UserCodeError as error:
-            raise NotCaptured(f"the capture failed in your code ({_last_line(error)})") from None
+            raise NotCaptured(f"the capture failed in your code ({raised_line(error)})") from None
         except RuntimeError as error:
             raise NotCaptured(f"the capture failed ({first_line(error)})") from None
         replays.append(functools.partial(replay, graph, results, not replays))
@@ -107,8 +107,3 @@ def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Array]]:
             yield from _leaves(inner, f"{name}.{key}".lstrip("."))
     else:
         yield name, np.asarray(value, np.float32)
-
-
-def _last_line(error: Exception) -> str:
-    raised = [line for line in str(error).splitlines() if "Error: " in line]
-    return f"{raised[-1]:.200}" if raised else first_line(error)

@@ -7,6 +7,7 @@ beside the learner, so that the learner's work does not grow with the actors. No
 
 import bisect
 import dataclasses
+import itertools
 import math
 import statistics
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ from distrl.roles.messages import (
 from distrl.roles.rounds import RoundControl, RoundPlan
 from distrl.roles.scheduler import Scheduler
 from distrl.roles.scores import Scores
+from distrl.roles.shares import EnvShares
 from distrl.roles.weights import Weights
 
 SHORT_ROLLOUTS_PER_SECOND, LONGEST_ROLLOUT = 100, 4.0
@@ -46,13 +48,18 @@ CURVE_POINTS = 200
 @dataclass(frozen=True)
 class CoordinatorSpec:
     actors: int
-    envs_each: int
+    shares: EnvShares
     flow: StreamPlan | RoundPlan
     eval: EvalSettings
     stop: StopSettings
     actor_evaluates: bool = False
     snapshot_every_steps: int | None = None
     has_on_eval: bool = False
+
+    @property
+    def envs_each(self) -> int:
+        """The most that an actor has."""
+        return self.shares.most
 
     @property
     def shards(self) -> int:
@@ -76,6 +83,8 @@ class Coordinator:
         self._notices: list[Notice] = []
         self._present: list[int] = []
         """The actors that are at work, in order. The ε ladder runs over their envs."""
+        self._first_envs = [0]
+        """The number of each one's first env, and then that of all their envs."""
         self._is_learning, self._wants_state = True, False
         self._saved: Saved | None = None
         self._ended_at: float | None = None
@@ -89,6 +98,10 @@ class Coordinator:
         self.scale(spec.actors)
         if state is not None:
             self.load_state_dict(state)
+
+    @property
+    def has_weights(self) -> bool:
+        return self._weights is not None
 
     def scale(self, actors: int) -> None:
         """Those numbered from `actors` up are told to stop when they next ask for a rollout."""
@@ -104,13 +117,13 @@ class Coordinator:
         place = bisect.bisect_left(self._present, actor)
         if self._present[place : place + 1] != [actor]:
             self._present.insert(place, actor)
-            self.scale(self._wanted)
+            self._count_envs()
 
     def leave(self, actor: int) -> None:
         """Its open rollout, if it died in one, goes to another."""
         self._present = [other for other in self._present if other != actor]
         self.flow.cancel_rollout(actor)
-        self.scale(self._wanted)
+        self._count_envs()
         if self._spec.actor_evaluates:
             self.cancel_evaluation()
 
@@ -135,10 +148,13 @@ class Coordinator:
             return None
         if not (steps := self.flow.open_rollout(actor, steps_left)):
             return None
-        first_env = bisect.bisect_left(self._present, actor) * spec.envs_each
-        total_envs = len(self._present) * spec.envs_each
+        first_env = self._first_envs[bisect.bisect_left(self._present, actor)]
         position = Position(
-            counters.env_steps, counters.episodes, first_env, total_envs, spec.envs_each
+            counters.env_steps,
+            counters.episodes,
+            first_env,
+            self._first_envs[-1],
+            spec.shares.of(actor),
         )
         seconds = min(LONGEST_ROLLOUT, max(1.0, len(self._present) / SHORT_ROLLOUTS_PER_SECOND))
         return RolloutJob(steps, self._weights, position, seconds, self._env_attributes)
@@ -324,6 +340,10 @@ class Coordinator:
         }
         spent = (name for name, count in used.items() if count >= (getattr(stop, name) or math.inf))
         return next((f"stop.{name}" for name in spent), None)
+
+    def _count_envs(self) -> None:
+        self._first_envs = [0, *itertools.accumulate(map(self._spec.shares.of, self._present))]
+        self.scale(self._wanted)
 
     def _notify(self, notice: Notice) -> None:
         self._notices.append(notice)

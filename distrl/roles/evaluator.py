@@ -14,7 +14,7 @@ from distrl.config.settings import EvalSettings
 from distrl.envs.batch import EnvBatch, EnvRecipe
 from distrl.envs.records import Episode
 from distrl.envs.watchdog import Stopwatch
-from distrl.networks.devices import acting_device
+from distrl.networks.devices import acting_device, arithmetic
 from distrl.roles.messages import Evaluation, EvaluationReport, Interrupted
 from distrl.roles.scores import metric_of
 from distrl.roles.weights import Follower, Store
@@ -66,7 +66,8 @@ class Evaluator:
         def played(
             count: int = settings.episodes, epsilon: float = settings.epsilon
         ) -> list[Episode]:
-            return play(self._model, self._envs, count, epsilon, self._rng, interrupted)
+            with arithmetic(self._model.device, "fp32"):
+                return play(self._model, self._envs, count, epsilon, self._rng, interrupted)
 
         def score(some: list[Episode]) -> float:
             values = [settings.sign * metric_of(one, settings) for one in some]

@@ -1,5 +1,6 @@
 """When an actor may play and when the learner may learn: here, by the replay ratio."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from typing import Protocol
@@ -64,6 +65,10 @@ class StreamPlan:
     batch_size: int
     """In steps, also where a batch holds sequences."""
     batches_per_call: int
+
+    def updates_for(self, rollouts: int) -> float:
+        ratio = self.settings.samples_per_insert or math.inf
+        return rollouts * self.rollout_steps * ratio / self.batch_size
 
 
 class StreamControl:

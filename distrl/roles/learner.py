@@ -18,14 +18,12 @@ from distrl.networks import devices
 from distrl.replay.episodes import EpisodeRows
 from distrl.roles.capture import NotCaptured, capture
 from distrl.roles.diagnosis import ValueBound
-from distrl.roles.loader import Draw, Drawn, Loader, Prefetched
+from distrl.roles.drawn import Drawn
+from distrl.roles.loader import Draw, Loader, Prefetched
 from distrl.roles.messages import DeviceUse, Interrupted, Notice, TrainJob, TrainReport
-from distrl.roles.placement import LearnerSpec, Placement
+from distrl.roles.placement import FEWEST_GPU_UPDATES, LearnerSpec, Placement
 from distrl.roles.publisher import Announce, Publisher
 from distrl.roles.weights import Store
-
-FEWEST_GPU_UPDATES = 32
-"""Between broadcasts, unless a setting says otherwise. Each holds the GPU up for its copy."""
 
 
 class Learner:
@@ -44,8 +42,8 @@ class Learner:
         """`state` is a learner's, or holds only the `model` to start from."""
         self._spec, self._store, self._placement = spec, store, Placement(spec)
         rng = seeds.stream(spec.seed, seeds.Role.LEARNER, restart=restart)
-        torch.manual_seed(seeds.draw_seed(rng))
-        device = self._placement.device
+        devices.seed(seeds.draw_seed(rng), device := self._placement.device)
+        torch.set_num_threads(self._placement.threads)
         self.model = spec.agent.model(device)
         self._precision = self.model.use_precision(
             spec.settings.precision, spec.settings.batch_size * spec.agent.data_spec.steps_each
@@ -58,11 +56,16 @@ class Learner:
             self.updates = state["updates"]
         self.loader = Loader(self._placement, draw, rng)
         # With a queue, actors need what each train job has added, and on-policy ones wait for it.
-        self._streams_to_gpu = device.type == "cuda" and not spec.agent.data_spec.queue
+        self._streams_to_gpu = device.type != "cpu" and not spec.agent.data_spec.queue
         in_background = has_threads and self._streams_to_gpu
         self._publisher = Publisher(self.model, device, store, announce, in_background)
         self._is_ahead = self._has_graph = False
         self._noted_scale, self._value_bound = self.model.reward_scale, ValueBound()
+
+    @property
+    def will_capture(self) -> bool:
+        """If so, the loader must not fetch ahead."""
+        return self._placement.graph and not self._has_graph
 
     def start(self) -> TrainReport:
         self._publisher.publish_now(self.updates)
@@ -70,7 +73,7 @@ class Learner:
 
     def learn(self, prefetched: Prefetched, interrupted: Interrupted) -> TrainReport:
         started, job, metrics = time.perf_counter(), prefetched.job, {}
-        with devices.repeatable(self._placement.device):
+        with devices.arithmetic(self._placement.device, self._spec.settings.precision):
             if prefetched.episodes and (rollouts := self._spec.agent.data_spec.rollouts):
                 self._round(prefetched.episodes, rollouts.epochs, job.env_steps, interrupted)
             elif prefetched.episodes is not None:
@@ -160,7 +163,7 @@ class Learner:
                 notices.append(Notice(note, is_warning=True))
 
     def _capture(self, batch: Any, env_steps: int) -> None:
-        if self._has_graph or not self._placement.graph:
+        if not self.will_capture:
             return
         try:
             capture(self.model, cast(ModuleTrainer, self.trainer), batch, env_steps)

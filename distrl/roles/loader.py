@@ -3,81 +3,44 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
-from torch import Tensor
 
 from distrl import machine
-from distrl.agent import Batch, SequenceBatch
-from distrl.arrays import EXTRAS, Array, under
+from distrl.arrays import Array
 from distrl.config.values import value_at
+from distrl.networks import devices
 from distrl.networks.devices import Transfer
-from distrl.networks.encoders import Tensors
-from distrl.replay.chunk import STATE
 from distrl.replay.episodes import EpisodeRows
 from distrl.replay.frames import Unpacker
 from distrl.replay.sampler import Batches, ShardedSampler
-from distrl.replay.samples import PriorityUpdate, Sample, SampleRequest, ShardStatus
-from distrl.roles.cache import CacheSpec, DeviceCache, Gather
+from distrl.replay.samples import (
+    CacheState,
+    NewRows,
+    PriorityUpdate,
+    Sample,
+    SampleRequest,
+    ShardStatus,
+)
+from distrl.roles.cache import CacheSpec, DeviceCache
+from distrl.roles.drawn import Drawn, Observations
 from distrl.roles.messages import TrainJob
-from distrl.roles.placement import Placement
+from distrl.roles.placement import Placement, batch_bytes
 
 Draw = Callable[[dict[int, SampleRequest]], list[Sample]]
 """Asks these shards at once. One that has died while the run stops gives no answer."""
 
 REFILL_BYTES = 2**24
 """Of frames in one reply, while the cache catches up with a shard."""
+COMPARED_BYTES, CALLS_BETWEEN_COMPARISONS = 2**23, 256
+"""So much of the first call is streamed too, to compare the cache with, and of a later one now and
+then, since some faults would show only once the rings have gone round."""
 UNPACKING_THREADS = 4
 """For a GPU. Part of the work holds the GIL, so more gain nothing."""
-
-
-class Observations(Mapping[str, Tensor]):
-    """Those of a call's batches. As a mapping it gives them end to end."""
-
-    def __init__(self, parts: Mapping[str, Tensor | Gather], has_steps: bool = False) -> None:
-        self._parts, self._has_steps = parts, has_steps
-
-    def __getitem__(self, key: str) -> Tensor:
-        return self._take(key, slice(None)).flatten(0, 1 + self._has_steps)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._parts)
-
-    def __len__(self) -> int:
-        return len(self._parts)
-
-    def of_batch(self, index: int) -> Tensors:
-        return {key: self._take(key, index) for key in self._parts}
-
-    def _take(self, key: str, batch: int | slice) -> Tensor:
-        part = self._parts[key]
-        return part.take(batch) if isinstance(part, Gather) else part[batch]
-
-
-@dataclass(frozen=True)
-class Drawn:
-    """Batches from the replay, on the device. They hold until they are given back."""
-
-    observations: Observations
-    next_observations: Observations
-    fields: list[Tensors]
-    source: Batches
-    cache: DeviceCache | None
-
-    def __iter__(self) -> Iterator[Batch | SequenceBatch]:
-        now, then = self.observations, self.next_observations
-        for index, fields in enumerate(self.fields):
-            yield batch_of(now.of_batch(index), then.of_batch(index), fields)
-
-
-def batch_of(now: Tensors, then: Tensors, fields: Tensors) -> Batch | SequenceBatch:
-    """Sequences have no next observations."""
-    named, extras = {k: v for k, v in fields.items() if "/" not in k}, under(EXTRAS, fields)
-    if then:
-        return Batch(now, then, **named, extras=extras)
-    return SequenceBatch(now, under(STATE, fields), **named, extras=extras)
 
 
 @dataclass
@@ -100,6 +63,7 @@ class Loader:
         self._sampler = ShardedSampler(self._spec.settings.batch_size, rng, unpacker)
         self._priorities: deque[PriorityUpdate] = deque()
         self._cache = self._make_cache(self._spec.cache) if placement.cache else None
+        self._unpacking, self._calls_to_comparison = ThreadPoolExecutor(1), 0
 
     def fetch(self, job: TrainJob) -> Prefetched:
         started, prefetched, agent = time.perf_counter(), Prefetched(job), self._spec.agent
@@ -120,6 +84,7 @@ class Loader:
     def give_back(self, drawn: Drawn, errors: Array | None) -> None:
         """Takes the errors, whose priorities ride on the next sample call."""
         if drawn.cache is not None:
+            devices.marker(self._placement.device)()  # The updates may not have run yet.
             drawn.cache.release()
         if errors is not None and self._spec.replay.alpha > 0:
             priorities = np.abs(errors) + self._spec.replay.priority_epsilon
@@ -138,32 +103,54 @@ class Loader:
         return dict(enumerate(map(SampleRequest, counts, updates)))
 
     def _sample(self, requests: dict[int, SampleRequest]) -> list[Sample]:
-        """With a cache, a shard is asked again until the cache has caught up with it."""
         if (cache := self._cache) is None:
             return self._draw(requests)
-        again = {shard: SampleRequest(request.items) for shard, request in requests.items()}
+        if (samples := self._sample_cached(cache, requests)) is None:
+            return self._sample(requests)
+        if all(map(cache.equals_streamed, samples)):
+            self._calls_to_comparison -= 1
+            if any(sample.streamed for sample in samples):
+                self._calls_to_comparison = CALLS_BETWEEN_COMPARISONS
+            return samples
+        cache.close()
+        self._cache = None
+        self._placement.drop_cache("cached batches differ from streamed ones")
+        return self._draw(requests)
+
+    def _sample_cached(
+        self, cache: DeviceCache, requests: dict[int, SampleRequest]
+    ) -> list[Sample] | None:
+        """None if the cache had to be replaced. Priorities that it sends leave `requests`.
+
+        The new frames are fetched first, so that the shards draw while those are unpacked. A shard
+        is asked again until the cache has caught up with it.
+        """
         samples: dict[int, Sample] = {}
         most_bytes, gaps = REFILL_BYTES, dict.fromkeys(requests, math.inf)
-        while requests:
-            asked = {
-                i: one._replace(cache=cache.state(i, most_bytes)) for i, one in requests.items()
-            }
-            requests = {}
-            for reply in self._draw(asked):
-                status, shard, new = reply.status, reply.status.shard, reply.new_rows
-                assert new is not None
+        item_bytes = batch_bytes(self._spec.agent, len(requests))
+        compared = math.ceil(COMPARED_BYTES / item_bytes) * (self._calls_to_comparison <= 0)
+        asked = {i: SampleRequest(0, (), cache.state(i, most_bytes)) for i in requests}
+        replies, is_first = self._draw(asked), True
+        while replies:
+            asked = {}
+            for reply in replies:
+                status, shard, new = reply.status, reply.status.shard, cast(NewRows, reply.new_rows)
                 if len(new.held) > cache.spec.rows:
                     cache.close()
                     self._cache = self._make_cache(cache.spec.grown(status, len(new.held)))
-                    # The other shards' rows went with the rings, so all draw again.
-                    return self._sample(again)
-                cache.add(status, new)
-                if new.completes(cache.spec.rows):
-                    samples[shard] = cache.located(reply)
-                    continue
-                if (gap := new.held.stop - new.sent.stop) >= gaps[shard]:
-                    most_bytes *= 2  # The actors must not outrun the refill.
-                requests[shard], gaps[shard] = again[shard], gap
+                    return None
+                if is_first or not new.completes(cache.spec.rows):
+                    if (gap := new.held.stop - new.sent.stop) >= gaps[shard]:
+                        most_bytes *= 2  # The actors must not outrun the refill.
+                    gaps[shard], room = gap, cache.spec.rows
+                    state = CacheState(status.restart, new.sent.stop, room, most_bytes, compared)
+                    asked[shard] = requests[shard]._replace(cache=state)
+            requests |= {shard: SampleRequest(one.items) for shard, one in asked.items()}
+            added, is_first = self._unpacking.submit(_add_all, cache, replies), False
+            later = self._draw(asked) if asked else []
+            added.result()
+            drawn = (one for one in replies if one.status.shard not in asked)
+            samples, replies = samples | {r.status.shard: cache.located(r) for r in drawn}, later
         return [samples[shard] for shard in sorted(samples)]
 
     def _make_cache(self, spec: CacheSpec | None) -> DeviceCache | None:
@@ -187,3 +174,8 @@ class Loader:
         return Drawn(
             now, then, [dict(zip(fields, row, strict=True)) for row in rows], source, cache
         )
+
+
+def _add_all(cache: DeviceCache, replies: list[Sample]) -> None:
+    for reply in replies:
+        cache.add(reply.status, cast(NewRows, reply.new_rows))

@@ -3,6 +3,7 @@
 The plan proposes a device. Only the learner's own process can try it, and see its free memory.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ import torch
 
 from distrl import machine
 from distrl.agents.builder import Builder
+from distrl.arrays import Observation
 from distrl.config.settings import LearnerSettings, ReplaySettings
 from distrl.errors import InputError
-from distrl.networks import devices, graphs
+from distrl.networks import devices, drivers, graphs
 from distrl.roles.cache import CacheSpec
+from distrl.roles.comparison import disagreement
 from distrl.roles.messages import Notice
 
 T = TypeVar("T")
@@ -23,8 +26,10 @@ T = TypeVar("T")
 CALL_SAMPLES, USUAL_BATCHES, MOST_BATCHES = 2**14, 64, 256
 SEQUENCE_BATCHES = 8
 """Each is tens of times the work of a batch of transitions."""
-CALL_BYTES = {"cpu": 2**24, "cuda": 2**28}
+CPU_CALL_BYTES, GPU_CALL_BYTES = 2**24, 2**28
 """The most that the observations of one streamed call should take, unpacked."""
+FEWEST_GPU_UPDATES = 32
+"""In a call and between broadcasts, unless a setting says otherwise. Each holds the GPU up."""
 UPDATE_BYTES, CACHE_SHARE = 2**30, 0.8
 """The cache takes no more than this share of the device's free memory, and leaves these bytes."""
 
@@ -36,15 +41,33 @@ class LearnerSpec:
     replay: ReplaySettings
     device: str
     why_device: str
-    threads: int
+    cpu_threads: int
+    """What it takes if it works on the CPU, as planned or after all."""
     cache: CacheSpec | None
     """None for an agent that has no replay."""
     seed: int
+    frames: Observation
+    """Some of the env's, on which to compare the device with the CPU."""
     actors_bytes: int = 0
-    """What the actors will take of the same GPU."""
+    """What the actors will take of the same GPU, once the learner has started."""
+    rollout_updates: float = math.inf
+    """The updates that one rollout of each actor pays for."""
+
+    @property
+    def threads(self) -> int:
+        return self.threads_on(self.device)
+
+    def threads_on(self, device: str) -> int:
+        return self.cpu_threads if device == "cpu" or self.settings.threads != "auto" else 1
 
 
-def batches_per_call(agent: Builder, settings: LearnerSettings, device: str, cache: bool) -> int:
+def batches_per_call(
+    agent: Builder,
+    settings: LearnerSettings,
+    device: str,
+    cache: bool,
+    rollout_updates: float = math.inf,
+) -> int:
     """Small batches are quickly learned, so a call brings more; unless episodes wait meanwhile."""
     if settings.batches_per_call != "auto":
         return settings.batches_per_call
@@ -53,8 +76,16 @@ def batches_per_call(agent: Builder, settings: LearnerSettings, device: str, cac
         MOST_BATCHES, max(USUAL_BATCHES, 0 if agent.data_spec.queue else CALL_SAMPLES // size)
     )
     wanted = SEQUENCE_BATCHES if agent.data_spec.sequences else wanted
-    fitting = CALL_BYTES[device.partition(":")[0]] // batch_bytes(agent, size)
+    if cache or device != "cpu":
+        # Two calls are open at once, and their weights and priorities should not age by a rollout.
+        wanted = int(min(wanted, max(FEWEST_GPU_UPDATES, rollout_updates / 2)))
+    fitting = (CPU_CALL_BYTES if device == "cpu" else GPU_CALL_BYTES) // batch_bytes(agent, size)
     return wanted if cache else max(1, min(wanted, fitting))
+
+
+def cache_room(free: float, share: float, actors_bytes: int) -> float:
+    """Of a device's `free` bytes, the learner may use its `share`, less what the actors need."""
+    return max(0, min(CACHE_SHARE * share, min(share, free - actors_bytes) - UPDATE_BYTES))
 
 
 def batch_bytes(agent: Builder, batch_size: int) -> int:
@@ -75,12 +106,17 @@ class Placement:
 
     @property
     def batches_per_call(self) -> int:
-        return batches_per_call(self.spec.agent, self.spec.settings, self.device.type, self.cache)
+        spec, device = self.spec, self.device.type
+        return batches_per_call(spec.agent, spec.settings, device, self.cache, spec.rollout_updates)
+
+    @property
+    def threads(self) -> int:
+        return self.spec.threads_on(self.device.type)
 
     def allocated(self, nbytes: int, make_cache: Callable[[], T]) -> T | None:
         """None if it does not fit after all. From then on, batches are streamed."""
         try:
-            if self._has_room(nbytes):
+            if self._has_room(nbytes, actors_bytes=0):  # Theirs is known to be left, or is taken.
                 cache = make_cache()
                 devices.marker(self.device)()  # Its memory may still be in use by a kernel.
                 return cache
@@ -89,6 +125,12 @@ class Placement:
         self.cache = False
         return None
 
+    def drop_cache(self, why: str) -> None:
+        if self.spec.settings.device_cache is True:
+            raise InputError(f"learner.device_cache is true, but {why}. Set it to auto.")
+        self.cache = False
+        self._say("cache", f"batches are streamed, which is slower, since {why}", is_warning=True)
+
     def drop_graph(self, why: str) -> None:
         if self.spec.settings.cuda_graph is True:
             raise InputError(f"learner.cuda_graph is true, but {why}. Set it to auto.")
@@ -96,20 +138,22 @@ class Placement:
         self._say("graph", f"updates run eagerly, since {why}", is_warning=True)
 
     def _choose_device(self) -> torch.device:
-        name, why = self.spec.device, self.spec.why_device
+        spec, asked = self.spec, self.spec.settings.device
+        name, why = spec.device, spec.why_device
         if name == "cpu":
-            self._say("device", f"the learner is on the CPU, since {why}")
-        elif (fault := devices.why_unusable(name)) is None:
+            is_missed = asked == "auto" and why == drivers.mismatch()
+            self._say("device", f"the learner is on the CPU, since {why}", is_warning=is_missed)
+            return devices.CPU
+        fault = devices.why_unusable(name)
+        if not (fault := fault or disagreement(spec.agent, spec.frames, torch.device(name))):
             self._say("device", f"the learner is on {name} ({devices.card(name)}), since {why}")
-        elif self.spec.settings.device == "auto":
-            self._say("device", f"the learner is on the CPU: there is a GPU, but {fault}", True)
-            name = "cpu"
-        else:
+            return torch.device(name)
+        if asked != "auto":
             raise InputError(
-                f"learner.device is {self.spec.settings.device}, but {fault}. Update the driver, "
-                "install a build of torch for this card, or set learner.device=cpu."
+                f"learner.device is {asked}, but {fault}. Mend that, or set learner.device=cpu."
             )
-        return torch.device(name)
+        self._say("device", f"the learner is on the CPU: there is a GPU, but {fault}", True)
+        return devices.CPU
 
     def _choose_cache(self) -> bool:
         wanted, cache = self.spec.settings.device_cache, self.spec.cache
@@ -119,7 +163,7 @@ class Placement:
             self._say("cache", "batches are streamed, since learner.device_cache is false")
         elif wanted == "auto" and self.device.type == "cpu":
             self._say("cache", "batches are streamed, since a CPU gains little from a cache")
-        elif self._has_room(cache.nbytes):
+        elif self._has_room(cache.nbytes, self.spec.actors_bytes):
             size = machine.describe_bytes(cache.nbytes)
             self._say("cache", f"observations are cached on the device, in {size}")
             return True
@@ -141,9 +185,9 @@ class Placement:
         self._say("graph", f"updates run eagerly, since {why}")
         return False
 
-    def _has_room(self, nbytes: int) -> bool:
-        free = devices.free_memory(self.device, self.spec.settings.gpu_fraction)
-        room = max(0, min(CACHE_SHARE * free, free - UPDATE_BYTES) - self.spec.actors_bytes)
+    def _has_room(self, nbytes: int, actors_bytes: int) -> bool:
+        share = devices.free_memory(self.device, self.spec.settings.gpu_fraction)
+        room = cache_room(devices.free_memory(self.device), share, actors_bytes)
         if nbytes > room:
             self._lacks_room(nbytes, f"the device has room for {machine.describe_bytes(room)}")
         return nbytes <= room

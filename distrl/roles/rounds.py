@@ -19,7 +19,8 @@ SLOW_FACTOR, SLOW_SECONDS = 2.0, 0.05
 @dataclass(frozen=True)
 class RoundPlan:
     data: Episodes | Rollouts
-    envs_each: int = 1
+    envs_each: float = 1
+    """On average. Every rollout has as many steps, so an actor with fewer envs is not idle."""
     batch_size: int = 1
     is_parallel: bool = False
     """Whether actors work at the same time, so that one can be late."""
@@ -28,7 +29,7 @@ class RoundPlan:
         """Of each, in a round of so many."""
         if isinstance(self.data, Episodes):
             return math.ceil(self.data.steps / rollouts)
-        return max(self.data.length * self.envs_each, math.ceil(self.batch_size / rollouts))
+        return math.ceil(max(self.data.length * self.envs_each, self.batch_size / rollouts))
 
 
 @dataclass

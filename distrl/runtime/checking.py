@@ -32,6 +32,7 @@ def check(source: Source, overrides: Overrides) -> Findings:
     if ":" in config.agent.name:
         dry_run(plan)
     device, (trial, native) = _device(plan), _try(plan)
+    threads = plan.learner.threads_on(device["name"]) if "cache" in device else plan.learner.threads
     scores = [episode.score for episode in trial.episodes]
     return {
         "config": config.model_dump(mode="json"),
@@ -56,10 +57,11 @@ def check(source: Source, overrides: Overrides) -> Findings:
         "processes": {
             "actors": flow.actors,
             "envs_each": flow.envs_each,
+            "envs": flow.shares.envs,
             "shards": flow.shards,
             "evaluators": int(plan.has_evaluator_process),
             "learner_device": device["name"],
-            "learner_threads": plan.learner.threads,
+            "learner_threads": threads,
             "actors_device": plan.actor.device,
         },
         "device": device,
@@ -113,7 +115,8 @@ def _device(plan: Plan) -> dict[str, Any]:
     """What the learner would choose. On a cluster, only its own node can tell."""
     if plan.hardware.is_cluster:
         return {"name": plan.config.learner.device, "reasons": {"device": "chosen on the cluster"}}
-    placement = Placement(plan.learner)
+    with torch_state(1, plan.config.seed, plan.gpu):
+        placement = Placement(plan.learner)
     chosen = {"name": str(placement.device), "cache": placement.cache, "graph": placement.graph}
     return chosen | {"reasons": placement.reasons}
 

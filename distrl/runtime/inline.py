@@ -41,7 +41,7 @@ def _run(plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
     with (
         confined(),
         seeds.global_streams(),
-        torch_state(plan.learner.threads, plan.config.seed),
+        torch_state(1, plan.config.seed, plan.gpu),
         ExitStack() as cleanup,
     ):
         Inline(plan, recorder, cleanup, take_start()).run()

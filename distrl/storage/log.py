@@ -9,6 +9,7 @@ from pathlib import Path
 
 from distrl.errors import warn
 from distrl.storage import files
+from distrl.version import __version__
 
 SECONDS_BETWEEN_REPEATS = 60.0
 
@@ -22,8 +23,9 @@ class Log(logging.Logger):
         self._handler = files.patiently(lambda: _Handler(file, encoding="utf-8"))
         self._handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self.addHandler(self._handler)
-        packages = ("distrl", "torch", "ray", "gymnasium", "numpy")
-        versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
+        found = (metadata.distributions(name=one) for one in ("torch", "ray", "gymnasium", "numpy"))
+        others = [f"{one.name} {one.version}" for some in found for one in list(some)[:1]]
+        versions = ", ".join([f"distrl {__version__}", *others])
         self.info("%s; Python %s on %s", versions, platform.python_version(), platform.platform())
 
     def alert(self, message: str, details: str = "") -> None:

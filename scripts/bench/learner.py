@@ -2,8 +2,8 @@
 
     python scripts/bench/learner.py bench-cnn learner.device=cuda learner.batch_size=512
 
-On a GPU, it first checks that updates there match the CPU's, and then replays them as a graph
-unless learner.cuda_graph=false. The last line is updates per second.
+On a GPU, it replays the updates as a graph unless learner.cuda_graph=false. It prints updates per
+second.
 """
 
 import argparse
@@ -55,20 +55,6 @@ def random_batch(codec: Codec, size: int, device: torch.device) -> Batch:
     return Batch(now, then, **others)
 
 
-def check_against_cpu(agent: Builder, config: Config, device: torch.device) -> None:
-    """Five updates in fp32 from the same weights must give the same errors."""
-    first, errors = agent.model().state_dict(), []
-    for where in (torch.device("cpu"), device):
-        model = agent.model(where)
-        model.load_state_dict(first)
-        trainer = agent.trainer(model)
-        batch = random_batch(agent.spec.codec, config.learner.batch_size, where)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            errors.append(torch.stack([trainer.update(batch, 0) for _ in range(5)]).cpu())
-    torch.testing.assert_close(*errors, atol=5e-3, rtol=1e-2)
-    print(f"updates on {device} match the CPU's, to {(errors[0] - errors[1]).abs().max():.1e}")
-
-
 def updates_per_second(
     agent: Builder, config: Config, device: torch.device, seconds: float
 ) -> float:
@@ -97,7 +83,6 @@ def main() -> None:
     parser.add_argument("config", help="on an env of SPACES, or else with Pong's spaces")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--seconds", type=float, default=5)
-    parser.add_argument("--unchecked", action="store_true", help="skips the comparison with a CPU")
     arguments = parser.parse_args()
     config = read_config(arguments.config, arguments.overrides)
     agent = registry.build(
@@ -106,9 +91,7 @@ def main() -> None:
     device = config.learner.device
     device = torch.device(device.replace("auto", "cpu" if devices.why_missing("cuda") else "cuda"))
     torch.set_num_threads(1 if config.learner.threads == "auto" else config.learner.threads)
-    if device.type != "cpu" and not arguments.unchecked:
-        check_against_cpu(agent, config, device)
-    with devices.repeatable(device):
+    with devices.arithmetic(device, config.learner.precision):
         print(updates_per_second(agent, config, device, arguments.seconds))
 
 

@@ -3,7 +3,8 @@
     .venv/bin/python scripts/bench/loader.py
 
 The work is that of the apex-atari preset on Ms. Pac-Man, at 8 samples per insert, with real Ray
-processes as shards. Figures are CPU time of whole processes, all threads counted. The device is
+processes as shards. Figures are CPU time of whole processes, all threads counted, and
+the wait is the time that passes meanwhile. The device is
 the CPU, and its own work (the gather from the cache, and the update) is left out.
 """
 
@@ -52,14 +53,16 @@ def measure(chunks: list[Chunk], count: int, cache: bool) -> None:
         return transitions
 
     def draw(requests: dict) -> list:
-        replies[:] = ray.get([shards[i].call.remote("sample", *one) for i, one in requests.items()])
-        return replies
+        answers = ray.get([shards[i].call.remote("sample", *one) for i, one in requests.items()])
+        replies.extend(answers)
+        return answers
 
     placement = Placement(plan.learner)
     loader, batches = Loader(placement, draw, np.random.default_rng(0)), placement.batches_per_call
     errors = np.random.default_rng(0).random((batches, plan.config.learner.batch_size), np.float32)
 
     def fetch() -> None:
+        replies.clear()
         loader.give_back(loader.fetch(TrainJob(0, batches, [1.0] * count)).drawn, errors)
 
     for _ in range(3):  # Until every ring has been written all round.
@@ -67,12 +70,12 @@ def measure(chunks: list[Chunk], count: int, cache: bool) -> None:
         fetch()
     rounds = []
     for _ in range(ROUNDS):
-        spent, calls, end = np.zeros(2), 0, time.monotonic() + SECONDS
+        spent, calls, end = np.zeros(3), 0, time.monotonic() + SECONDS
         while time.monotonic() < end:
             owed = insert(owed + errors.size / SAMPLES_PER_INSERT)
-            before = time.process_time(), cpu_seconds(pids)
+            before = time.process_time(), cpu_seconds(pids), time.monotonic()
             fetch()
-            spent += np.subtract((time.process_time(), cpu_seconds(pids)), before)
+            spent += np.subtract((time.process_time(), cpu_seconds(pids), time.monotonic()), before)
             calls += 1
         rounds.append(1000 * spent / (calls * batches))
     times = (
@@ -89,8 +92,10 @@ def measure(chunks: list[Chunk], count: int, cache: bool) -> None:
 def main() -> None:
     torch.set_num_threads(1)
     chunks = played(make_plan("apex-atari", SETTINGS))
-    print("| batches are | shards | batches a call | loader, ms | all shards, ms | sent, kB |")
-    print("|---|---|---|---|---|---|")
+    print(
+        "| batches are | shards | batches a call | loader, ms | all shards, ms | the wait, ms | sent, kB |"
+    )
+    print("|---|---|---|---|---|---|---|")
     with startup.private_ray(2, None, 2**30):
         for cache, count in itertools.product((True, False), (1, 6)):
             measure(chunks, count, cache)

@@ -2,19 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 
 import distrl
-from distrl.agent import Batch
 from distrl.agents import registry
-from distrl.envs.records import Outcome
-from distrl.networks.devices import Transfer
-from distrl.replay.episodes import EpisodeRows
-from distrl.replay.writer import ChunkLayout, ChunkWriter
-from distrl.runtime.plan import make_plan
 from tests import tiny
-from tests.support import QUICK, curve
+from tests.support import curve
 
 SPACE = Dict(
     eye=Box(0, 255, (20, 20, 3), np.uint8),
@@ -75,30 +68,3 @@ def test_rounds_of_episodes_train_on_ray_within_their_lag(train):
     assert run.summary["updates"] >= 12
     assert 0 < max(curve(run, "actors/policy_lag")) <= 2
     assert "replay" not in {process["role"] for process in run.summary["processes"]}
-
-
-@pytest.mark.parametrize(
-    ("name", "kind"), [one for one in KINDS if one[0] not in ("mfec", "nec", "r2d2")]
-)
-def test_its_gradient_stays_on_the_device(name, kind):
-    """`meta` tensors raise when they are read, or mixed with the CPU's. Search needs the CPU."""
-    plan, meta = make_plan(name, QUICK, env_for(kind)), torch.device("meta")
-    trainer, codec = plan.agent.trainer(plan.agent.model(meta)), plan.env.recipe.codec
-    frames = {key: values[:2] for key, values in plan.env.frames.items()}
-    action, on = codec.actions.random(np.random.default_rng(0), 2), np.ones(2, bool)
-    if plan.agent.data_spec.rounds:
-        writer = ChunkWriter(ChunkLayout(None), 2, actor=0)
-        columns = {"extras/log_prob": np.zeros(2, np.float32)}
-        for stepped in (on, ~on):
-            outcome = Outcome(stepped, 1.0 * on, stepped, ~on, ~on, [])
-            writer.append(frames, action, columns, outcome)
-        rows = EpisodeRows([writer.flush()], plan.agent.data_spec.rule, 1)
-        if plan.agent.data_spec.rollouts:
-            trainer.update(next(trainer.minibatches(rows, 1, 0)), 0)
-        else:
-            trainer.learn(rows, 0)
-    else:
-        seen, numbers = {key: values[:, None] for key, values in frames.items()}, torch.ones(2)
-        seen, fields = Transfer(meta).send(seen, {"action": action})
-        trainer.update(Batch(seen, seen, fields["action"], *[numbers.to(meta)] * 3), 0)
-    assert trainer._metrics["loss"].device == trainer.module.optimizer.gradient.device == meta

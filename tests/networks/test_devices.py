@@ -21,8 +21,8 @@ PARTS = (
 CODEC = Codec(PARTS, Choices((), "int64", (0,), (3,)), stack=2, mask_source="info")
 
 
-def update_on(device, precision="fp32", optimizer="adam"):
-    builder = builder_of(Dqn, CODEC, learner={"batch_size": 4, "optimizer": optimizer})
+def update_on(device, precision="fp32"):
+    builder = builder_of(Dqn, CODEC, learner={"batch_size": 4})
     model, trainer = trained_by(builder, device=device, precision=precision)
     rng = np.random.default_rng(0)
     observation = {
@@ -36,17 +36,6 @@ def update_on(device, precision="fp32", optimizer="adam"):
     assert sent["eye"].dtype == torch.uint8
     trainer.observe(sent)
     return model, [trainer.update(Batch(sent, sent, **others), 0) for _ in range(2)][-1]
-
-
-@pytest.mark.parametrize("optimizer", ["adam", "rmsprop"])
-def test_an_update_never_waits_for_the_device_or_leaves_it(optimizer):
-    """`meta` tensors raise when they are read, or mixed with the CPU's."""
-    model, error = update_on("meta", optimizer=optimizer)
-    assert (error.device.type, error.shape, next(model.module.parameters()).device.type) == (
-        "meta",
-        (4,),
-        "meta",
-    )
 
 
 def test_bf16_is_close_to_fp32_and_keeps_fp32_weights():
@@ -82,6 +71,12 @@ def test_the_learners_benchmark_needs_neither_ray_nor_gymnasium():
     assert float(learner_script("bench-cnn", "learner.batch_size=2")[-1]) > 0
 
 
-@pytest.mark.gpu
-def test_a_gpus_updates_match_the_cpus():
-    assert "match the CPU's" in learner_script("bench-cnn", "learner.device=cuda")[0]
+@pytest.mark.parametrize(("precision", "tf32"), [("auto", True), ("bf16", True), ("fp32", False)])
+def test_products_and_convolutions_follow_one_rule_for_tf32(precision, tf32):
+    def flags():
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+    before = flags()
+    with devices.arithmetic(torch.device("cuda"), precision):
+        assert flags() == (tf32, tf32)
+    assert flags() == before

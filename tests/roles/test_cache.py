@@ -282,3 +282,31 @@ def test_a_cache_that_cannot_grow_gives_way_to_streaming(device, monkeypatch, fa
     assert_same(drawn, streamed.fetch(replay.job()).drawn)
     assert (drawn.cache, placement.cache, placement.notices[-1].is_warning) == (None, False, True)
     assert "batches are streamed" in placement.notices[-1].text
+
+
+def test_rows_are_released_only_once_the_device_has_caught_up(monkeypatch):
+    replay, lent = Replay(*CASES["vectors"], "cpu", 1), []
+    replay.insert(0, 2)
+    drawn = (cached := replay.loaders()[0]).fetch(replay.job()).drawn
+    monkeypatch.setattr(devices, "marker", lambda _: lambda: lent.append(len(drawn.cache._lent)))
+    cached.give_back(drawn, errors=None)
+    assert (lent, len(drawn.cache._lent)) == ([1], 0)
+
+
+def test_shards_draw_while_their_new_frames_are_unpacked(monkeypatch):
+    replay, both = Replay(*CASES["stacked frames"], "cpu", 1), threading.Barrier(2, timeout=60)
+    sample, write, met = replay.shards[0].sample, cache.DeviceCache._write, []
+
+    def drawing(items, updates=(), state=None):
+        met.extend([both.wait()] if items and state else [])
+        return sample(items, updates, state)
+
+    def unpacking(*arguments):
+        met.append(both.wait())
+        write(*arguments)
+
+    replay.insert(0, 2)
+    replay.shards[0].sample = drawing
+    monkeypatch.setattr(cache.DeviceCache, "_write", unpacking)
+    assert replay.loaders()[0].fetch(replay.job()).drawn is not None
+    assert sorted(met) == [0, 1]

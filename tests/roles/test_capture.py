@@ -1,6 +1,9 @@
 """Updates as a graph: a real one on a GPU, and a recorded tape on the CPU."""
 
+import contextlib
+import gc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +17,7 @@ from distrl.agents.dqn import QLearner
 from distrl.envs.actions import Bounds, Choices
 from distrl.envs.codec import Codec, Part
 from distrl.errors import InputError
-from distrl.networks import devices
+from distrl.networks import devices, graphs
 from distrl.roles.capture import NotCaptured, capture
 from docs.examples.td3 import Td3
 from tests import tiny
@@ -96,7 +99,7 @@ def test_thirty_replays_equal_eager_updates_with_a_falling_rate_and_target_copie
     for replays in (False, True):
         (model, trainer), errors = make(device, kind, **settings), []
         eager = trainer.work
-        with devices.repeatable(torch.device(device)):
+        with devices.arithmetic(torch.device(device), "auto"):
             for env_steps, batch in zip(range(30), batches(device, kind.actions[0]), strict=False):
                 trainer.observe(batch.observation)
                 if replays and env_steps == 0:
@@ -152,11 +155,11 @@ def test_what_a_graph_would_get_wrong_is_caught_and_the_state_is_as_it_was(devic
     (model, trainer), supply = make(device, Claiming), batches(device)
     for env_steps in range(3):
         trainer.update(next(supply), env_steps)
-    before, random = state_of(model, trainer), devices.random_state(torch.device(device))
+    before, random = state_of(model, trainer), devices.generator(torch.device(device)).get_state()
     with pytest.raises(NotCaptured, match=why):
         capture(model, trainer, next(supply), 3)
     np.testing.assert_equal(state_of(model, trainer), before)
-    assert torch.equal(devices.random_state(torch.device(device)), random)
+    assert torch.equal(devices.generator(torch.device(device)).get_state(), random)
     assert torch.rand(2, device=device).max() < 1
 
 
@@ -196,3 +199,23 @@ def test_a_run_that_diverges_at_once_is_not_blamed_on_the_graph(train, device):
     settings = {"learner.device": device, "learner.cuda_graph": True, "learner.lr": 1e30}
     with pytest.raises(distrl.RunError, match="no longer finite"):
         train(settings | {"network.layer_norm": False}, tiny.Noise)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_cuda_capture_begins_only_after_a_warm_up_without_waits(monkeypatch, waits):
+    cuda, seen = mock.MagicMock(), []
+    cuda.get_sync_debug_mode.return_value = 0
+    cuda.stream.return_value = contextlib.nullcontext()
+    monkeypatch.setattr(torch, "cuda", cuda)
+
+    def work():
+        seen.append((cuda.set_sync_debug_mode.call_args.args[0], gc.isenabled()))
+        if waits:
+            raise RuntimeError("called a synchronizing CUDA operation")
+
+    with pytest.raises(RuntimeError) if waits else contextlib.nullcontext():
+        graphs.CudaGraph(torch.device("cuda")).capture(work)
+    assert seen == ([("error", True)] if waits else [("error", True)] * 2 + [(0, False)])
+    steps = ["synchronize", "empty_cache", "CUDAGraph().capture_begin", "CUDAGraph().capture_end"]
+    assert [name for name, *_ in cuda.mock_calls if name in steps] == ([] if waits else steps)
+    assert (cuda.set_sync_debug_mode.call_args.args, gc.isenabled()) == ((0,), True)

@@ -21,6 +21,7 @@ from distrl.roles.messages import (
     TrainReport,
 )
 from distrl.roles.rounds import RoundPlan
+from distrl.roles.shares import EnvShares
 from distrl.roles.weights import Weights
 
 
@@ -33,7 +34,9 @@ def started(actors=1, shards=1, ratio=8, warmup=100, every=None, rounds=None, **
     flow = (rounds and RoundPlan(rounds, is_parallel=True)) or StreamPlan(
         replay, shards, rollout_steps=50, batch_size=32, batches_per_call=4
     )
-    spec = CoordinatorSpec(actors, 1, flow, EvalSettings(every_steps=every), StopSettings(**stop))
+    spec = CoordinatorSpec(
+        actors, EnvShares(1, 1), flow, EvalSettings(every_steps=every), StopSettings(**stop)
+    )
     coordinator = Coordinator(spec)
     coordinator.start(learned(0))
     return coordinator

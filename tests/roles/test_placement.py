@@ -9,6 +9,8 @@ import torch
 from distrl import machine
 from distrl.cli.findings import in_words
 from distrl.errors import InputError
+from distrl.networks import drivers
+from distrl.roles.placement import Placement
 from distrl.runtime.checking import check
 from distrl.runtime.plan import make_plan
 from tests import tiny
@@ -102,3 +104,26 @@ def test_the_log_says_what_was_chosen_and_why(train):
 def test_a_large_network_takes_the_second_core(monkeypatch, preset, cores, threads):
     monkeypatch.setattr(machine, "cores", lambda: cores)
     assert make_plan(preset).learner.threads == threads
+
+
+@pytest.mark.parametrize(
+    ("cuda", "driver", "cause", "remedy"),
+    [
+        ("13.0", "550.54.15", "needs NVIDIA's driver 580, and this one is 550", "+cu126 --index"),
+        (None, "580.82.07", "is a build without CUDA", "+cu130 --index"),
+        ("13.0", "470.256.02", "this one is 470", "update the driver to 525"),
+    ],
+)
+def test_a_torch_that_does_not_suit_the_driver_is_named_and_the_cpu_is_planned_for(
+    broken_card, monkeypatch, cuda, driver, cause, remedy
+):
+    Path("version").write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Tue")
+    monkeypatch.setattr(drivers, "DRIVER_FILE", Path("version"))
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: int(bool(cuda)))
+    monkeypatch.setattr(machine, "cores", lambda: 16)
+    placement = Placement(make_plan("bench-cnn", {"learner.device": "auto"}).learner)
+    on_cpu = Placement(make_plan("bench-cnn", {"learner.device": "cpu"}).learner)
+    assert (placement.threads, placement.batches_per_call) == (8, on_cpu.batches_per_call)
+    text, is_warning = placement.notices[0]
+    assert (cause in text, remedy in text, is_warning) == (True, True, True)

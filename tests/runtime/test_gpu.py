@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 DOORS = {"env.id": f"{TINY}:three_doors", "learner.device": "cuda", "learner.gpu_fraction": 0.5}
 ENCODER = """
+import os
 import torch
 
 class Watched(torch.nn.Flatten):
@@ -21,7 +22,7 @@ class Watched(torch.nn.Flatten):
 
     def forward(self, features):
         if torch.is_inference_mode_enabled():
-            open(f"{FOLDER}/acted-on-{features.device.type}", "w").close()
+            open(f"{FOLDER}/acted-on-{features.device.type}-{os.getpid()}", "w").close()
         return features
 """
 
@@ -58,7 +59,8 @@ def test_actors_and_the_evaluator_share_the_learners_gpu(train, tmp_path):
         "eval.every_steps": 500,
     }
     run = train(DOORS | settings | {"network.encoder": "watched.py:Watched"})
-    assert [file.name for file in tmp_path.glob("acted-on-*")] == ["acted-on-cuda"]
+    acted = list(tmp_path.glob("acted-on-cuda-*"))
+    assert len(acted) == 4  # Two actors, the evaluator, and the learner's comparison with the CPU.
     assert run.summary["score"] == 1
 
 

@@ -1,3 +1,4 @@
+import functools
 import sys
 
 import pytest
@@ -5,16 +6,80 @@ import torch
 
 from distrl import machine
 from distrl.errors import InputError
+from distrl.networks import devices
+from distrl.roles.placement import Placement
 from distrl.runtime.plan import make_plan
+from distrl.runtime.plan.hardware import GPU_BYTES_PER_ACTOR
 from tests import tiny
 from tests.support import QUICK, run_inline
 
 
-@pytest.mark.parametrize(("cores", "actors"), [(1, 1), (2, 1), (4, 2), (8, 4), (64, 16)])
+@pytest.mark.parametrize(("cores", "actors"), [(1, 1), (2, 1), (4, 2), (8, 6), (16, 14), (64, 16)])
 def test_the_actors_fit_the_cores_and_the_envs_stay_the_same(monkeypatch, cores, actors):
     monkeypatch.setattr(machine, "cores", lambda: cores)
     flow = make_plan("cartpole", {"actors.envs_total": 16}).coordinator
-    assert (flow.actors, flow.actors * flow.envs_each) == (actors, 16)
+    shares = [flow.shares.of(index) for index in range(flow.actors)]
+    assert (len(shares), sum(shares)) == (actors, 16)
+    assert max(shares) - min(shares) <= 1
+
+
+def test_uneven_actors_hold_each_rung_of_the_ladder_once(tmp_path):
+    positions = {}
+
+    def watch(system):
+        for index, actor in enumerate(system.actors):
+            actor.behaviour.follow = functools.partial(positions.__setitem__, index)
+
+    settings = {"actors.count": 3, "actors.envs_total": 8, "stop.steps": 200}
+    system = run_inline(tmp_path, settings, tiny.Noise, before=watch)
+    assert [actor.envs.count for actor in system.actors] == [3, 3, 2]
+    assert [rank * 7 for i in range(3) for rank in positions[i].ranks] == pytest.approx(range(8))
+
+
+def test_a_round_has_as_many_steps_however_the_envs_are_shared(tmp_path):
+    settings = {"actors.count": 3, "actors.envs_total": 4, "agent.rollout_steps": 30}
+    flow = make_plan("ppo", QUICK | settings, tiny.Noise).coordinator.flow
+    assert 3 * flow.steps(3) == 4 * 30
+
+
+@pytest.mark.parametrize(
+    ("preset", "cores", "gib", "actors", "cache"),
+    [
+        ("pong", 16, 80, 14, True),
+        ("atari", 16, 80, 14, True),
+        ("apex-atari", 16, 80, 14, True),
+        ("btr", 16, 80, 14, True),
+        ("btr", 10, 16.5, 8, True),
+        ("atari", 64, 12, 32, True),
+        ("apex-atari", 64, 12, 62, False),
+        ("btr", 64, 12, 1, True),
+        ("btr", 64, 8, 8, False),
+    ],
+)
+def test_a_large_machine_is_used_as_far_as_its_gpu_allows(
+    monkeypatch, preset, cores, gib, actors, cache
+):
+    total, context = gib * 2**30, GPU_BYTES_PER_ACTOR
+    monkeypatch.setattr(machine, "cores", lambda: cores)
+    monkeypatch.setattr(machine, "free_memory", lambda: 2**37)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(devices, "total_memory", lambda _: total)
+    monkeypatch.setattr(
+        devices, "free_memory", lambda _, share=1: min(total - context, share * total)
+    )
+    monkeypatch.setattr(Placement, "_choose_device", lambda _: torch.device("cuda"))
+    plan = make_plan(preset)
+    placement, flow = Placement(plan.learner), plan.coordinator
+    assert (plan.learner.device, flow.actors, placement.cache) == ("cuda", actors, cache)
+    assert sum(map(flow.shares.of, range(actors))) == plan.config.actors.envs_total
+    assert plan.learner.actors_bytes + cache * plan.learner.cache.nbytes + 2**30 < total - context
+
+
+@pytest.mark.parametrize(("cores", "batches"), [(2, 48), (16, 84)])
+def test_two_cached_calls_span_no_more_than_a_rollout_of_each_actor(monkeypatch, cores, batches):
+    monkeypatch.setattr(machine, "cores", lambda: cores)
+    plan = make_plan("pong", {"learner.device": "cpu", "learner.device_cache": True})
+    assert Placement(plan.learner).batches_per_call == batches
 
 
 def test_the_capacity_is_shared_out_exactly(tmp_path):

@@ -9,6 +9,7 @@ from distrl.replay.samples import ShardStatus
 from distrl.roles.coordinator import Coordinator, CoordinatorSpec
 from distrl.roles.flow_control import StreamPlan
 from distrl.roles.messages import RolloutJob, RolloutReport, Stop, TrainReport
+from distrl.roles.shares import EnvShares
 from distrl.roles.weights import Weights
 from distrl.runtime.ray import startup
 
@@ -26,7 +27,9 @@ async def settled():
 async def all_waiting(actors):
     """Actor 0 has used up the slack, and the learner has yet to learn from its steps."""
     flow = StreamPlan(ReplaySettings(samples_per_insert=1, warmup=1), 1, 10, 10, 1)
-    spec = CoordinatorSpec(actors, 1, flow, EvalSettings(every_steps=None), StopSettings())
+    spec = CoordinatorSpec(
+        actors, EnvShares(1, 1), flow, EvalSettings(every_steps=None), StopSettings()
+    )
     process = services.CoordinatorProcess(spec, None)
     await process.start(TrainReport(0, Weights()))
     await process.offer_shard("shard", ShardStatus(0, 1, 1, 1.0, 1, 0))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from distrl.agents.builder import CPU, Q_BEST
+from distrl.agents.builder import Q_BEST
 from distrl.agents.episodic.dictionary import Dictionary
 from distrl.agents.episodic.model import (
     EpisodicBuilder,
@@ -19,6 +19,7 @@ from distrl.arrays import Array, State
 from distrl.config.settings import NetworkSettings
 from distrl.config.values import Count
 from distrl.envs.codec import Codec
+from distrl.networks.devices import CPU
 from distrl.networks.network import Network
 from distrl.replay.data_spec import DataSpec, rule_of
 from distrl.replay.episodes import EpisodeRows

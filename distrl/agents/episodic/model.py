@@ -188,6 +188,9 @@ class EpisodicBuilder:
         self.spec = spec
         self.settings: Any = spec.settings
 
+    def with_spec(self, spec: AgentSpec) -> Any:
+        return type(self)(spec)
+
     def behaviour(
         self, model: EpisodicModel, envs: int, rng: np.random.Generator
     ) -> EpisodicBehaviour:

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from distrl.agent import Batch
-from distrl.agents.builder import CPU, Q_BEST
+from distrl.agents.builder import Q_BEST
 from distrl.agents.episodic.columns import Column
 from distrl.agents.episodic.dictionary import Dictionary
 from distrl.agents.episodic.model import (
@@ -23,6 +23,7 @@ from distrl.arrays import Array, State
 from distrl.config.epsilon import Epsilon
 from distrl.config.settings import LearnerSettings
 from distrl.config.values import Count, Fraction, Linear, Positive, value_at
+from distrl.networks.devices import CPU
 from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer
 from distrl.networks.state import load_optimizer_state, optimizer_state

@@ -5,9 +5,7 @@ import dataclasses
 import math
 
 import numpy as np
-import torch
 
-from distrl import machine
 from distrl.agent import AgentSpec
 from distrl.agents import registry
 from distrl.agents.builder import Builder, Footprint
@@ -33,17 +31,21 @@ from distrl.roles.evaluator import EvaluatorSpec
 from distrl.roles.flow_control import StreamPlan
 from distrl.roles.placement import LearnerSpec, batches_per_call
 from distrl.roles.rounds import RoundPlan
+from distrl.roles.shares import EnvShares
 from distrl.runtime.plan.hardware import (
     GPU_BYTES_PER_ACTOR,
+    actors_on_gpu,
+    cpu_threads,
     learner_device,
-    learner_threads,
     require_named_devices,
+    this_machine,
 )
 from distrl.runtime.plan.resources import check_disk, check_memory, check_more_actors
 from distrl.runtime.plan.sizes import cache_spec, replay_bytes
 from distrl.runtime.plan.specs import Hardware, Plan
 
 ACTORS_PER_SHARD = 64
+FRAMES_TO_COMPARE = 8
 SMALLEST_PACKED_IMAGE = 1024
 """Bytes. Smaller images cost more to unpack than they cost to keep."""
 
@@ -67,11 +69,10 @@ def plan_for(
     if env is not None:
         named = config.env.model_copy(update={"id": usercode.name_of(env)})
         config = config.model_copy(update={"env": named})
-    hardware = Hardware(
-        cores or machine.cores(), torch.cuda.device_count(), bool(config.cluster_address)
-    )
+    hardware = this_machine(config, cores)
     require_named_devices(config, hardware)
-    actors, envs_each = _actors(config, hardware)
+    shares = _shares(config, hardware)
+    actors, envs_each = shares.actors, shares.most
     in_company = envs_each > 1 or (
         config.runtime == "inline"
         and (actors > 1 or bool(config.eval.every_steps and not _lends_envs(config, actors)))
@@ -203,7 +204,10 @@ def scaled(plan: Plan, actors: int) -> Plan:
         raise InputError("this run's env is exclusive, so it can have only one actor.")
     if not plan.hardware.is_cluster:
         check_more_actors(actors - plan.coordinator.actors)
-    counts = {"count": actors, "envs_each": plan.coordinator.envs_each}
+    shares = plan.actor.shares
+    counts = {"count": actors, "envs_each": shares.most}
+    if shares.envs % shares.actors:  # So that a resume has as many envs.
+        counts = {"count": actors, "envs_total": sum(map(shares.of, range(actors)))}
     config = plan.config.model_copy(update={"actors": plan.config.actors.model_copy(update=counts)})
     coordinator = dataclasses.replace(plan.coordinator, actors=actors)
     return dataclasses.replace(plan, config=config, coordinator=coordinator)
@@ -212,8 +216,27 @@ def scaled(plan: Plan, actors: int) -> Plan:
 def _lay_out(
     config: Config, hardware: Hardware, found: Probe, agent: Builder, footprint: Footprint
 ) -> Plan:
+    plan = _with_shares(config, hardware, found, agent, footprint, _shares(config, hardware))
+    while (
+        fewer := _shares(config, hardware, actors_on_gpu(plan))
+    ).actors < plan.coordinator.actors:
+        plan = _with_shares(config, hardware, found, agent, footprint, fewer)
+    if not hardware.is_cluster:
+        check_memory(plan)
+    check_disk(plan)
+    return plan
+
+
+def _with_shares(
+    config: Config,
+    hardware: Hardware,
+    found: Probe,
+    agent: Builder,
+    footprint: Footprint,
+    shares: EnvShares,
+) -> Plan:
     recipe, codec = found.recipe, found.recipe.codec
-    actors, envs_each = _actors(config, hardware)
+    actors, envs_each = shares.actors, shares.most
     item = footprint._replace(
         multiplications=footprint.multiplications * agent.data_spec.steps_each
     )
@@ -224,12 +247,12 @@ def _lay_out(
     acting_device = device if "cpu" not in (device, acting_device) else acting_device
     flow: RoundPlan | StreamPlan
     if rounds := agent.data_spec.rounds:
-        flow = RoundPlan(rounds, envs_each, config.learner.batch_size, config.runtime == "ray")
+        flow = RoundPlan(rounds, shares.mean, config.learner.batch_size, config.runtime == "ray")
     else:
-        flow = _stream_plan(config, agent, actors, envs_each, device)
+        flow = _stream_plan(config, agent, shares, device)
     coordinator = CoordinatorSpec(
         actors,
-        envs_each,
+        shares,
         flow,
         config.eval,
         config.stop,
@@ -263,7 +286,7 @@ def _lay_out(
         acting_device,
         has_own_process=config.runtime == "ray" and not config.env.exclusive,
     )
-    plan = Plan(
+    return Plan(
         config,
         hardware,
         found,
@@ -273,7 +296,7 @@ def _lay_out(
         ActorSpec(
             agent,
             dataclasses.replace(recipe, hindsight=hindsight),
-            envs_each,
+            shares,
             layout,
             config.replay.priority_epsilon,
             # An actor's hardware may lack what the learner's has.
@@ -289,19 +312,17 @@ def _lay_out(
             config.replay,
             device,
             why_device,
-            learner_threads(config, hardware, actors, item, device),
+            cpu_threads(config, hardware, actors, item),
             cache,
             config.seed,
+            {key: frames[-FRAMES_TO_COMPARE:] for key, frames in found.frames.items()},
             (actors + 1) * GPU_BYTES_PER_ACTOR if shares_gpu else 0,
+            flow.updates_for(actors) if isinstance(flow, StreamPlan) else math.inf,
         ),
         evaluator if config.eval.every_steps else None,
         memory,
         disk,
     )
-    if not hardware.is_cluster:
-        check_memory(plan)
-    check_disk(plan)
-    return plan
 
 
 def _require_fitting_settings(config: Config, agent: Builder, device: str, why_device: str) -> None:
@@ -328,19 +349,17 @@ def _require_fitting_settings(config: Config, agent: Builder, device: str, why_d
         )
 
 
-def _stream_plan(
-    config: Config, agent: Builder, actors: int, envs_each: int, device: str
-) -> StreamPlan:
+def _stream_plan(config: Config, agent: Builder, shares: EnvShares, device: str) -> StreamPlan:
     rollout_steps, codec = config.actors.sync_every_steps, agent.spec.codec
     shards = config.replay.shards if agent.data_spec.replay else 0
     if rollout_steps == "auto":
         # A stack's overlap is stored with every chunk, so longer runs of steps pay.
-        rollout_steps = max(128, envs_each * (32 if codec.stack == 1 else 64))
+        rollout_steps = max(128, shares.most * (32 if codec.stack == 1 else 64))
         rollout_steps = 1 if config.env.exclusive else rollout_steps
     # The learner asks for more once it has a device cache.
     batches = batches_per_call(agent, config.learner, device, cache=False)
     if shards == "auto":
-        shards = math.ceil(actors / ACTORS_PER_SHARD)
+        shards = math.ceil(shares.actors / ACTORS_PER_SHARD)
     if (
         sequences := agent.data_spec.sequences
     ) and config.replay.capacity < 2 * shards * sequences.rows:
@@ -352,22 +371,19 @@ def _stream_plan(
     return StreamPlan(config.replay, shards, rollout_steps, size, batches)
 
 
-def _actors(config: Config, hardware: Hardware) -> tuple[int, int]:
-    """How many actors, and how many envs in each."""
+def _shares(config: Config, hardware: Hardware, most_actors: float = math.inf) -> EnvShares:
     count, each, total = config.actors.count, config.actors.envs_each, config.actors.envs_total
     if config.env.exclusive:
-        return 1, 1
+        return EnvShares(1, 1)
     if count == "auto":
         # One core is the learner's, and one serves everything else. In one process more actors
         # gain nothing, and a seed should give the same run on any machine.
-        room = max(1, hardware.cores - 2) if config.runtime == "ray" else 1
+        room = hardware.cores - 2 if config.runtime == "ray" else 1
         if hardware.is_cluster:
-            room = max(1, int((hardware.cores - 1) / (config.cluster.actor_cpus or 1)))
-        if each == "auto":
-            count = max(n for n in range(1, min(room, total) + 1) if total % n == 0)
-        else:
-            count = min(room, math.ceil(total / each))
-    return count, math.ceil(total / count) if each == "auto" else each
+            room = int((hardware.cores - 1) / (config.cluster.actor_cpus or 1))
+        wanted = total if each == "auto" else math.ceil(total / each)
+        count = int(max(1, min(room, wanted, most_actors)))
+    return EnvShares(max(total, count) if each == "auto" else count * each, count)
 
 
 def _packed_keys(config: Config, codec: Codec) -> frozenset[str]:

@@ -22,6 +22,8 @@ class Hardware:
     cores: int
     gpus: int
     is_cluster: bool = False
+    gpu_bytes: int | None = None
+    """Of the GPU that the actors would share with the learner, if that is known."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from typing import Any
 from distrl.config import usercode
 from distrl.errors import RunError
 from distrl.storage import filenames, files
+from distrl.version import __version__
 
 MOST_DATA_BYTES = 2**26
 """Of files that are not Python. The smallest go first."""
@@ -89,12 +90,10 @@ def _extract(data: bytes, folder: Path) -> None:
 
 def edition() -> str:
     """Tells two installations of distrl apart, also if they bear one version."""
-    from importlib import metadata
-
     digest = hashlib.sha256()
     for file in sorted(_OWN.rglob("*.py")):
         digest.update(file.read_bytes())
-    return f"{metadata.version('distrl')} ({digest.hexdigest()[:8]})"
+    return f"{__version__} ({digest.hexdigest()[:8]})"
 
 
 def _own_folders() -> dict[Path, bool]:

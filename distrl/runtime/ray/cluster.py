@@ -134,7 +134,11 @@ def _connect(ray: Any, address: str) -> None:
 
 
 def _learner_gpus(plan: Plan) -> float:
-    return 0 if plan.learner.device == "cpu" else plan.config.learner.gpu_fraction
+    """Where there is one GPU and the actors need it too, it leaves them their shares."""
+    config, sharing = plan.config, plan.actor.device != "cpu" and plan.hardware.gpus <= 1
+    left = 1 - sharing * (plan.coordinator.actors + 1) * config.cluster.actor_gpus
+    share = min(config.learner.gpu_fraction, max(round(left, 4), config.cluster.actor_gpus))
+    return 0 if plan.learner.device == "cpu" else share
 
 
 def _demand(options: dict[str, Any]) -> dict[str, float]:

@@ -7,6 +7,7 @@ import queue
 import signal
 import threading
 import time
+from collections.abc import Iterator
 
 import ray
 import torch
@@ -45,6 +46,7 @@ def act(
     with watching(timeout, functools.partial(coordinator.beat.remote, key)) as stopwatch:
         progress = Progress(patience, stopwatch)
         with beating(coordinator, key, None):
+            _follow_learner_to(spec.device, coordinator)
             actor = Actor(spec, index, store, progress.waiting(shards.insert), stopwatch, restart)
         with contextlib.closing(actor), beating(coordinator, key, progress.trouble):
             evaluator = evaluation and Evaluator(evaluation, store, stopwatch, actor.envs, restart)
@@ -70,6 +72,7 @@ def evaluate(key: WorkerId, coordinator: Handle, spec: EvaluatorSpec, patience: 
     timeout = spec.recipe.source.settings.step_timeout_seconds
     with watching(timeout, functools.partial(coordinator.beat.remote, key)) as stopwatch:
         with beating(coordinator, key, None):
+            _follow_learner_to(spec.device, coordinator)
             evaluator = Evaluator(spec, ObjectStore(), stopwatch, restart=key[2])
         progress = Progress(patience, stopwatch)
         with contextlib.closing(evaluator), beating(coordinator, key, progress.trouble):
@@ -89,7 +92,6 @@ def learn(
     start: list[State | None],
 ) -> None:
     """`start` holds the first state, which is let go once it is loaded."""
-    torch.set_num_threads(spec.threads)
     progress = Progress(patience)
     draw, announce = progress.waiting(Shards(coordinator).draw), coordinator.published.remote
     learner = Learner(spec, ObjectStore(), draw, announce, key[2], start.pop(), has_threads=True)
@@ -99,7 +101,7 @@ def learn(
         reported, first = coordinator.start.remote(report), report.updates
         prefetcher = Prefetcher(learner, coordinator, key, progress)
         stopping = progress.stepping(Pulse(coordinator))
-        while (prefetched := prefetcher.take()) is not None:
+        for prefetched in prefetcher:
             with progress.working():
                 report = learner.learn(prefetched, stopping)
             if report.updates > first:
@@ -118,17 +120,20 @@ class Prefetcher:
     def __init__(
         self, learner: Learner, coordinator: Handle, key: WorkerId, progress: Progress
     ) -> None:
-        self._progress = progress
+        self._learner, self._progress = learner, progress
         self._ready: queue.Queue[Prefetched | Exception | None] = queue.Queue(maxsize=1)
         threading.Thread(target=self._fetch, args=(learner, coordinator, key), daemon=True).start()
 
-    def take(self) -> Prefetched | None:
-        """None when there are no more."""
-        prefetched = self._ready.get()
-        self._ready.task_done()
-        if isinstance(prefetched, Exception):
-            raise prefetched
-        return prefetched
+    def __iter__(self) -> Iterator[Prefetched]:
+        while (prefetched := self._ready.get()) is not None:
+            if isinstance(prefetched, Exception):
+                raise prefetched
+            if self._learner.will_capture:
+                yield prefetched
+                self._ready.task_done()
+            else:
+                self._ready.task_done()
+                yield prefetched
 
     def _fetch(self, learner: Learner, coordinator: Handle, key: WorkerId) -> None:
         try:
@@ -142,6 +147,12 @@ class Prefetcher:
             self._ready.put(error)
         else:
             self._ready.put(None)
+
+
+def _follow_learner_to(device: str, coordinator: Handle) -> None:
+    """The learner looks at the GPU's free memory first, and leaves room for the others."""
+    while device != "cpu" and not ray.get(coordinator.learner_has_started.remote()):
+        pass
 
 
 def _after(seconds: float) -> Interrupted:

@@ -155,6 +155,13 @@ class CoordinatorProcess(RoleProcess):
             self._shards_changed.set()
             self._announce()
 
+    async def learner_has_started(self) -> bool | None:
+        """True also if the run stops first."""
+        run = self._coordinator
+        return await self._wait_for(
+            lambda: bool(run.has_weights or run.stop_reason) or None, self._changed
+        )
+
     async def count_shards(self) -> int:
         return len(self._shards)
 
