@@ -139,9 +139,9 @@ class NetworkSettings(Section):
 
 class ActorSettings(Section):
     count: Some | Auto = "auto"
-    """Actor processes. `auto` fits the cores."""
+    """Actor processes. `auto` fits the cores and, with `actors.device=cuda`, the GPU's memory."""
     envs_each: Some | Auto = "auto"
-    """Envs in each actor. `auto` shares out `actors.envs_total`."""
+    """Envs in each actor. `auto` shares out `actors.envs_total`, as evenly as it can."""
     envs_total: Some = 16
     """Envs in the whole run while `actors.envs_each` is `auto`, so that it learns alike on any
     machine."""
@@ -209,7 +209,8 @@ class LearnerSettings(Section):
     gpu_fraction: Annotated[Positive, Field(le=1)] = 1.0
     """The share of a GPU that Ray reserves for the learner."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` takes bf16 where the hardware has it and the network is large enough to gain."""
+    """`auto` takes bf16 where the hardware has it and the network is large enough to gain. A GPU
+    also uses TF32, unless this is `fp32`."""
     threads: Annotated[Count, Field(le=1024)] | Auto = "auto"
     """The learner's CPU threads. `auto` is one for a small network. A large one gets the spare
     cores, and at least two."""
@@ -217,7 +218,7 @@ class LearnerSettings(Section):
     """Transitions in an update; for `r2d2`, sequences."""
     batches_per_call: Some | Auto = "auto"
     """The most batches sampled at once. `auto` is 64; up to 256 if they are small, and fewer if
-    their observations are large and not cached."""
+    their observations are large and not cached, or if the actors' weights would grow old."""
     publish_every_updates: Count | Auto = "auto"
     """Updates between broadcasts of the weights. `auto` broadcasts after each sample call; less
     often on a GPU whose calls are short, and with many actors."""
