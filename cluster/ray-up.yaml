@@ -1,6 +1,8 @@
 # A cluster on AWS: a head with a GPU, and spot workers that come and go with the actors.
-# Build cluster/Dockerfile, push it, and put its name under `docker`. In both `ImageId` lines, put
-# a machine image that has Docker and NVIDIA's driver. This prints the id of one:
+# Build cluster/Dockerfile, push it to ECR, and put its name under `docker` and its registry in the
+# login below. In both `IamInstanceProfile` lines, name a profile that may read ECR. The head's must
+# also manage EC2 and pass that role on. In both `ImageId` lines, put a machine image that has
+# Docker, the AWS CLI and NVIDIA's driver. This prints the id of one:
 #
 #     aws ssm get-parameter --region us-west-2 --query Parameter.Value --name \
 #         /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
@@ -23,11 +25,14 @@ provider:
 auth:
   ssh_user: ubuntu
 docker:
-  image: distrl:latest
+  image: REGISTRY/distrl:latest
   container_name: distrl
   # Ray holds connections between each two processes that talk.
   run_options: ["--ulimit=nofile=65536:65536"]
   head_run_options: ["--gpus=all", "--volume=/home/ubuntu/runs:/runs"]
+# These run on each machine before the image is pulled.
+initialization_commands:
+  - aws ecr get-login-password --region us-west-2 | docker login --username AWS --password-stdin REGISTRY
 
 head_node_type: head
 available_node_types:
@@ -37,6 +42,7 @@ available_node_types:
     node_config:
       InstanceType: g5.2xlarge
       ImageId: ami-REPLACE-ME
+      IamInstanceProfile: {Name: REPLACE-ME}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
   actors:
@@ -46,6 +52,7 @@ available_node_types:
     node_config:
       InstanceType: c7a.4xlarge
       ImageId: ami-REPLACE-ME
+      IamInstanceProfile: {Name: REPLACE-ME}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
       InstanceMarketOptions: {MarketType: spot}

@@ -52,7 +52,9 @@ until ray health-check --address="$address" >/dev/null 2>&1; do
   sleep 1
 done
 for node in "${nodes[@]:1}"; do
-  srun --nodes=1 --ntasks=1 --nodelist="$node" "${ray_start[@]}" --address="$address" &
+  # From Slurm 22.05, a step does not inherit the job's CPUs for each task.
+  srun --nodes=1 --ntasks=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --nodelist="$node" \
+    "${ray_start[@]}" --address="$address" &
   steps+=($!)
 done
 

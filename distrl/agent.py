@@ -112,7 +112,8 @@ class PolicyModule(nn.Module):
     """What acts. Its whole `state_dict` is broadcast, saved and exported.
 
     It may also define `value(observation)`, [B], and `q_values(observation)`, [B, actions], which
-    a loaded policy then offers.
+    a loaded policy then offers. With `distribution(observation)` and no state, it is evaluated and
+    saved as a policy that samples, where that is clearly better.
     """
 
     saved_only: ClassVar[tuple[str, ...]] = ()
@@ -177,6 +178,9 @@ class Agent:
         self.learner_settings = spec.learner
         self.action_size = spec.codec.actions.size
         self.is_discrete = spec.codec.actions.kind == "discrete"
+
+    def check_settings(self) -> None:
+        """Raises `InputError` for settings that cannot work. Only training calls it."""
 
     def data(self) -> Transitions | Sequences | Rollouts | Episodes:
         return Transitions()

@@ -2,16 +2,17 @@
 
 import contextlib
 import difflib
-import re
 import sys
 from collections.abc import Iterable
+
+from distrl.redaction import scrubbed
 
 
 class DistrlError(Exception):
     """The base of distrl's errors. Its message names the cause and the remedy."""
 
     def __str__(self) -> str:
-        return without_login(super().__str__())
+        return scrubbed(super().__str__())
 
 
 class InputError(DistrlError, ValueError):
@@ -28,17 +29,12 @@ class UserCodeError(RunError):
 
 def warn(message: str) -> None:
     with contextlib.suppress(OSError):
-        print(f"warning: {message}", file=sys.stderr, flush=True)
-
-
-def without_login(text: str) -> str:
-    """`text` with no password in its URLs, nor a token in the place of a web user's name."""
-    return re.sub(r"(?i)(https?://|://(?=[^\s/?#@]*:))[^\s/?#]*@", r"\1", text)
+        print(f"warning: {scrubbed(message)}", file=sys.stderr, flush=True)
 
 
 def first_line(error: BaseException) -> str:
     """Of another library's error, to quote inside a sentence."""
-    lines = str(error).strip().splitlines() or [type(error).__name__]
+    lines = scrubbed(str(error)).strip().splitlines() or [type(error).__name__]
     return f"{lines[0]:.200}".rstrip(".")
 
 

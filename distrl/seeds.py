@@ -17,7 +17,9 @@ class Role(IntEnum):
     LEARNER = 2
     EVALUATOR = 3
     PLAYER = 4
-    """`distrl eval` and `distrl check`, which so never replay the episodes of a run."""
+    """The trials of an env before a run, and in `distrl check`."""
+    EPISODE = 5
+    """One episode of an evaluation."""
 
 
 def stream(seed: int, role: Role, index: int = 0, restart: int = 0) -> np.random.Generator:

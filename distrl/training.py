@@ -1,6 +1,7 @@
 """Training: from a config, or from a run's checkpoint, to a finished run."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -21,6 +22,7 @@ from distrl.runtime import signals
 from distrl.runtime.contract import Runner
 from distrl.runtime.driver import changes, starts, surroundings, trust
 from distrl.runtime.driver.callbacks import Callback, Callbacks, OnEval
+from distrl.runtime.driver.prefill import prefilled
 from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.driver.trackers import require_installed
 from distrl.runtime.plan import Plan, plan_for, with_on_eval
@@ -54,7 +56,8 @@ def train(
             `False` stops the run. So does Optuna's `TrialPruned`, which is raised again once the
             run is saved.
         progress: Whether to show progress.
-        resume: If `run_dir` holds a run, continues that as `distrl.resume` does.
+        resume: If `run_dir` holds a run, continues that as `distrl.resume` does. What has
+            changed in `config` since the run last read it applies as overrides do.
 
     Raises:
         InputError: The settings or the env cannot be used.
@@ -78,7 +81,7 @@ def train(
                 update={"run_dir": str(cast(Mirror, call.mirror).folder)}
             )
         if resume and directory.holds_run(path := home / Path(str(settings.run_dir)).expanduser()):
-            return _resume(path, home, call, settings.ray_address)
+            return _resume(path, home, call, config, settings)
         plan = _planned(settings, call)
         with contextlib.chdir(home):
             start = [starts.first_checkpoint(plan)]
@@ -154,10 +157,15 @@ def _entered() -> Iterator[Path]:
         yield home
 
 
-def _resume(path: Path, home: Path, call: _Call, ray_address: str | None = None) -> Run:
+def _resume(
+    path: Path, home: Path, call: _Call, source: Source | None = None, own: Config | None = None
+) -> Run:
+    """`own` are the settings that `source` and the overrides would give a new run."""
     overrides, env, agent, _, progress, mirror = call
     with directory.reclaim(home / path) as path:
-        settings = registry.read_config(path / filenames.CONFIG, overrides, agent)
+        settings = registry.read_config(source, overrides, agent, path / filenames.CONFIG)
+        if own is not None:
+            changes.require_known_edits(own, settings, path)
         saved = registry.read_saved(path / filenames.CONFIG, settings.agent.name, agent)
         changes.refuse(saved, settings)
         asked = path if mirror and is_url(settings.run_dir) else settings.run_dir or path
@@ -179,15 +187,16 @@ def _resume(path: Path, home: Path, call: _Call, ray_address: str | None = None)
                 f"the checkpoints of {path} are gone. Restore them, or start a new run with "
                 f"init_from={path}."
             )
-        place = {"run_dir": str(path), "ray_address": settings.ray_address or ray_address}
         # Planning reads the sizes of the checkpoints.
-        placed = settings.model_copy(update=place)
+        placed = settings.model_copy(update={"run_dir": str(path)})
         plan = files.read(path, lambda _: _planned(placed, call))
         warnings = list[str]()
-        changed = changes.between(saved, plan.config)
+        changed = changes.between(saved, plan.config, path)
         keeps_scores = not changes.outdate_scores(changed)
         with contextlib.chdir(home):
             start = [starts.latest_checkpoint(plan, path, warnings.append, keeps_scores)]
+            if drops_replay := changes.drops_replay(changed, plan, start[0]):
+                start = [prefilled(plan, dataclasses.replace(start[0], replay=[]))]
         if start[0].coordinator is None and known.get("env_steps"):
             warnings.append("the run had made no checkpoint yet, so it starts again.")
         reached = Coordinator(plan.coordinator, start[0].coordinator).reached()
@@ -197,11 +206,16 @@ def _resume(path: Path, home: Path, call: _Call, ray_address: str | None = None)
             return Run(path)
         files.remove_partial(path)
         notices = [Notice(f"{key} changes from {a} to {b}") for key, (a, b) in changed.items()]
+        if progress:
+            print(*(f"{notice.text}\n" for notice in notices), sep="", end="")
         notices += [Notice(warning, is_warning=True) for warning in warnings]
         with surroundings.environment_restored(), _prepared(plan) as (plan, runner):
             if not keeps_scores and (kept := changes.retire_scores(path, start[0])):
                 text = f"scores start afresh with these settings. The best policy so far is {kept}."
                 notices.append(Notice(text, is_warning=True))
+            if drops_replay:
+                aside = changes.set_replay_aside(path, start[0])
+                notices.append(Notice(f"the replay starts empty. The old one is in {aside}.", True))
             return _run(runner, plan, path, start, notices, call)
 
 

@@ -1,3 +1,3 @@
 """The version stands here, so that a checkout knows it without being installed."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -57,3 +57,16 @@ def train():
         return distrl.train(preset, QUICK | (settings or {}), env=env, progress=False, **options)
 
     return train
+
+
+@pytest.fixture
+def offline_trackers(monkeypatch, tmp_path):
+    quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "WANDB_MODE": "offline"}
+    quiet |= {"WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9"}
+    quiet |= {
+        "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db",
+        "WANDB_X_DISABLE_STATS": "true",
+    }
+    quiet |= {f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CACHE", "CONFIG", "DATA")}
+    for name, value in quiet.items():
+        monkeypatch.setenv(name, value)

@@ -15,6 +15,7 @@ from ruamel.yaml import YAML
 
 import distrl
 from distrl.agents.registry import read_config
+from distrl.config import yamltext
 from tests import namespaces
 from tests.support import QUICK, ROOT, TINY, wait_until, words
 
@@ -33,6 +34,14 @@ def without_unknown_keys(schema):
     if isinstance(schema, dict) and "items" in schema:
         return schema | {"items": without_unknown_keys(schema["items"])}
     return schema
+
+
+def test_each_slurm_step_asks_for_its_cpus_and_ray_up_logs_in_before_it_pulls():
+    (step,) = re.findall(r"^ +srun .*", (ROOT / "cluster/slurm.sh").read_text(), re.MULTILINE)
+    assert '--cpus-per-task="$SLURM_CPUS_PER_TASK"' in step
+    cluster = yamltext.read_file(ROOT / "cluster/ray-up.yaml").value
+    registry = cluster["docker"]["image"].partition("/")[0]
+    assert cluster["initialization_commands"][0].endswith(f"--password-stdin {registry}")
 
 
 def test_the_ray_up_file_fits_rays_schema():

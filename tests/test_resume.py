@@ -19,12 +19,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import distrl
 from distrl.agents import registry
 from distrl.errors import InputError, RunError
-from distrl.policies.policy_file import read_policy
 from distrl.runtime.driver.recorder import Recorder
+from distrl.runtime.plan import make_plan
 from distrl.storage import files
 from distrl.storage.checkpoints.manager import CheckpointManager
-from tests import tiny
-from tests.support import QUICK, ROOT, distrl_in_process, live_command, run_inline, words
+from tests import quirks, tiny
+from tests.support import QUICK, ROOT, curve, distrl_in_process, live_command, run_inline, words
 
 OWN = {
     "dqn": {"replay.capacity": 700, "replay.shards": 2},
@@ -245,21 +245,19 @@ def test_a_failed_run_saves_and_a_diverged_learner_does_not(train):
         train(RUN | faulty)
     assert len(checkpoints()) == 1
     with pytest.raises(RunError, match="no longer finite"):
-        resume({"env.kwargs": {}, "learner.lr": 1e30})
+        resume({"env.kwargs": {}, "learner.lr": 1e30, "replay.keep_on_change": True})
     assert len(checkpoints()) == 1
     assert resume({"learner.lr": 1e-3}).summary["status"] == "finished"
 
 
 def test_a_worse_policy_never_replaces_a_best_one_that_is_newer_than_the_checkpoint(train):
-    def paying(length):
-        return lambda: tiny.Counter([[length]])
-
-    train({"run_dir": "run", "stop.steps": 600, "eval.every_steps": 300}, paying(3))
-    resume({"stop.steps": 900}, env=paying(9))
-    best = files.checksum(Path("run/best.safetensors"))
+    doors = {"run_dir": "run", "stop.steps": 60, "eval.every_steps": 300}
+    assert train(doors, tiny.three_doors).summary["best_score"] < 1
+    assert resume({"stop.steps": 900}).summary["best_score"] == 1
     shutil.rmtree(checkpoints()[-1])
-    assert resume({"stop.steps": 1200}, env=paying(5)).summary["best_score"] == 9
-    assert files.checksum(Path("run/best.safetensors")) == best
+    summary = resume({"stop.steps": 1200, "learner.lr": 0}).summary
+    assert (summary["score"] < 1, summary["best_score"]) == (True, 1)
+    assert distrl.evaluate("run").mean == 1
 
 
 def lasting(length):
@@ -273,7 +271,7 @@ def header(name):
 def test_with_another_env_the_old_best_is_kept_aside_and_no_longer_competes(train):
     train(RUN | lasting(9) | {"stop.score": 9})
     old = Path("run/best.safetensors").read_bytes()
-    summary = resume(lasting(3) | {"stop.steps": 300}).summary
+    summary = resume(lasting(3) | {"stop.steps": 300, "replay.keep_on_change": True}).summary
     assert (summary["best_score"], summary["stop_reason"]) == (3, "stop.steps")
     assert Path("run/best-1.safetensors").read_bytes() == old
     assert header("best")["score"] == 3
@@ -391,7 +389,7 @@ def test_no_single_error_of_the_disk_harms_a_resume(train, monkeypatch):
             try:
                 run = resume({"stop.steps": 204})
             except InputError:
-                assert calls[place].endswith("config.yaml")
+                assert calls[place].endswith(("config.yaml", "source.json"))
                 run = resume({"stop.steps": 204})
         assert run.summary["replay_size"] == run.summary["env_steps"] >= 204, calls[place]
         assert "checkpoint at 20" in Path("run/train.log").read_text()
@@ -488,9 +486,12 @@ def test_a_run_whose_checkpoints_were_deleted_is_left_as_it_is(train):
 
 def test_turning_evaluation_off_keeps_the_policy_that_it_chose(train):
     run = train({"env.id": "CartPole-v1", "stop.steps": 300, "eval.every_steps": 100})
-    best = (run.path / "best.safetensors").read_bytes()
+    best, score = (run.path / "best.safetensors").read_bytes(), run.summary["best_score"]
     distrl.resume(run.path, {"stop.steps": 304, "eval.every_steps": None}, progress=False)
-    assert ((run.path / "best.safetensors").read_bytes(), run.summary["best_score"]) == (best, None)
+    assert ((run.path / "best.safetensors").read_bytes(), run.summary["best_score"]) == (
+        best,
+        score,
+    )
 
 
 def test_damaged_metrics_do_not_stop_a_resume(train, capsys):
@@ -524,3 +525,66 @@ def test_init_from_refuses_weights_that_mean_something_else(train, name, change,
     first = train({"env.id": "CartPole-v1", "stop.steps": 100}, preset=name)
     with pytest.raises(InputError, match=complaint):
         train({"env.id": "CartPole-v1", "init_from": first.path} | change, preset=name)
+
+
+def test_edits_to_the_config_apply_and_an_unchanged_one_undoes_no_override(capsys):
+    def again(text, *overrides):
+        Path("shop.yaml").write_text(f"{start}{text}")
+        distrl.train("shop.yaml", ["run_dir=run", *overrides], resume=True)
+        return make_plan("run/config.yaml").config
+
+    own = {key: value for key, value in QUICK.items() if key not in ("stop.steps", "learner.lr")}
+    start = f"extends: dqn\nenv.id: {quirks.__file__}:Shop\n"
+    start += "".join(f"{key}: {json.dumps(value)}\n" for key, value in own.items())
+    again("stop.steps: 100\nlearner.lr: 0.1\nagent.gamma: 0.5\nenv.kwargs: {a: 1, b: 1}")
+    keep = "replay.keep_on_change=true"
+    resume(["stop.steps=150", "learner.lr=0.01", "env.kwargs.b=5", keep])
+    config = again("stop.steps: 200\nlearner.lr: 0.1\nenv.kwargs: {a: 2, b: 1}", keep)
+    assert (config.stop.steps, config.learner.lr, config.agent.gamma) == (200, 0.01, 0.99)
+    assert (config.env.kwargs, config.replay.keep_on_change) == ({"a": 2, "b": 5}, None)
+    assert "stop.steps changes from 150 to 200" in capsys.readouterr().out
+
+
+def test_an_edit_cannot_be_told_from_an_override_in_a_run_of_an_earlier_release():
+    shutil.copytree(ROOT / "tests/fixtures/format-2/ppo", "run")
+    Path("own.yaml").write_text("extends: ppo\nenv.id: CartPole-v1\nstop.steps: 300")
+    with pytest.raises(InputError, match=r"add stop\.steps=300, or stop\.steps=160"):
+        distrl.train("own.yaml", {"run_dir": "run"}, resume=True)
+    run = distrl.train("own.yaml", {"run_dir": "run", "stop.steps": 300}, resume=True)
+    assert run.summary["env_steps"] >= 300
+
+
+def test_a_resume_with_another_env_asks_what_becomes_of_the_replay(train):
+    def contents():
+        return {one: one.read_bytes() for one in Path("run").rglob("[!.]*") if one.is_file()}
+
+    shutil.copy(quirks.__file__, "first.py")
+    train({"run_dir": "run", "env.id": "first.py:Shop", "stop.steps": 600, "agent.gamma": 0})
+    Path("first.py").rename("moved.py")
+    resume({"env.id": "moved.py:Shop", "stop.steps": 604})
+    before, other = contents(), {"env.kwargs.sign": -1, "stop.steps": 1200}
+    with pytest.raises(InputError, match=r"changes env\.kwargs\.sign.*keep_on_change=false"):
+        resume(other)
+    assert contents() == before
+    run = resume(other | {"replay.keep_on_change": False})
+    assert (run.summary["replay_size"], distrl.evaluate(run).mean) == (596, 0)
+    shutil.rmtree("run/checkpoints")
+    Path("run/checkpoints-1").rename("run/checkpoints")
+    assert CheckpointManager(Path("run"), pytest.fail).newest().coordinator["env_steps"] == 604
+
+
+def test_init_from_goes_on_exploring_where_its_policy_ended(train):
+    def epsilon(source, settings=None):
+        return make_plan(
+            "dqn", QUICK | {"init_from": source} | (settings or {}), quirks.Lamp
+        ).config.agent.epsilon
+
+    falling = {"start": 1.0, "end": 0.0, "steps": 400}
+    half, whole = (
+        train({"agent.epsilon": falling, "stop.steps": n}, quirks.Lamp).path for n in (200, 800)
+    )
+    assert epsilon(half).model_dump() == {"start": 0.5, "end": 0, "steps": 200}
+    assert (epsilon(whole), epsilon(whole, {"agent.epsilon": 0.3})) == (0, 0.3)
+    assert set(
+        curve(train({"init_from": whole, "stop.steps": 60}, quirks.Lamp), "train/score")
+    ) == {5}

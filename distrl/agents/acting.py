@@ -1,6 +1,6 @@
 """Acting through a `PolicyModule`: arrays in and out, and each env's state between steps."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from distrl import seeds
 from distrl.agent import Agent, AgentSpec, PolicyModule, Position, Step, Tensors
-from distrl.agents.builder import Q_BEST, Q_TAKEN, Decision, GreedyPolicy
+from distrl.agents import distributions
+from distrl.agents.builder import Q_BEST, Q_TAKEN, Decision, GreedyPolicy, Model
 from distrl.agents.checks import call, described, mistake, named, require_rows
 from distrl.agents.model import TorchModel
 from distrl.arrays import EXTRAS, LAST_REWARD, MASK, Array, Observation, prefixed
@@ -51,6 +52,22 @@ class PolicyModel(TorchModel[PolicyModule]):
             return action
 
         return act
+
+    @property
+    def can_sample(self) -> bool:
+        """A state would be left behind by actions that `forward` did not choose."""
+        return hasattr(self.module, "distribution") and not self.initial_state(1)
+
+    @torch.inference_mode()
+    def distribution(self, observation: Observation) -> dict[str, Array]:
+        return to_arrays(
+            distributions.parameters(self.module, as_tensors(observation, self.device))
+        )
+
+    def sampled(self, observation: Observation, rngs: list[np.random.Generator]) -> Array:
+        """Each row's action is drawn from its own generator."""
+        action = distributions.drawn(self.distribution(observation), self._actions, rngs)
+        return self._action(torch.from_numpy(action), observation)
 
     def values(self, observation: Observation) -> Array:
         return self._optional("value", observation)
@@ -139,6 +156,14 @@ class PolicyModel(TorchModel[PolicyModule]):
             bound, "its result", values, len(next(iter(observation.values()))), method == "value"
         )
         return self.reward_scale.in_env_units(to_arrays({method: values})[method])
+
+
+def acting_by(model: Model, samples: bool, rngs: list[np.random.Generator]) -> GreedyPolicy:
+    """For as many envs as there are generators."""
+    if not samples:
+        return model.greedy_policy(len(rngs))
+    sampled = cast(PolicyModel, model).sampled
+    return lambda seen, playing, *_: sampled(seen, [rngs[i] for i in playing.nonzero()[0]])
 
 
 class Greedy(nn.Module):

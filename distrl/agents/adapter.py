@@ -1,11 +1,21 @@
 """The `Builder` of an agent on `distrl.agent`."""
 
+import copy
 from typing import Any
 
 import numpy as np
 import torch
 
-from distrl.agent import Agent, AgentSpec, Episodes, PolicyModule, Rollouts, Sequences, Transitions
+from distrl.agent import (
+    Agent,
+    AgentSpec,
+    Episodes,
+    PolicyModule,
+    Position,
+    Rollouts,
+    Sequences,
+    Transitions,
+)
 from distrl.agents.acting import Behaviour, PolicyModel
 from distrl.agents.checks import call, mistake
 from distrl.agents.trainer import ModuleTrainer
@@ -44,6 +54,22 @@ class ModuleBuilder:
         kind, (settings, *others) = type(self.agent), self.spec
         by_name = usercode.name_of(kind) is not None and ":" in settings.name
         return _rebuilt, (None if by_name else kind, self.spec.settings.model_dump(), others)
+
+    def check_settings(self) -> None:
+        call(self.agent.check_settings)
+
+    def exploration_settings(self) -> set[str]:
+        """Those that its `exploration` reads."""
+        settings, read, agent = self.spec.settings, set[str](), copy.copy(self.agent)
+
+        class Watched:
+            def __getattr__(self, name: str) -> Any:
+                read.add(name)
+                return getattr(settings, name)
+
+        agent.settings = Watched()
+        call(agent.exploration, Position(0, 0, 0, 1))
+        return read & type(settings).model_fields.keys()
 
     def with_spec(self, spec: AgentSpec) -> "ModuleBuilder":
         return ModuleBuilder(type(self.agent), spec)

@@ -25,8 +25,7 @@ Q_TAKEN, Q_BEST = "q_taken", "q_best"
 """Columns from which an actor works out first priorities: Q of the action taken, and max Q."""
 
 GreedyPolicy = Callable[[Observation, Array, Array, Array], Array]
-"""Takes the observations of some envs; and for all envs, which those are, which have just begun an
-episode, and their last rewards. Gives the actions of those."""
+"""As `Act` in `envs/eval_envs.py`."""
 
 
 class Decision(NamedTuple):
@@ -65,6 +64,10 @@ class Model(Protocol):
         """Raises `InputError` if the action depends on earlier steps too."""
 
     def greedy_policy(self, envs: int) -> GreedyPolicy: ...
+
+    @property
+    def can_sample(self) -> bool:
+        """Whether its policy has a distribution. If so, it is a `PolicyModel`."""
 
     def values(self, observation: Observation) -> Array:
         """[B]: max Q."""
@@ -147,6 +150,11 @@ class Builder(Protocol):
     data_spec: DataSpec
     why_eager: str | None
     """Why no graph can hold its update, as a clause. If None, its trainer is a `ModuleTrainer`."""
+
+    def check_settings(self) -> None: ...
+
+    def exploration_settings(self) -> set[str]:
+        """The names of those that say how much it explores."""
 
     def with_spec(self, spec: AgentSpec) -> "Builder": ...
 

@@ -33,6 +33,14 @@ def learner_from_1(agent: str, state: State, module: nn.Module) -> State:
     return state | {"model": policy_from_1(agent, state["model"]), "trainer": trainer}
 
 
+def scores_from_2(scores: State) -> State:
+    """Formats 1 and 2 keep a score as a bare mean. One that reached the mark was confirmed."""
+    score = None if scores["score"] is None else {"mean": scores["score"]}
+    flags = dict.fromkeys(scores["info_keys"], True)
+    new = {"score": score, "confirmed": score, "info_flags": flags, "longest": [0, 0.0]}
+    return {"random": [], "noted": []} | scores | new
+
+
 def _by_name(flat: State, module: nn.Module, prefix: str) -> State:
     """Format 1 has one buffer for each moment. A parameter starts at a multiple of 16 in it, and
     one of four axes has its channels last. RMSprop's `mean` is empty."""

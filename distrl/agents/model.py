@@ -60,6 +60,10 @@ class TorchModel(Generic[M]):
     def initial_state(self, envs: int) -> dict[str, Tensor]:
         return {}
 
+    @property
+    def can_sample(self) -> bool:
+        return False
+
     def is_due(self) -> bool:
         return True
 

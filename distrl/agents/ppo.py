@@ -10,6 +10,7 @@ from distrl.agent import (
     Agent,
     Count,
     Fraction,
+    InputError,
     LearnerModule,
     Minibatch,
     NonNegative,
@@ -24,6 +25,7 @@ from distrl.agent import (
     Update,
     Whole,
     standardized,
+    value_at,
 )
 
 RETURN_RATE = 0.2
@@ -60,6 +62,16 @@ class Ppo(Agent):
         learned."""
 
     settings: Settings
+
+    def check_settings(self) -> None:
+        settings = self.settings
+        if settings.standardize and self.learner_settings.batch_size < 2:
+            raise InputError(
+                "learner.batch_size is 1, and one standardised advantage is always 0. Set it to at "
+                "least 2, or set agent.standardize=false."
+            )
+        if value_at(settings.clip, 0) == 0:
+            raise InputError("agent.clip is 0, so the policy could never move. Set it above 0.")
 
     def data(self) -> Rollouts:
         settings = self.settings
@@ -118,17 +130,20 @@ class PpoPolicy(PolicyModule):
                 parameter.mul_(0.01)
 
     def forward(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
-        actions = self.actions(self.encoder(observation), observation)
+        actions = self.distribution(observation)
         if explore is None:
             return Step(actions.mode())
         action = actions.sample()
         return Step(action, extras={"log_prob": actions.log_prob(action)})
 
+    def distribution(self, observation: Tensors) -> Any:
+        return self.actions(self.encoder(observation), observation)
+
     def actions(self, features: Tensor, observation: Tensors) -> Any:
         return self.head(self.actor(features).squeeze(0), observation)
 
     def log_prob(self, observation: Tensors, action: Tensor) -> Tensor:
-        log_prob: Tensor = self.actions(self.encoder(observation), observation).log_prob(action)
+        log_prob: Tensor = self.distribution(observation).log_prob(action)
         return log_prob
 
     def value(self, observation: Tensors) -> Tensor:

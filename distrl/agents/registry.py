@@ -39,19 +39,27 @@ class Misfit(Exception):
     """Saved arrays are not those of this agent's model."""
 
 
-def read_config(source: Source, overrides: Overrides = (), agent: AgentClass = None) -> Config:
+def read_config(
+    source: Source | None,
+    overrides: Overrides = (),
+    agent: AgentClass = None,
+    saved: Path | None = None,
+    is_needed: bool = True,
+) -> Config:
     name = None if agent is None else name_of(agent)
-    return reader.read_config(
-        source, overrides, BUILT_IN, lambda one: find(one, agent if one == name else None), name
-    )
+
+    def found(one: str) -> Any:
+        return find(one, agent if one == name else None)
+
+    return reader.read_config(source, overrides, BUILT_IN, found, name, saved, is_needed)
 
 
 def read_saved(file: Path, name: str, agent: AgentClass) -> Config:
     """A run's own settings, for a resume whose agent is `name`. Its file may have moved."""
     saved = yamltext.read_file(file).value.get("agent", {}).get("name")
     if usercode.same_class(str(saved), name):
-        return read_config(file, {"agent.name": name}, agent)
-    return read_config(file)
+        return read_config(file, {"agent.name": name}, agent, is_needed=False)
+    return read_config(file, is_needed=False)
 
 
 def name_of(agent: type[Agent]) -> str:

@@ -48,6 +48,13 @@ class Reinforce(Agent):
 
     settings: Settings
 
+    def check_settings(self) -> None:
+        if self.settings.standardize and self.settings.round_steps < 2:
+            raise InputError(
+                "agent.round_steps is 1, and one standardised return is always 0. Set it to at "
+                "least 2, or set agent.standardize=false."
+            )
+
     def data(self) -> Episodes:
         return Episodes(self.settings.round_steps, self.settings.max_lag_rounds)
 
@@ -74,11 +81,14 @@ class StochasticPolicy(PolicyModule):
                 parameter.mul_(0.01)
 
     def forward(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
-        actions = self.head(self.network(observation), observation)
+        actions = self.distribution(observation)
         if explore is None:
             return Step(actions.mode())
         action = actions.sample()
         return Step(action, extras={"log_prob": actions.log_prob(action)})
+
+    def distribution(self, observation: Tensors) -> Any:
+        return self.head(self.network(observation), observation)
 
 
 class PolicyGradient(LearnerModule):

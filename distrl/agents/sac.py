@@ -12,6 +12,7 @@ from distrl.agent import (
     Batch,
     Count,
     Fraction,
+    InputError,
     LearnerModule,
     Number,
     PolicyModule,
@@ -45,11 +46,19 @@ class Sac(Agent):
         initial_temperature: Positive = 1.0
         """The weight of the entropy before it is learned, in units of the scaled reward."""
         target_entropy: Number = -1.0
-        """The entropy to aim at for each dimension of the action, scaled to −1 to 1."""
+        """The entropy to aim at for each dimension of the action, scaled to −1 to 1. The most that
+        any policy has is ln 2."""
         pessimism: Fraction = 1.0
         """Takes the lower of the two critics at 1, and their mean at 0."""
 
     settings: Settings
+
+    def check_settings(self) -> None:
+        if self.settings.target_entropy >= math.log(2):
+            raise InputError(
+                f"agent.target_entropy is {self.settings.target_entropy:g}, which no policy can "
+                "reach. Set it below ln 2, which is 0.693."
+            )
 
     def data(self) -> Transitions:
         return Transitions(self.settings.n_step)

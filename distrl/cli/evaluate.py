@@ -26,7 +26,7 @@ def command(
     trust_code: TrustOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Play a policy greedily, and print its score."""
+    """Play a policy, and print its score."""
     with shared.others_to_stderr():
         result = distrl.evaluate(
             policy,
@@ -41,12 +41,13 @@ def command(
     if json:
         shared.print_json(dataclasses.asdict(result))
         return
-    from distrl.experiments.formatting import counted, number, printable
+    from distrl.experiments.formatting import counted, number, printable, qualifiers
 
     error = f" ± {number(result.stderr)} (standard error)" if episodes > 1 else ""
+    remarks = "".join(f" ({one})" for one in qualifiers(dataclasses.asdict(result)))
     print(
-        f"score {number(result.mean)}{error} over {counted(episodes, 'episode')}, which range from "
-        f"{number(min(result.returns))} to {number(max(result.returns))} and last "
+        f"score {number(result.mean)}{error}{remarks} over {counted(episodes, 'episode')}, which "
+        f"range from {number(min(result.returns))} to {number(max(result.returns))} and last "
         f"{number(sum(result.lengths) / episodes)} steps on average"
     )
     if result.info:

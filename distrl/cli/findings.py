@@ -1,6 +1,7 @@
 """The findings in words."""
 
 from distrl import machine
+from distrl.config.filenames import SECRETS
 from distrl.experiments.formatting import counted, number
 from distrl.runtime.checking import Findings
 
@@ -74,6 +75,12 @@ def _plan_lines(findings: Findings) -> dict[str, str]:
 
 def _notes(findings: Findings) -> dict[str, str]:
     config, env, notes = findings["config"], findings["env"], {}
+    if findings["secrets"]:
+        notes["secrets"] = f"{', '.join(findings['secrets'])}, which only {SECRETS} will hold"
+    if files := findings["cluster_files"]:
+        data = [file for file in files if not file.endswith(".py")]
+        code = counted(len(files) - len(data), "Python file")
+        notes["on a cluster"] = f"these travel to the nodes: {', '.join([code, *data])}"
     if env["info_keys"]:
         shown, more = env["info_keys"][:MOST_KEYS], len(env["info_keys"]) - MOST_KEYS
         notes["metrics"] = f"from info: {', '.join(shown)}" + f" and {more:,} more" * (more > 0)
@@ -83,7 +90,8 @@ def _notes(findings: Findings) -> dict[str, str]:
     if not env["has_time_limit"]:
         remarks.append(
             "The env declares no time limit, so evaluation cuts episodes at "
-            f"{config['env']['cutoff_steps']:,} steps. env.max_episode_steps sets one."
+            f"{config['env']['cutoff_steps']:,} steps, or at twice the longest that training "
+            "has seen end. env.max_episode_steps sets a limit."
         )
     for index, remark in enumerate(remarks, 1):
         notes["note" if len(remarks) == 1 else f"note {index}"] = remark

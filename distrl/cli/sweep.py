@@ -30,7 +30,7 @@ def command(
     from distrl.cli import shared
     from distrl.experiments import formatting
     from distrl.experiments.reports import groups, ranking, tables
-    from distrl.experiments.sweeps.grid import jobs_of
+    from distrl.experiments.sweeps.grid import jobs_of, shown
     from distrl.experiments.sweeps.pool import Pool
     from distrl.experiments.sweeps.shares import share_out
 
@@ -39,7 +39,11 @@ def command(
     out = out.expanduser()
     every = jobs_of(words, seeds, out)
     if dry_run:
-        print(*(f"{formatting.command()} {shlex.join(job.arguments)}" for job in every), sep="\n")
+        for job in every:
+            print(
+                formatting.command(),
+                shlex.join(shown(w, job.variant.config) for w in job.arguments),
+            )
         return
     with shared.others_to_stderr():
         shares = share_out(every, jobs, _say)

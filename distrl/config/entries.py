@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from distrl.config import presets, yamltext
+from distrl.config import presets, references, yamltext
 from distrl.config.settings import Config
 from distrl.config.values import Section
 from distrl.config.yamltext import KeyPath
 from distrl.errors import InputError, did_you_mean
+from distrl.redaction import MARK
 
 Source = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -44,6 +45,10 @@ class Entry:
     """For errors: "maze.yaml, line 7"."""
     folder: Path
     """What paths in the value are relative to."""
+    preset: str | None = None
+    """The one that gave it, if the user did not."""
+    written: Any = None
+    """The value before environment variables were filled in."""
 
 
 Entries = list[Entry]
@@ -80,8 +85,18 @@ def file_layers(file: Path, children: tuple[Path, ...] = ()) -> list[Entries]:
     document = yamltext.read_file(file)
     if not isinstance(document.value, dict):
         raise InputError(f"{file} should hold settings, one `key: value` a line.")
+    preset = file.stem if file.parent == presets.FOLDER else None
+    secrets = (
+        references.read_secrets(file.parent)["settings"] if MARK in repr(document.value) else {}
+    )
     layer = [
-        Entry(key, value, f"{file}, line {document.lines.get(written, 1)}", file.parent)
+        Entry(
+            key,
+            references.with_secrets(value, secrets, ".".join(key)),
+            f"{file}, line {document.lines.get(written, 1)}",
+            file.parent,
+            preset,
+        )
         for key, written, value in _flatten(document.value)
     ]
     _refuse_repeats(layer)
@@ -91,7 +106,7 @@ def file_layers(file: Path, children: tuple[Path, ...] = ()) -> list[Entries]:
 def agent_layers(preset: Mapping[str, Any], name: str) -> list[Entries]:
     """For an agent that is given as the config."""
     layer = [
-        Entry(key, value, f"the preset of {name}", Path())
+        Entry(key, value, f"the preset of {name}", Path(), Path(name).name)
         for key, _, value in _flatten(_plain(preset))
     ]
     return _with_parents(layer, Path(), ())

@@ -12,6 +12,7 @@ from distrl.config.settings import AgentSettings, Config, EvalEnvSettings
 from distrl.config.values import Conflict
 from distrl.config.yamltext import KeyPath
 from distrl.errors import did_you_mean
+from distrl.redaction import masked
 
 _EXPECTED = {
     "float_parsing": "be a number",
@@ -55,7 +56,8 @@ def explain(
         return _unknown(entry.key if entry else key, where, agent, agents)
     expected = [_expected(fault) for fault in faults if _path(fault, prefix)[: len(key)] == key]
     name, value = (entry.key, entry.value) if entry else (key, first["input"])
-    shown = json.dumps(value, ensure_ascii=False, default=repr, skipkeys=True).strip('"')[:80]
+    safe = masked(value, path=".".join(name))[0]
+    shown = json.dumps(safe, ensure_ascii=False, default=repr, skipkeys=True).strip('"')[:80]
     wanted = ", or ".join(dict.fromkeys(expected))
     return f"{'.'.join(name)} is {shown}{where}, but should {wanted}.{_hint(value, wanted)}"
 

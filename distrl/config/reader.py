@@ -9,62 +9,65 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from distrl.config import entries, usercode
+from distrl.config import edits, entries, references, usercode
 from distrl.config.entries import SECTIONS, Entries, Entry, Overrides, Source
 from distrl.config.explain import explain
-from distrl.config.settings import AgentSettings, Config, EnvSettings
+from distrl.config.settings import AgentSettings, Config, EnvSettings, Origin
 from distrl.config.values import Section
 from distrl.errors import InputError, did_you_mean, first_line
+from distrl.redaction import MARK, leaves, masked
 
 _NAME = ("agent", "name")
 
 
 def read_config(
-    source: Source,
+    source: Source | None,
     overrides: Overrides,
     built_in: Mapping[str, Any],
     find: Callable[[str], Any],
     agent: str | None = None,
+    saved: Path | None = None,
+    is_needed: bool = True,
 ) -> Config:
     """The settings of a preset, a file or an agent, with `overrides` on top.
 
-    `find` gives an agent's class by its name. `agent` replaces the name that they give.
+    `find` gives an agent's class by its name. `agent` replaces the name that they give. With a
+    run's `saved` settings, only what has changed in `source` since that run read it applies.
+    Settings that are not `is_needed` for training may lack their secrets and variables.
     """
     last = entries.override_layer(overrides)
     last += [Entry(_NAME, agent, "agent=", Path())] if agent else []
-    if entries.names_agent(source):
-        first = Entry(_NAME, str(source), "the config", Path())
-        name = _agent_name(first, built_in)
-        *layers, own = entries.agent_layers(find(name).preset, str(source))
-        layers.append([first, *own])
-    else:
-        with _following(f"{source}, or its `extends`,"):
-            layers = entries.file_layers(entries.find(source))
-    named = [entry for layer in (*layers, last) for entry in layer if entry.key == _NAME]
+    layers = [] if source is None else _layers(source, built_in, find)
+    own = edits.by_setting([entry for layer in layers for entry in layer])
+    record = None if source is None else edits.record_of(own, _with_absolute_files)
+    if saved is not None:
+        layers = _resumed(saved, own, record)
+    layers = [list(map(_with_variables, layer)) for layer in (*layers, last)]
+    named = [entry for layer in layers for entry in layer if entry.key == _NAME]
     if not named:
         raise InputError(
             f"the config names no agent. Start it with `extends: {next(iter(built_in))}`, "
             f"or set agent.name to one of: {', '.join(built_in)}."
         )
+    references.require_whole(named[-1].value, "agent.name")
     name = _agent_name(named[-1], built_in)
 
     def kind_of(entry: Entry) -> Any:
         own = _agent_name(entry, built_in)
         return find(name if usercode.same_class(own, name) else own)
 
-    given = _merge([*layers, last], kind_of)
+    given = _merge(layers, kind_of)
     agents = {other: kind.Settings for other, kind in {**built_in, name: find(name)}.items()}
     tree: dict[str, Any] = {"agent": {}}
     for entry in given:
         _place(tree, entry, {**SECTIONS, "agent": agents[name]})
-    try:
-        tree["agent"] = agents[name].model_validate({**tree["agent"], "name": name})
-    except ValidationError as error:
-        raise InputError(explain(error, ("agent",), given, name, agents)) from None
-    try:
-        return Config.model_validate(tree)
-    except ValidationError as error:
-        raise InputError(explain(error, (), given, name, agents)) from None
+    if is_needed:  # A run that has a checkpoint does without its `init_from`.
+        references.require_whole({key: one for key, one in tree.items() if key != "init_from"})
+    config = _validated(tree, given, name, agents)
+    masked(config.model_dump(mode="json"), config.env.not_secret)
+    users = frozenset(".".join(edits.setting_of(one.key)) for one in given if not one.preset)
+    config._origin = Origin(_variables(given, config), users, record)
+    return config
 
 
 def changed_env(settings: EnvSettings, overrides: Overrides) -> tuple[EnvSettings, set[str]]:
@@ -77,12 +80,65 @@ def changed_env(settings: EnvSettings, overrides: Overrides) -> tuple[EnvSetting
                 f"{'.'.join(key)} cannot change in an evaluation. Give env.KEY=VALUE, such as "
                 "env.kwargs.size=9."
             )
-        given.append(dataclasses.replace(entry, key=key))
+        given.append(_with_variables(dataclasses.replace(entry, key=key)))
+        references.require_whole(given[-1].value, ".".join(key))
         _place(tree, given[-1], SECTIONS)
     try:
         return EnvSettings.model_validate(tree["env"]), {entry.key[1] for entry in given}
     except ValidationError as error:
         raise InputError(explain(error, ("env",), given, "", {"": AgentSettings})) from None
+
+
+def _layers(
+    source: Source, built_in: Mapping[str, Any], find: Callable[[str], Any]
+) -> list[Entries]:
+    if not entries.names_agent(source):
+        with _following(f"{source}, or its `extends`,"):
+            return entries.file_layers(entries.find(source))
+    first = Entry(_NAME, str(source), "the config", Path())
+    *layers, own = entries.agent_layers(find(_agent_name(first, built_in)).preset, str(source))
+    return [*layers, [first, *own]]
+
+
+def _resumed(saved: Path, own: edits.Settings, record: dict[str, Any] | None) -> list[Entries]:
+    """The run's settings, and then those of its config that have been edited."""
+    kept = edits.by_setting([entry for layer in entries.file_layers(saved) for entry in layer])
+    before = edits.read_source(saved.parent).get("settings")
+    changed = [] if before is None or record is None else edits.edited(before, record)
+    # These are never saved, so they always come from the config.
+    changed += ["ray_address", "replay.keep_on_change"]
+    changed += [name for name, some in kept.items() if MARK in repr(some[-1].value) and name in own]
+    return [
+        [entry for name, some in kept.items() if name not in changed for entry in some],
+        [entry for name, some in own.items() if name in changed for entry in some],
+    ]
+
+
+def _with_variables(entry: Entry) -> Entry:
+    value = references.with_variables(entry.value)
+    return dataclasses.replace(entry, value=value, written=entry.value)
+
+
+def _variables(given: Entries, config: Config) -> dict[str, tuple[Any, str]]:
+    texts: dict[str, str] = {}
+    for entry in given:
+        key = ".".join(entry.key)
+        texts = {path: one for path, one in texts.items() if not f"{path}.".startswith(f"{key}.")}
+        anchored = _with_absolute_files(dataclasses.replace(entry, value=entry.written))
+        texts |= references.variables_in(anchored, key)
+    values = leaves(config.plain())
+    return {path: (values[path], text) for path, text in texts.items() if path in values}
+
+
+def _validated(tree: dict[str, Any], given: Entries, name: str, agents: dict[str, Any]) -> Config:
+    try:
+        tree["agent"] = agents[name].model_validate({**tree["agent"], "name": name})
+    except ValidationError as error:
+        raise InputError(explain(error, ("agent",), given, name, agents)) from None
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise InputError(explain(error, (), given, name, agents)) from None
 
 
 def _agent_name(entry: Entry, built_in: Mapping[str, Any]) -> str:
@@ -127,7 +183,7 @@ def _merge(layers: list[Entries], kind_of: Callable[[Entry], Any]) -> list[Entry
         for entry in layer:
             if entry.key[0] == "agent" and entry.key[-1] in agent.alternatives and entry.value:
                 merged += [
-                    Entry(("agent", other), None, entry.where, entry.folder)
+                    Entry(("agent", other), None, entry.where, entry.folder, entry.preset)
                     for other in agent.alternatives
                 ]
         merged += layer
@@ -152,15 +208,18 @@ def _place(tree: dict[str, Any], entry: Entry, sections: dict[str, type[Section]
         if not isinstance(node.get(parent), dict):
             node[parent] = {}
         node = node[parent]
-    with _following(f"{'.'.join(entry.key)} ({entry.where})"):
-        node[name] = _with_absolute_files(entry)
+    node[name] = _with_absolute_files(entry)
 
 
 def _with_absolute_files(entry: Entry) -> Any:
     """Files of code are found from any folder, by every process and by later commands."""
+    with _following(f"{'.'.join(entry.key)} ({entry.where})"):
+        return _anchored(entry)
 
+
+def _anchored(entry: Entry) -> Any:
     def anchor(value: Any) -> Any:
-        if isinstance(value, str):
+        if isinstance(value, str) and references.is_whole(value):
             return usercode.anchored(value, entry.folder)
         if isinstance(value, list):
             return [anchor(item) for item in value]
@@ -169,9 +228,10 @@ def _with_absolute_files(entry: Entry) -> Any:
         return value
 
     names_file = entry.key in (("init_from",), ("replay", "prefill"))
-    if names_file and isinstance(entry.value, str) and not entries.is_url(entry.value):
+    is_path = isinstance(entry.value, str) and references.is_whole(entry.value)
+    if names_file and is_path and not entries.is_url(entry.value):
         place = Path(entry.value).expanduser()
         return str((entry.folder / place if (entry.folder / place).exists() else place).absolute())
     key = entry.key[entry.key[:2] == ("eval", "env") :]
-    names_code = key in (("env", "id"), ("env", "wrappers"), ("network", "encoder"))
+    names_code = key in (("env", "id"), ("env", "wrappers"), ("network", "encoder"), _NAME)
     return copy.deepcopy(anchor(entry.value) if names_code else entry.value)

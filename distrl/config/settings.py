@@ -1,13 +1,17 @@
 """Every setting that does not belong to one agent."""
 
+import math
 import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
     JsonValue,
+    PrivateAttr,
     SerializeAsAny,
-    field_serializer,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -26,9 +30,16 @@ from distrl.config.values import (
     Section,
     Whole,
 )
-from distrl.errors import without_login
+from distrl.redaction import mapped, masked
 
-Arguments = dict[str, JsonValue]
+
+def _with_infinities(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """An argument may be infinite, unlike a setting."""
+    validate(mapped(lambda _, one: 0 if one in (math.inf, -math.inf) else one, value))
+    return value
+
+
+Arguments = Annotated[dict[str, JsonValue], WrapValidator(_with_infinities)]
 Some = Annotated[Count, Field(le=65_536)]
 Many = Annotated[Count, Field(le=1_000_000)]
 
@@ -45,7 +56,7 @@ class EnvSettings(Section):
     """Truncates episodes at this length, in place of the env's own limit."""
     cutoff_steps: Count = 10_000
     """If the env declares no time limit, episodes that have to end are truncated at this length.
-    Those are the episodes of evaluation, and of agents that learn from whole episodes."""
+    Evaluation allows twice the longest episode that training has seen end, if that is more."""
     frame_stack: Annotated[Count, Field(le=255)] | Auto = "auto"
     """How many of the latest observations the network sees. `auto` is 4 for Atari, else 1."""
     resize: tuple[Count, Count] | Auto | None = "auto"
@@ -60,6 +71,11 @@ class EnvSettings(Section):
     """Keys of `info` that are summed over an episode. Other keys give their last value."""
     exclusive: bool = False
     """Only one instance of the env ever exists, and its episodes are never paused."""
+    not_secret: list[str] = Field(default_factory=list)
+    """Keys whose values only look like secrets, and so may be stored and shown."""
+    action_mask_layout: Literal["auto", "joint", "per_element"] = "auto"
+    """Whether a mask has a flag for each combination of an action's elements, or for each value of
+    each element. `auto` reads that from its shape, and asks if both would fit."""
     step_timeout_seconds: Positive | None = 300.0
     """The longest that a step, reset or close may take; making the env gets 300 s more. An
     update has the same limit, but at least a minute. `runtime=inline` has no limit."""
@@ -177,6 +193,9 @@ class ReplaySettings(Section):
     They count towards `replay.capacity` and `replay.warmup`, but not as steps."""
     prefill: str | None = None
     """A Parquet file of transitions that the run has before its first step, as demonstrations."""
+    keep_on_change: bool | None = None
+    """Whether the replay stays when a resume changes the env. Such a resume needs it, and it holds
+    for that one resume."""
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
@@ -278,14 +297,30 @@ class EvalSettings(Section):
     """Steps between evaluations; `null` turns them off."""
     episodes: Many = 10
     """Episodes in an evaluation. A result that would be the best, or end the run, is checked on as
-    many fresh episodes, and the worse of the two means counts."""
+    many fresh episodes."""
+    actions: Literal["auto", "greedy", "sampled"] = "auto"
+    """How a policy with a distribution acts, in evaluation and once it is saved. `auto` samples
+    only where that is clearly better."""
     epsilon: Fraction = 0.0
     """The probability of a random action in evaluation."""
     metric: str = "score"
     """What picks the best policy and stops the run: `score`, or a key of `info`."""
     mode: Literal["max", "min"] = "max"
     """Which way `eval.metric` is better, for the best policy, `stop.score` and reports."""
+    missing: Number | None = None
+    """The value of `eval.metric` for an episode whose `info` lacks it. Without it, the policy with
+    fewer such episodes is the better."""
     env: EvalEnvSettings = EvalEnvSettings()
+
+    @model_validator(mode="after")
+    def _missing_needs_a_key(self) -> Self:
+        if self.missing is not None and self.metric == "score":
+            raise Conflict(
+                "eval.missing is for a key of info, and every episode has a score. Set "
+                "eval.metric, or remove eval.missing.",
+                "missing",
+            )
+        return self
 
     @property
     def sign(self) -> int:
@@ -328,6 +363,20 @@ class ClusterSettings(Section):
     resources, they prefer the driver's node."""
     wait_seconds: Positive = 60.0
     """How long the learner, a shard or the first actor may wait for room on a cluster."""
+    files: list[str] = Field(default_factory=list)
+    """Patterns of more files that travel to other nodes, such as `data/*.csv`."""
+
+
+@dataclass
+class Origin:
+    """How a config's values were given. It plays no part in comparing configs."""
+
+    variables: dict[str, tuple[Any, str]] = field(default_factory=dict, compare=False)
+    """By path: a value, and the text with `${env:NAME}` from which it came."""
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+    """The settings that the user gave, and no preset."""
+    source: dict[str, Any] | None = field(default=None, compare=False)
+    """What the config itself said, without overrides. None for a run's own settings."""
 
 
 class Config(Section):
@@ -359,9 +408,11 @@ class Config(Section):
     checkpoint: CheckpointSettings = CheckpointSettings()
     cluster: ClusterSettings = ClusterSettings()
 
-    @field_serializer("init_from", when_used="json-unless-none")
-    def _keep_login_secret(self, place: str) -> str:
-        return without_login(place)
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
 
     @field_validator("trackers", mode="before")
     @classmethod
@@ -408,9 +459,27 @@ class Config(Section):
     def step_timeout(self) -> float | None:
         return self.env.step_timeout_seconds if self.runtime == "ray" else None
 
+    def plain(self) -> dict[str, Any]:
+        """With secrets, but without the settings that belong to one place or one resume."""
+        plain = self.model_dump(mode="json", exclude={"run_dir", "ray_address"})
+        plain["replay"]["keep_on_change"] = None
+        return plain
+
+    def written(self) -> dict[str, Any]:
+        """As `plain`, with each `${env:NAME}` back in the place of its value."""
+
+        def restored(path: str, value: Any) -> Any:
+            found, text = self._origin.variables.get(path, (value, value))
+            return text if found == value else value
+
+        return dict(mapped(restored, self.plain()))
+
     def saved(self) -> dict[str, Any]:
-        """The settings as plain values, without those that say where one run took place."""
-        return self.model_dump(mode="json", exclude={"run_dir", "ray_address"})
+        """As `written`, without secrets. Only this may be stored or shown."""
+        return dict(masked(self.written(), self.env.not_secret)[0])
+
+    def secrets(self) -> dict[str, Any]:
+        return masked(self.written(), self.env.not_secret)[1]
 
 
 def dotted(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -32,7 +32,11 @@ class Section(BaseModel):
     """A group of settings. A field's docstring is its documentation."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        ser_json_inf_nan="constants",
+        use_attribute_docstrings=True,
     )
 
     alternatives: ClassVar[tuple[str, ...]] = ()

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from distrl.arrays import Array, Shape, as_numbers
+from distrl.arrays import Array, Shape
+from distrl.envs import masks
 from distrl.errors import InputError
 
 
@@ -67,6 +68,8 @@ class Choices:
     kind: Literal["discrete"] = "discrete"
     nest: Nest | None = None
     """For a Tuple or a Dict. `shape` is then that of the flat row of all its elements."""
+    mask_layout: masks.Layout | None = field(default=None, compare=False)
+    """That of the env's masks."""
 
     @cached_property
     def size(self) -> int:
@@ -103,17 +106,12 @@ class Choices:
 
     def encode_mask(self, mask: Any) -> Array:
         """[size] bools, from one flag per action, or one per value of each element."""
-        flags = _flags(self.nest.in_order(mask) if self.nest else mask)
-        if len(self.sizes) > 1 and len(flags) == sum(self.sizes):
-            offsets = np.cumsum((0, *self.sizes[:-1]))
-            allowed: Array = flags[self._indices + offsets].all(axis=1)
-            return allowed
-        if len(flags) != self.size:
-            raise InputError(
-                f"the action mask has {len(flags)} entries, and there are {self.size} actions. "
-                "Give one flag for each."
-            )
-        return flags
+        mask, is_nested = ordered(mask, self.nest)
+        layout, flags = masks.read(mask, self.sizes, self.mask_layout, is_nested)
+        if layout == "joint" or len(self.sizes) == 1:
+            return flags
+        allowed: Array = flags[self._indices + np.cumsum((0, *self.sizes[:-1]))].all(axis=1)
+        return allowed
 
     def allows_any(self, flags: Array) -> bool:
         return bool(flags.any())
@@ -189,7 +187,8 @@ class Factors:
     """Where each of the env's elements lies in the row."""
     kind: Literal["factored"]
     nest: Nest | None = None
-    """As for `Choices`."""
+    mask_layout: masks.Layout | None = field(default=None, compare=False)
+    """Both as for `Choices`."""
 
     @property
     def size(self) -> int:
@@ -225,8 +224,9 @@ class Factors:
         return np.hstack([indices, self._bounds.encode(rest) if self.low else rest]).astype("f4")
 
     def encode_mask(self, mask: Any) -> Array:
-        flags = _flags(self.nest.in_order(mask) if self.nest else mask)
-        if len(flags) != self.mask_size:
+        mask, is_nested = ordered(mask, self.nest)
+        layout, flags = masks.read(mask, self.sizes, self.mask_layout, is_nested)
+        if layout == "joint":
             raise InputError(
                 f"the action mask has {len(flags)} entries. Give one flag for each value of each "
                 f"discrete element of the action: {self.mask_size} in all."
@@ -255,12 +255,6 @@ def _indices(given: Array, starts: tuple[int, ...], sizes: tuple[int, ...]) -> A
     return np.asarray(indices, np.int64)
 
 
-def _flags(mask: Any) -> Array:
-    """Flat bools, from an array or from nested lists of arrays of any lengths."""
-    if (array := as_numbers(mask)) is not None:
-        return array.ravel().astype(bool)
-    if isinstance(mask, np.ndarray) and mask.dtype == object and mask.ndim:
-        mask = mask.tolist()
-    if not isinstance(mask, tuple | list):
-        raise InputError("the action mask is not an array of flags. Give one for each action.")
-    return np.concatenate([np.zeros(0, bool), *map(_flags, mask)])
+def ordered(mask: Any, nest: Nest | None) -> tuple[Any, bool]:
+    """The mask in the order of the elements, and whether it was nested as they are."""
+    return (nest.in_order(mask), isinstance(mask, Mapping | tuple)) if nest else (mask, False)

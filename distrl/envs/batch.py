@@ -37,6 +37,9 @@ class EnvRecipe:
     max_restarts: int = 0
     """How often in a row an env that raises is made anew."""
     hindsight: Hindsight | None = None
+    has_limit: bool = False
+    """Whether the env declares a time limit."""
+    step_seconds: float = 0.0
 
     def open(
         self,
@@ -46,7 +49,9 @@ class EnvRecipe:
         actor_index: int = 0,
         must_end: bool = False,
         stopwatch: Stopwatch | None = None,
+        singly: bool = False,
     ) -> "EnvBatch":
+        """With `singly` it does without the env's vector form, so that each takes its own seed."""
         stopwatch = stopwatch or Stopwatch()
         restarter = Restarter(count, self.max_restarts, rng.spawn(1)[0])
         # An env that seeds a global stream as it is made would give every process the same.
@@ -63,7 +68,7 @@ class EnvRecipe:
 
         stepper: Stepper
         is_plain = not (self.codec.mask_source or self.codec.actions.nest)
-        needs_loop = self.hindsight or not (is_plain or self.source.is_vector)
+        needs_loop = singly or self.hindsight or not (is_plain or self.source.is_vector)
         if not needs_loop and (vector := make_vector()) is not None:
             stepper = Native(vector, self.codec, stopwatch, restarter, make_vector)
         else:
@@ -81,12 +86,16 @@ class EnvRecipe:
         return EnvBatch(stepper, self.codec, count, rng, must_end, self.source.settings.summed_info)
 
     def around(
-        self, env: Env, rng: np.random.Generator, stopwatch: Stopwatch | None = None
+        self,
+        env: Env,
+        rng: np.random.Generator,
+        stopwatch: Stopwatch | None = None,
+        remake: Callable[[], Env] | None = None,
     ) -> "EnvBatch":
-        """A batch of one env that is already made, and is not made anew if it raises."""
-        loop = Loop(
-            [env], self.codec, stopwatch or Stopwatch(), Restarter(1, 0, rng), lambda _: env
-        )
+        """A batch of one env that is already made. Only `remake` replaces it if it raises."""
+        restarter = Restarter(1, self.max_restarts if remake else 0, rng)
+        make = (lambda _: remake()) if remake else (lambda _: env)
+        loop = Loop([env], self.codec, stopwatch or Stopwatch(), restarter, make)
         return EnvBatch(loop, self.codec, 1, rng, summed=self.source.settings.summed_info)
 
 
@@ -132,7 +141,9 @@ class EnvBatch:
         self.reward = np.zeros(count)
         """Of the latest step."""
         self._stepper = stepper
-        self._seeds: np.random.Generator | None = rng
+        self.lost: list[Episode] = []
+        """What the latest call had played of the episodes whose envs raised in it."""
+        self._rng, self._is_seeded = rng, False
         self._everyone = np.ones(count, bool)
         self._scores = np.zeros(count)
         self._lengths = np.zeros(count, int)
@@ -142,11 +153,15 @@ class EnvBatch:
     def is_native(self) -> bool:
         return isinstance(self._stepper, Native)
 
-    def reset(self) -> None:
-        """Starts a new episode in every env. Only the first call seeds them."""
-        raw = self._stepper.reset(self._seeds)
-        self._seeds = None
+    def reset(self, given: Sequence[int] = ()) -> None:
+        """Starts a new episode in every env, or in as many as there are `given` seeds.
+
+        Without those, it seeds the envs only if they do not go on from seeds of its own.
+        """
+        own = (None if self._is_seeded else seeds.draw_seed(self._rng) for _ in range(self.count))
+        raw, self._is_seeded = self._stepper.reset(given or list(own)), not given
         self._forget(slice(None))
+        self._note_lost(raw)
         self.first, self.ended = self._everyone, ~self._everyone
         self._show(raw)
 
@@ -154,6 +169,7 @@ class EnvBatch:
         """An env that is left out of `playing` is of no more use until the next `reset`."""
         playing = self._everyone if playing is None else playing
         raw = self._stepper.step(actions, self.ended, playing)
+        self._note_lost(raw)
         if raw.remade is not None:
             self.ended = self.ended | raw.remade
             self._forget(raw.remade)
@@ -184,6 +200,13 @@ class EnvBatch:
             self._begin_again(raw, raw.reset_frames)
         return Outcome(stepped, reward, terminated, truncated, life_lost, episodes)
 
+    def so_far(self, index: int) -> Episode:
+        """An episode that is under way."""
+        return self._episode(index, self.info(index))
+
+    def forgive(self) -> None:
+        self._stepper.restarter.forgive(self._everyone)
+
     def set_attributes(self, attributes: dict[str, Any]) -> None:
         self._stepper.set_attributes(attributes)
 
@@ -195,12 +218,20 @@ class EnvBatch:
         self._stepper.close()
 
     def _finish(self, index: int, raw: Raw) -> Episode:
+        episode = self._episode(index, raw.info(index))
+        self._forget(index)
+        return episode
+
+    def _note_lost(self, raw: Raw) -> None:
+        remade = () if raw.remade is None else raw.remade.nonzero()[0].tolist()
+        self.lost = [self._episode(index, {})._replace(has_failed=True) for index in remade]
+
+    def _episode(self, index: int, last_info: dict[str, Any]) -> Episode:
         score, length = float(self._scores[index]), int(self._lengths[index])
-        info = infos.numbers(raw.info(index))
+        info = infos.numbers(last_info)
         for key, sums in self._sums.items():
             if not math.isnan(sums[index]):
                 info[infos.metric_name(key)] = float(sums[index])
-        self._forget(index)
         return Episode(index, score, length, info)
 
     def _forget(self, envs: int | slice | Array) -> None:

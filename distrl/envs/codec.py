@@ -199,6 +199,7 @@ class Codec:
         if actions.kind == "factored":
             return flags if np.logical_or.reduceat(flags, actions.offsets, 1).all() else None
         is_for_elements = len(actions.sizes) > 1 and sum(actions.sizes) == actions.size
+        is_for_elements &= actions.mask_layout != "joint"
         return flags if flags.any(1).all() and not is_for_elements else None
 
     @property

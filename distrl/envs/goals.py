@@ -1,6 +1,8 @@
 """Goal envs: what an episode's steps would have paid, had it aimed at a goal that it achieved."""
 
+import contextlib
 import copy
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
+from distrl.arrays import Array
 from distrl.envs.codec import Codec, Part
 from distrl.envs.records import COPIES, Copies
 from distrl.envs.source import Env, EnvSource
@@ -61,9 +64,49 @@ class _Step(NamedTuple):
     achieved: Any
     info: dict[str, Any]
     other_reward: float
-    """What `compute_reward` leaves out, such as the cost of a crash."""
+    """What `compute_reward` leaves out of a step that fails, such as the cost of a crash."""
     has_failed: bool
     """Whether it terminated the episode for another reason than the goal."""
+
+
+class _GoalFunction:
+    """Calls `compute_reward` or `compute_terminated` with batches, if it takes them."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._call: Callable[..., Any] | None = None
+
+    def __call__(self, achieved: list[Any], desired: list[Any], infos: list[Any]) -> Array:
+        self._call = self._call or self._way(achieved[0], desired[0], infos[0])
+        return np.asarray(self._call(achieved, desired, infos), float).reshape(len(infos))
+
+    def _way(self, achieved: Any, desired: Any, info: Any) -> Callable[..., Any]:
+        """The batch has a size that no axis of a goal has, so a mistaken axis shows."""
+        sizes = {size for one in _leaves(achieved) for size in np.shape(one)}
+        count = next(size for size in itertools.count(3) if size not in sizes)
+        for way in (self._with_infos, self._with_info_arrays):
+            with contextlib.suppress(Exception):
+                found = np.asarray(
+                    way([achieved] * count, [desired] * count, [info] * count), float
+                )
+                if found.shape in ((count,), (count, 1)) and np.allclose(found, found[0]):
+                    return way
+        return self._singly
+
+    def _with_infos(self, achieved: list[Any], desired: list[Any], infos: list[Any]) -> Any:
+        return self._function(_stacked(achieved), _stacked(desired), np.array(infos, object))
+
+    def _with_info_arrays(self, achieved: list[Any], desired: list[Any], infos: list[Any]) -> Any:
+        keys = dict.fromkeys(key for info in infos for key in info)
+        if any(info.keys() != keys.keys() for info in infos):
+            return [
+                self._with_info_arrays([a], [d], [i])
+                for a, d, i in zip(achieved, desired, infos, strict=True)
+            ]
+        return self._function(_stacked(achieved), _stacked(desired), _stacked(infos))
+
+    def _singly(self, *columns: list[Any]) -> Any:
+        return [as_reward(self._function(*row)) for row in zip(*columns, strict=True)]
 
 
 class Relabeler(gym.Wrapper[Any, Any, Any, Any]):
@@ -76,14 +119,14 @@ class Relabeler(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env, hindsight: Hindsight) -> None:
         super().__init__(env)
         _require_goals(env)
-        self._hindsight, self._compute_reward = hindsight, env.get_wrapper_attr("compute_reward")
-        self._compute_terminated: Callable[..., Any] | None = None
+        self._hindsight = hindsight
+        self._compute_reward = _GoalFunction(env.get_wrapper_attr("compute_reward"))
+        self._compute_terminated = None
         if env.has_wrapper_attr("compute_terminated"):
-            self._compute_terminated = env.get_wrapper_attr("compute_terminated")
+            self._compute_terminated = _GoalFunction(env.get_wrapper_attr("compute_terminated"))
         self._steps: list[_Step] = []
         self._rng = np.random.default_rng(0)
         self._ends_at_goal, self._lowest_reward = True, math.inf
-        self.has_other_reward = False
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         if seed is not None:
@@ -100,59 +143,89 @@ class Relabeler(gym.Wrapper[Any, Any, Any, Any]):
         return observation, reward, terminated, truncated, info
 
     def _record(self, seen: Any, reward: float, terminated: bool, info: dict[str, Any]) -> None:
+        """Raises `InputError` unless the step's own goal gives what the env gave."""
         achieved, desired = copy.deepcopy(seen[ACHIEVED]), copy.deepcopy(seen[DESIRED])
-        goal, own = desired, self._reward(achieved, desired, info)
-        if not _is_close(own, reward):  # The env may have moved on to its next goal.
-            earlier = self._reward(achieved, self._desired, info)
-            goal, own = (self._desired, earlier) if _is_close(earlier, reward) else (goal, own)
-        self._desired = desired
-        is_there = bool(np.all(info.get("is_success", False)))
-        is_there = is_there or self._reaches(achieved, goal, own, info)
+        # The env may have moved on to its next goal.
+        goals, self._desired = [desired, self._desired], desired
+        rewards, reached = self._judged([achieved] * 2, goals, [info] * 2)
+        own = int(not _is_close(rewards[0], reward) and _is_close(rewards[1], reward))
+        is_there = bool(np.all(info.get("is_success", False))) or bool(reached[own])
         self._ends_at_goal &= terminated or not is_there
-        # At its goal an env may pay a bonus, which no other goal has earned.
-        other = 0.0 if is_there or _is_close(own, reward) else reward - own
-        self.has_other_reward |= other != 0
-        if terminated and self._compute_terminated is not None:
-            is_there = is_there or bool(self._compute_terminated(achieved, goal, info))
-        self._steps.append(_Step(achieved, info, other, terminated and not is_there))
+        if self._compute_terminated is not None:
+            ends = self._compute_terminated([achieved], [goals[own]], [info])[0]
+            if ends and not terminated:
+                raise _disagreement("compute_terminated", True, False)
+            is_there |= bool(ends)
+        has_failed = terminated and not is_there
+        if not (has_failed or _is_close(rewards[own], reward)):
+            raise _disagreement("compute_reward", f"{rewards[own]:.6g}", f"{reward:.6g}")
+        self._steps.append(_Step(achieved, info, has_failed * (reward - rewards[own]), has_failed))
 
     def _copies(self) -> Copies:
         (count, n_step), total = self._hindsight, len(self._steps)
         first = np.arange(total).repeat(count)
         goal = self._rng.integers(first, total)
-        rewards = np.zeros((len(first), min(n_step, total)))
-        lengths, terminated = np.zeros(len(first), int), np.zeros(len(first), bool)
-        known: dict[tuple[int, int], tuple[float, bool]] = {}
-        for index, (start, aim) in enumerate(zip(first.tolist(), goal.tolist(), strict=True)):
-            for step in range(start, min(start + n_step, total)):
-                if (step, aim) not in known:
-                    known[step, aim] = self._outcome(self._steps[step], self._steps[aim].achieved)
-                rewards[index, step - start], terminated[index] = known[step, aim]
-                lengths[index] += 1
-                if terminated[index]:
-                    break
-        if not np.isfinite(rewards).all():
+        window = first[:, None] + np.arange(min(n_step, total))
+        pairs, places = np.unique(
+            window.clip(max=total - 1) * total + goal[:, None], return_inverse=True
+        )
+        steps, aims = ([self._steps[one] for one in some.tolist()] for some in divmod(pairs, total))
+        given = (
+            [one.achieved for one in steps],
+            [one.achieved for one in aims],
+            [one.info for one in steps],
+        )
+        paid, ends = self._judged(*given)
+        ends = (
+            self._compute_terminated(*given) > 0
+            if self._compute_terminated
+            else ends & self._ends_at_goal
+        )
+        places, exists = places.reshape(window.shape), window < total
+        ends = (ends | [one.has_failed for one in steps])[places] & exists
+        counts = exists & (ends.cumsum(1) - ends == 0)
+        rewards = np.where(counts, (paid + [one.other_reward for one in steps])[places], 0)
+        return Copies(first, goal + 1, counts.sum(1), rewards, ends.any(1))
+
+    def _judged(
+        self, achieved: list[Any], goals: list[Any], infos: list[Any]
+    ) -> tuple[Array, Array]:
+        """The rewards, and whether each reaches its goal.
+
+        One does if it is paid as the goal itself is; or, if all are paid alike, if it is the goal.
+        """
+        both = self._compute_reward(achieved + goals, goals * 2, infos * 2)
+        if not np.isfinite(both).all():
             raise InputError("compute_reward gave NaN or infinity. Make it finite for every goal.")
-        return Copies(first, goal + 1, lengths, rewards, terminated)
+        (rewards, best), self._lowest_reward = (
+            np.split(both, 2),
+            min(self._lowest_reward, both.min()),
+        )
+        reached = rewards >= best
+        for index in np.flatnonzero(reached & (best <= self._lowest_reward)):
+            reached[index] = data_equivalence(achieved[index], goals[index])
+        return rewards, reached
 
-    def _outcome(self, step: _Step, goal: Any) -> tuple[float, bool]:
-        reward = self._reward(step.achieved, goal, step.info)
-        if self._compute_terminated is not None:
-            ends = bool(self._compute_terminated(step.achieved, goal, step.info))
-        else:
-            ends = self._ends_at_goal and self._reaches(step.achieved, goal, reward, step.info)
-        return reward + step.other_reward, ends or step.has_failed
 
-    def _reward(self, achieved: Any, goal: Any, info: dict[str, Any]) -> float:
-        reward = as_reward(self._compute_reward(achieved, goal, info))
-        self._lowest_reward = min(self._lowest_reward, reward)
-        return reward
+def _disagreement(function: str, computed: object, given: object) -> InputError:
+    return InputError(
+        f"for a step's own goal, {function} gives {computed} and the env gave {given}, so "
+        "hindsight would learn wrong values. If a wrapper changes the goals, give it its own "
+        f"{function}. Pass anything else that it depends on through `info`."
+    )
 
-    def _reaches(self, achieved: Any, goal: Any, reward: float, info: dict[str, Any]) -> bool:
-        """Whether it is paid as the goal itself is; or, if all are paid alike, it is the goal."""
-        if reward < (best := self._reward(goal, goal, info)):
-            return False
-        return self._lowest_reward < best or data_equivalence(achieved, goal)
+
+def _stacked(items: list[Any]) -> Any:
+    if isinstance(items[0], dict):
+        return {key: _stacked([one[key] for one in items]) for key in items[0]}
+    if isinstance(items[0], tuple):
+        return tuple(_stacked(list(some)) for some in zip(*items, strict=True))
+    return np.array(items)
+
+
+def _leaves(goal: Any) -> list[Any]:
+    inner = goal.values() if isinstance(goal, dict) else goal if isinstance(goal, tuple) else None
+    return [goal] if inner is None else [leaf for one in inner for leaf in _leaves(one)]
 
 
 def _require_goals(env: Env) -> None:

@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from distrl import seeds
 from distrl.arrays import MASK, Array, Observation, as_numbers
 from distrl.config import usercode
 from distrl.envs import vectors
@@ -36,10 +35,10 @@ class Native:
         self._no_lives, self._attributes = np.zeros(self._count, int), dict[str, Any]()
         self._use(vector)
 
-    def reset(self, rng: np.random.Generator | None) -> Raw:
+    def reset(self, seeds: Sequence[int | None]) -> Raw:
         # Its envs take the seeds s, s + 1, ..., which must all stay within 31 bits.
         try:
-            return self._reset(seeds.draw_seed(rng) // 2 if rng else None)
+            return self._reset(seeds[0] and seeds[0] // 2)
         except UserCodeError as error:
             return self.restarter.restart(slice(None), error, self._remake)
 

@@ -17,29 +17,26 @@ from distrl.errors import DistrlError
 STEPS, SECONDS = 12, 0.5
 
 
-def on_a_second(recipe: EnvRecipe, first: Env, stopwatch: Stopwatch) -> list[str]:
-    """Makes another env beside `first`, and gives a note if either suffers from it."""
+def on_a_second(recipe: EnvRecipe, first: Env, stopwatch: Stopwatch) -> str | None:
+    """Makes another env beside `first`, and says how either suffers from it, if one does."""
     if recipe.source.is_stock or recipe.source.is_vector:
-        return []
+        return None
     with contextlib.ExitStack() as cleanup:
         try:
             with stopwatch.timing(SECONDS_TO_MAKE):
                 second = recipe.source.make(env_index=1)
             cleanup.callback(_close, second, stopwatch)
-            recipe.around(second, np.random.default_rng(0), stopwatch).reset()
         except DistrlError as error:
             cause = str(error).splitlines()[-1].rstrip(".")
-            return [
-                f"A second instance of the env failed in one process ({cause:.200}). {ONE_EACH}"
-            ]
+            return f"a second instance of the env failed in one process ({cause:.200}). {ONE_EACH}"
         # An env that raises now and then can be trained on, and proves nothing here.
         with contextlib.suppress(DistrlError):
             if _is_disturbed(recipe, second, first, stopwatch):
-                return [
-                    "Instances of the env in one process disturb each other: resetting one "
-                    f"changes what another does, so learning is likely to fail. {ONE_EACH}"
-                ]
-    return []
+                return (
+                    "instances of the env in one process disturb each other: resetting one "
+                    f"changes what another does. {ONE_EACH}"
+                )
+    return None
 
 
 def _is_disturbed(recipe: EnvRecipe, env: Env, other: Env, stopwatch: Stopwatch) -> bool:

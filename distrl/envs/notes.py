@@ -16,15 +16,6 @@ ONE_EACH = (
     "If a process can hold only one, set actors.envs_each=1 (with runtime=inline, also "
     "actors.count=1). If the machine can hold only one, set env.exclusive=true."
 )
-ON_OTHER_REWARD = (
-    "The env's reward differs from that of its compute_reward. Hindsight's copies keep the "
-    "difference, which is right only if it does not depend on the goal. If it does, or if a "
-    "wrapper changes the goals, make the two agree."
-)
-ON_NO_AUTORESET_MODE = (
-    "The vector env's metadata has no autoreset_mode, so distrl takes it to reset an env on the "
-    "step after its episode ends. If it does otherwise, learning will suffer: declare the mode."
-)
 SMALLEST_PICTURE = 36
 """The network standardises a smaller image, so the bounds of that do not matter."""
 _MEANT = {

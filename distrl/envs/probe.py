@@ -1,7 +1,6 @@
 """A first look at an env: its spaces, its mask, and whether it keeps the API."""
 
 import contextlib
-import math
 import os
 import statistics
 import time
@@ -12,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from distrl import seeds
-from distrl.arrays import MASK, Observation, as_numbers
+from distrl.arrays import MASK, Observation
 from distrl.config import usercode
 from distrl.envs import goals, neighbours, normalizers, notes, steppers
 from distrl.envs.batch import EnvBatch, EnvRecipe
@@ -25,14 +24,16 @@ from distrl.envs.spaces import (
     PLAIN_KINDS,
     Kinds,
     action_codec,
+    masked_actions,
     observation_parts,
-    require_clear_order,
 )
 from distrl.envs.vectors import attribute_names
 from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
-from distrl.errors import DistrlError, UserCodeError
+from distrl.errors import DistrlError, InputError, UserCodeError
 
 SLOW_STEP = 0.002
+GOAL_TRIAL = 20, 0.5
+"""The episodes and the seconds in which `compute_reward` is compared with the env's rewards."""
 LOUD_BYTES, LOUD_STEPS = 10_000, 3
 """An env that prints so much in each of so many steps is muted."""
 
@@ -42,11 +43,8 @@ class Probe:
     recipe: EnvRecipe
     observation_space: str
     action_space: str
-    has_limit: bool
     frames: Observation
     """Some consecutive frames."""
-    step_seconds: float
-    """Of one env."""
     longest_episode: int
     """In steps, where episodes have to end."""
     notes: list[str] = field(default_factory=list)
@@ -94,14 +92,15 @@ def probe(
             remarks += found.notes
             if isinstance(tried, goals.Relabeler):
                 goals.require_fitting_parts(found.recipe.codec, source)
-                remarks += [notes.ON_OTHER_REWARD] * tried.has_other_reward
+                with contextlib.suppress(UserCodeError):  # It may raise only now and then.
+                    play_randomly(found.recipe.around(tried, rng, stopwatch), rng, *GOAL_TRIAL)
             if in_company:
                 first = Within(env, muted) if source.is_muted else env
                 if trouble := neighbours.on_a_second(found.recipe, first, stopwatch):
-                    remarks += trouble
                     cleanup.pop_all()
                     with contextlib.suppress(DistrlError):  # The second may have closed them both.
                         _close(env, stopwatch)
+                    raise InputError(trouble)
     except DistrlError as error:
         if remarks:  # One of them may be the cause.
             raise type(error)("\n".join([str(error), *remarks])) from None
@@ -126,13 +125,13 @@ def _examine(
     if mask_source:
         with usercode.running("reading the action mask"):
             mask = steppers.mask_of(env, mask_source, first, info)
-        require_clear_order(env.action_space, mask)
-        # A flag for each combination can forbid what separate heads would choose together.
-        flags = getattr(as_numbers(mask), "size", 0)
-        is_joint = actions.kind == "factored" and flags == math.prod(actions.sizes)
-        if is_joint and "discrete" in kinds and flags != actions.mask_size:
-            actions = action_codec(env.action_space)
-    codec = Codec(parts, actions, source.stack, mask_source, not source.keeps_normalizers)
+        layout, earlier = source.settings.action_mask_layout, source.earlier
+        known = earlier.actions if earlier and earlier.mask_source else None
+        actions = masked_actions(env.action_space, kinds, mask, layout, known)
+    names = normalizers.found_in(env)
+    codec = Codec(
+        parts, actions, source.stack, mask_source, not (names and source.keeps_normalizers)
+    )
     # Vectors are sampled as float64, to show what float32 loses.
     wide = tuple(
         replace(part, dtype="float64") if (part.kind, part.dtype) == ("vector", "float32") else part
@@ -141,11 +140,8 @@ def _examine(
     envs = EnvRecipe(source, replace(codec, parts=wide)).around(env, rng, stopwatch)
     exact, printed, seconds = _sample_frames(envs, rng)
     frames = exact | {part.key: converted(exact[part.key], part.dtype, part.name) for part in parts}
-    names = normalizers.found_in(env)
     remarks = notes.on_normalizers(names, source.keeps_normalizers) + notes.on_values(codec, exact)
     remarks += notes.on_summed_info(source.settings.summed_info, list(numbers(envs.info(0))))
-    if source.is_vector and "autoreset_mode" not in env.unwrapped.metadata:
-        remarks.append(notes.ON_NO_AUTORESET_MODE)
     if printed:
         source.is_muted = True
         remarks.append(
@@ -153,9 +149,8 @@ def _examine(
             f"To see it, print less than {LOUD_BYTES // 1000} kB a step."
         )
     shown = _brief(env.observation_space), _brief(env.action_space)
-    recipe = EnvRecipe(source, codec)
-    limits = seconds, source.longest_episode(env)
-    found = Probe(recipe, *shown, source.has_limit(env), frames, *limits, remarks, bool(names))
+    recipe = EnvRecipe(source, codec, has_limit=source.has_limit(env), step_seconds=seconds)
+    found = Probe(recipe, *shown, frames, source.longest_episode(env), remarks, bool(names))
     return replace(found, has_goals=not goals.why_no_goals(env), attributes=attribute_names(env))
 
 

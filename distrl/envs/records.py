@@ -16,6 +16,10 @@ class Episode(NamedTuple):
     length: int
     info: dict[str, float]
     """The numbers in the last step's `info`."""
+    has_failed: bool = False
+    """Whether the env raised in it, each time that it was played."""
+    is_cut: bool = False
+    """Whether it had not ended when its evaluation stopped it."""
 
 
 class Outcome(NamedTuple):

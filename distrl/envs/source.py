@@ -1,5 +1,6 @@
 """Making the run's env, the same way in every process."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from distrl.config import usercode
 from distrl.config.settings import EnvSettings
 from distrl.envs import atari, catalog, normalizers
 from distrl.envs.catalog import EnvFactory
+from distrl.envs.codec import Codec
 from distrl.envs.confinement import Folder, Within, confined, muted
 from distrl.envs.images import PrepareImages
 from distrl.envs.vectors import Single, Vector
@@ -24,7 +26,8 @@ PORTING = (
     "Subclass gymnasium.Env, with reset(self, *, seed=None, options=None) returning "
     "(observation, info), and step returning (observation, reward, terminated, truncated, info)."
 )
-_FOUND = ("is_muted", "is_vector", "vector_size")
+STOCK_ENVS_AT_ONCE = 32
+_FOUND = ("is_muted", "is_vector", "vector_size", "_takes_count")
 _IMPORT_FOLDERS: dict[str, Path] = {}
 """The folder that importing an `env.id` changed to. A process imports it only once."""
 
@@ -36,9 +39,9 @@ class EnvSource:
         self,
         settings: EnvSettings,
         factory: EnvFactory | None = None,
-        keeps_normalizers: bool = False,
+        earlier: Codec | None = None,
     ) -> None:
-        """`keeps_normalizers` is for a policy that has learned under Gymnasium's."""
+        """`earlier` is that of weights that have learned, and says how they read the env."""
         if factory is not None and not callable(factory):
             raise InputError(
                 "env= takes a class or a function that makes an env, since each actor makes its "
@@ -46,12 +49,15 @@ class EnvSource:
             )
         if factory is None and settings.id is None:
             raise InputError("no env is set. Add env.id=CartPole-v1, or env.id=file.py:Class.")
-        self.settings, self.keeps_normalizers = settings, keeps_normalizers
+        self.settings, self.earlier = settings, earlier
+        self.keeps_normalizers = earlier is not None and not earlier.bypasses_normalizers
         self.factory, self.is_muted = factory, False
         self.is_vector = False
         """Whether it makes a vector env, which is known once it has made one."""
         self.vector_size: int | None = None
         """If that takes no `num_envs`: how many envs it has."""
+        self._takes_count: bool | None = None
+        """Whether it takes `num_envs` without naming that parameter, once that has been tried."""
         folder = Folder()
         with confined(), folder.entered():
             self._maker = factory or catalog.find(str(settings.id))
@@ -75,7 +81,7 @@ class EnvSource:
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Each process imports an env's file itself: its module may have another name there."""
         if self._is_importable:
-            arguments = (self.settings, None, self.keeps_normalizers)
+            arguments = (self.settings, None, self.earlier)
             return EnvSource, arguments, {name: vars(self)[name] for name in _FOUND}
         return super().__reduce_ex__(protocol)
 
@@ -88,6 +94,12 @@ class EnvSource:
         """Whether it is all Gymnasium's or ALE's own code, whose instances share nothing."""
         entry = str(self._maker.entry_point) if isinstance(self._maker, EnvSpec) else ""
         return entry.startswith(("gymnasium.", "ale_py.")) and not names_code(self.settings)
+
+    def most_at_once(self, known: int) -> int:
+        """The single envs that evaluation may open, if a process is `known` to hold so many."""
+        if self.vector_size or self.settings.exclusive:
+            return 1
+        return max(known, STOCK_ENVS_AT_ONCE) if self.is_stock else known
 
     @property
     def is_atari(self) -> bool:
@@ -108,9 +120,13 @@ class EnvSource:
         with confined(), usercode.running("loading env.wrappers"):
             wrappers = [(_wrapper(name), given) for one in named for name, given in one.items()]
         with confined(), folder.entered(), usercode.running(f"making {self.name}"):
-            env = self._single(self._bare(actor_index, env_index, 1, render_mode))
+            bare = self._bare(actor_index, env_index, 1, render_mode)
+            if isinstance(bare, VectorEnv) and self._may_take_count():
+                self._try_count(bare, actor_index)
+                bare = self._bare(actor_index, env_index, 1, render_mode)
+            env = _with_bounds(self._single(bare))
             for wrapper, arguments in wrappers:
-                env = wrapper(env, **copy.deepcopy(arguments))
+                env = _with_bounds(wrapper(env, **copy.deepcopy(arguments)))
             if not self.keeps_normalizers:
                 normalizers.bypass(env)
         if folder.path is not None:
@@ -210,7 +226,7 @@ class EnvSource:
         """What the maker gives. `count` is for one that takes `num_envs`."""
         if self._game is not None:
             return self._game.single(render_mode)
-        asked = catalog.parameters(self._maker)
+        asked = catalog.parameters(self._maker) | ({"num_envs"} if self._takes_count else set())
         known = {"actor_index": actor_index, "env_index": env_index, "num_envs": count}
         arguments: dict[str, Any] = {key: value for key, value in known.items() if key in asked}
         arguments |= copy.deepcopy(self.settings.kwargs)
@@ -229,12 +245,31 @@ class EnvSource:
             return gym.make(self._maker, disable_env_checker=True, **arguments)
         return self._maker(**arguments)
 
+    def _may_take_count(self) -> bool:
+        maker, given = self._maker, self.settings.kwargs
+        is_open = not isinstance(maker, EnvSpec) and catalog.takes(maker, "num_envs")
+        return (
+            self._takes_count is None
+            and is_open
+            and "num_envs" not in {*given, *catalog.parameters(maker)}
+        )
+
+    def _try_count(self, vector: Vector, actor_index: int) -> None:
+        """`**kwargs` may pass it on, ignore it or refuse it. This closes `vector`."""
+        count, self._takes_count = 2 + (getattr(vector, "num_envs", 0) == 2), True
+        vector.close()
+        try:
+            with contextlib.closing(self._bare(actor_index, 0, count, None)) as other:
+                self._takes_count = other.num_envs == count
+        except Exception:
+            self._takes_count = False
+
     def _single(self, env: Any) -> Env:
         if isinstance(env, VectorEnv):
-            env = Single(env)
-            is_told = isinstance(self._maker, EnvSpec) or "num_envs" in catalog.parameters(
-                self._maker
-            )
+            layout = self.settings.action_mask_layout
+            env = Single(env, None if layout == "auto" else layout)
+            is_named = "num_envs" in catalog.parameters(self._maker)
+            is_told = isinstance(self._maker, EnvSpec) or is_named or self._takes_count
             is_free = is_told and "num_envs" not in self.settings.kwargs
             self.is_vector, self.vector_size = True, None if is_free else env.vector.num_envs
         is_single = isinstance(env, gym.Env) and not callable(getattr(env, "action_space", None))
@@ -259,6 +294,15 @@ def names_code(settings: EnvSettings) -> list[str]:
     if settings.id and (":" in settings.id or settings.id.endswith(".py")):
         named.insert(0, settings.id)
     return named
+
+
+def _with_bounds(env: Env) -> Env:
+    """`ClipAction` declares no bounds, and clips to those of the env inside it."""
+    if isinstance(env, gym.Wrapper):
+        _with_bounds(env.env)
+    if isinstance(env, gym.wrappers.ClipAction):
+        env.action_space = env.env.action_space
+    return env
 
 
 def _wrapper(name: str) -> Callable[..., Env]:

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
 
 from distrl.arrays import MASK, Shape
-from distrl.envs.actions import Actions, Bounds, Choices, Factors, Nest
+from distrl.envs import masks
+from distrl.envs.actions import Actions, Bounds, Choices, Factors, Nest, ordered
 from distrl.envs.codec import Channels, Part
 from distrl.errors import InputError
 
 MAX_ACTIONS = 65_536
 MAX_CATEGORIES = 65_536
+MOST_VALUES = 2**24
 SMALLEST_PLAIN_IMAGE = 20
 """An array of two axes with a shorter side than this is a table of features, not an image."""
 UNBOUNDED = 1e30
@@ -40,6 +43,11 @@ def observation_parts(space: spaces.Space[Any], layout: str) -> tuple[Part, ...]
     if not parts or any(part.nbytes == 0 for part in parts):
         raise InputError(
             f"observation_space is {space}, which is empty. Give it at least one element."
+        )
+    if (count := sum(math.prod(part.env_shape) for part in parts)) > MOST_VALUES:
+        raise InputError(
+            f"an observation has {count:,} values, and the limit is {MOST_VALUES:,}. Make it "
+            "smaller in the env or, for an image, with env.resize."
         )
     if len({part.key for part in parts}) < len(parts):
         raise InputError(
@@ -102,6 +110,47 @@ def action_codec(space: spaces.Space[Any], kinds: Kinds = PLAIN_KINDS) -> Action
         f"action_space has {shown} combinations, and at most {MAX_ACTIONS:,} can be enumerated. "
         "Use ppo, which has a head for each element of the action."
     )
+
+
+def masked_actions(
+    space: spaces.Space[Any], kinds: Kinds, mask: Any, asked: str, earlier: Actions | None = None
+) -> Actions:
+    """As `action_codec`, with the layout of this first mask. `asked` is the setting for that."""
+    actions = action_codec(space, kinds)
+    assert actions.kind != "continuous"
+    require_clear_order(space, mask)
+    (mask, is_nested), sizes = ordered(mask, actions.nest), actions.sizes
+    found = masks.readings(mask, sizes, is_nested)
+    layout: masks.Layout
+    if asked == "auto" and earlier is not None and earlier.kind != "continuous":
+        layout = masks.read(mask, sizes, earlier.mask_layout, is_nested)[0]
+        if layout not in found:  # It goes on being read by its number of flags.
+            return earlier
+    elif not found:
+        raise masks.misfit(mask, sizes)
+    elif asked != "auto" and len(sizes) > 1:
+        if (layout := cast(masks.Layout, asked)) not in found:
+            raise InputError(
+                f"env.action_mask_layout is {asked}, and the mask's shape fits only "
+                f"{next(iter(found))}. Set it to auto."
+            )
+    elif len(found) == 1 or found["joint"].sum() > found["per_element"].sum():
+        layout = next(iter(found))  # Padding holds no flag that is true.
+    else:
+        raise InputError(
+            f"the action mask, of shape {np.shape(mask)}, could have a flag for each combination "
+            f"of the action's elements, or for each value of each. For the first, set "
+            "env.action_mask_layout=joint; for the second, env.action_mask_layout=per_element."
+        )
+    # A flag for each combination can forbid what separate heads would choose together.
+    if layout == "joint" and actions.kind == "factored":
+        if "discrete" not in kinds or actions.low:
+            raise InputError(
+                "the action mask has a flag for each combination of the action's elements, and "
+                "here each is chosen on its own. Give one flag for each value of each element."
+            )
+        actions = action_codec(space)
+    return replace(cast(Choices, actions), mask_layout=layout)
 
 
 def require_clear_order(space: spaces.Space[Any], mask: Any) -> None:

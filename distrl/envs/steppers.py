@@ -9,12 +9,11 @@ import copy
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from distrl import seeds
 from distrl.arrays import MASK, Array, Observation
 from distrl.config import usercode
 from distrl.envs.codec import Codec
@@ -45,8 +44,8 @@ class Raw(NamedTuple):
 class Stepper(Protocol):
     restarter: Restarter
 
-    def reset(self, rng: np.random.Generator | None) -> Raw:
-        """Starts an episode in every env, seeded from `rng` if that is given."""
+    def reset(self, seeds: Sequence[int | None]) -> Raw:
+        """Starts an episode in the first envs, one for each seed. Others may be left alone."""
 
     def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
         """Resets the `ended` envs and steps the rest. Those not `playing` may be left alone.
@@ -79,9 +78,11 @@ class Loop:
         self._masks: list[Any] = [None for _ in envs]
         self._infos: list[dict[str, Any]] = [{} for _ in envs]
 
-    def reset(self, rng: np.random.Generator | None) -> Raw:
-        for index in range(len(self._envs)):
-            self._call(index, None, seeds.draw_seed(rng) if rng else None)
+    def reset(self, seeds: Sequence[int | None]) -> Raw:
+        for index, seed in enumerate(seeds):
+            self._call(index, None, seed)
+        for index in range(len(seeds), len(self._envs)):
+            self._parts[index], self._masks[index] = self._parts[0], self._masks[0]
         return self._raw([(0.0, False, False)] * len(self._envs))
 
     def step(self, actions: Array, ended: Array, playing: Array) -> Raw:

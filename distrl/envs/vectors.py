@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from distrl.arrays import MASK
+from distrl.envs.masks import Layout
 from distrl.envs.spaces import action_codec
 from distrl.errors import InputError
 
@@ -19,8 +21,12 @@ Vector = VectorEnv[Any, Any, Any]
 
 
 def autoreset_mode(vector: Vector) -> AutoresetMode:
-    """Gymnasium takes one that declares none to reset on the next step."""
-    given = vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    if (given := vector.metadata.get("autoreset_mode")) is None:
+        raise InputError(
+            "the vector env does not say when it resets an env whose episode has ended. Add "
+            'metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP} to its class, '
+            "or SAME_STEP if an episode's last step returns the first observation of the next."
+        )
     try:
         return AutoresetMode(given)
     except ValueError:
@@ -34,6 +40,8 @@ def require_usable(vector: Vector) -> None:
         if getattr(vector, name, None) is None:
             raise InputError(f"the vector env has no {name}. Set it in __init__.")
     while isinstance(vector, VectorWrapper):
+        if type(vector).__name__ == "ClipAction":  # It declares no bounds, and clips to these.
+            vector.single_action_space = vector.env.single_action_space
         if type(vector).__name__ in ("NormalizeObservation", "NormalizeReward"):
             raise InputError(
                 f"no policy saves the statistics of the vector wrapper {type(vector).__name__}. "
@@ -120,8 +128,9 @@ def masks_method(vector: Vector) -> Any:
 class Single(gym.Env[Any, Any]):
     """The first env of a vector env. Any others get its action, or one that their masks allow."""
 
-    def __init__(self, vector: Vector) -> None:
+    def __init__(self, vector: Vector, mask_layout: Layout | None = None) -> None:
         require_usable(vector)
+        self._mask_layout = mask_layout
         self.vector, self._mode = vector, autoreset_mode(vector)
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
@@ -179,6 +188,7 @@ class Single(gym.Env[Any, Any]):
             with contextlib.suppress(InputError, LookupError, TypeError):
                 actions = action_codec(self.action_space, kinds)
                 if actions.kind != "continuous":
+                    actions = dataclasses.replace(actions, mask_layout=self._mask_layout or "joint")
                     flags = actions.encode_mask(row_of(masks, index))
                     return actions.for_envs(actions.random(self._rng, 1, flags[None]))[0]
         return otherwise

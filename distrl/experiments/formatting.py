@@ -3,6 +3,7 @@
 import os
 import shlex
 from pathlib import Path
+from typing import Any
 
 from distrl.machine import describe_bytes
 from distrl.storage.directory import LIVE, Summary
@@ -12,6 +13,8 @@ _BOTTLENECKS = {
     "learner": "the learner, so more actors cannot help",
     "actors": "the actors. More of them (actors.count, or `scale`) would help, given the cores",
     "replay": "the replay. More shards (replay.shards) would help, given the cores",
+    "callback": "your callback, which has not returned",
+    "on_eval": "your on_eval, which has not returned",
 }
 _REASONS = {
     "stop.steps": "its budget of steps",
@@ -62,7 +65,7 @@ def facts(summary: Summary) -> dict[str, str]:
             f"({summary['replay_size'] / summary['replay_capacity']:.0%}), "
             f"{describe_bytes(summary['replay_bytes'])}"
         )
-    if summary["updates"]:
+    if summary["updates"] or summary["bottleneck"] in ("callback", "on_eval"):
         lines["bottleneck"] = bottleneck(summary)
     if summary["status"] in LIVE:
         waiting = summary["actors_wanted"] - summary["actors"]
@@ -109,8 +112,10 @@ def closing_lines(path: Path, summary: Summary) -> list[str]:
     best = (
         ""
         if summary["best_score"] is None
-        else f" Best {metric_label(summary)}: {number(summary['best_score'])}."
+        else f" Best {metric_label(summary)}: {best_figure(summary)}."
     )
+    if summary.get("best_actions") == "sampled":
+        best += " That policy samples its actions."
     was = "was " if summary["status"] == "interrupted" else ""
     lines = [
         f"The run {was}{state(summary)}, after {summary['env_steps']:,} steps "
@@ -125,6 +130,28 @@ def closing_lines(path: Path, summary: Summary) -> list[str]:
     if summary["status"] != "finished" and any(path.glob(f"{CHECKPOINTS}/*/*.json")):
         lines.append(f"Resume it: {command()} resume {quoted}")
     return lines
+
+
+def best_figure(summary: Summary) -> str:
+    """The best score, with its standard error and whatever qualifies it."""
+    text, remarks = number(summary["best_score"]), qualifiers(summary, "best_")
+    if summary.get("best_is_provisional", True):
+        remarks.insert(0, "provisional")
+    elif (error := summary["best_stderr"]) is not None:
+        text += f" ± {number(error)}"
+    return f"{text} ({'; '.join(remarks)})" if remarks else text
+
+
+def qualifiers(figures: dict[str, Any], prefix: str = "") -> list[str]:
+    """What keeps a score from being the plain mean of whole episodes."""
+    remarks = []
+    if steps := figures.get(f"{prefix}cutoff_steps"):
+        remarks.append(f"over the first {steps:,} steps")
+    if failed := figures.get(f"{prefix}failed_episodes"):
+        remarks.append(f"the env raised in {counted(failed, 'episode')}")
+    if missing := figures.get(f"{prefix}missing_episodes"):
+        remarks.append(f"{counted(missing, 'episode')} without it")
+    return remarks
 
 
 def command() -> str:
@@ -145,7 +172,13 @@ def _score(summary: Summary) -> str:
         source, _, metric = summary["score_metric"].partition("/")
         if not waiting and metric != "score":
             waiting = f"no {'evaluation' if source == 'eval' else 'episode'} has given it"
+        if summary["best_score"] is not None and summary.get("missing_episodes"):
+            return f"none in the latest evaluation (best {best_figure(summary)})"
         return f"none yet ({waiting})" if waiting else "none yet"
     random = "" if (found := summary.get("random_score")) is None else f", random {number(found)}"
-    score = f"{number(summary['score'])} (best {number(summary['best_score'])}{random})"
+    score = ", ".join([number(summary["score"]), *qualifiers(summary)])
+    if summary["best_score"] is not None:
+        is_early = summary["status"] in LIVE and summary.get("best_is_provisional", True)
+        best = f"so far {number(summary['best_score'])}" if is_early else best_figure(summary)
+        score += f" (best {best}{random})"
     return f"{score}; in training {waiting}" if waiting else score

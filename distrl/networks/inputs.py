@@ -9,6 +9,8 @@ from distrl.envs.codec import Part
 
 CLIP = 10.0
 """Normalised values are kept within this many deviations."""
+ROUNDING = 1e-7
+"""Of float32, as a share of a value."""
 SMALLEST_PICTURE = 36
 """The side from which an image is a picture, which the Nature CNN fits, and not a grid."""
 GRIDS_OBSERVED = 512
@@ -42,9 +44,7 @@ class Vector(Input):
 class Standardizer(nn.Module):
     """Standardises each column of the last axis by all the values that it has observed.
 
-    Its statistics are buffers, so they travel with the weights and are saved with them. The
-    deviation is kept, and not its reciprocal, which a soft update would take ages to bring down
-    from that of a constant column.
+    Its statistics are buffers, so they travel with the weights and are saved with them.
     """
 
     count: Tensor
@@ -70,8 +70,10 @@ class Standardizer(nn.Module):
         share, shift = len(batch) / self.count.double(), mean - self.mean
         self.variance.copy_((1 - share) * (self.variance + share * shift**2) + share * variance)
         self.mean += share * shift
-        # The floor keeps a constant column's rounding errors from being blown up.
-        self.deviation.copy_(self.variance.sqrt() + 1e-6 * self.mean.abs() + 1e-8)
+        # A column that has never varied, but by rounding, has no scale other than its own size.
+        deviation, size = self.variance.sqrt(), self.mean.abs()
+        varying = deviation + 1e-6 * size + 1e-8
+        self.deviation.copy_(varying.where(deviation > ROUNDING * size, size.clamp(min=1)))
 
 
 class NormalizedVector(Vector):

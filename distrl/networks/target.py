@@ -6,6 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from distrl.networks.inputs import Standardizer
+
 
 class Target(nn.Module):
     """A copy of a module that follows it. Call it, or its methods, as you would the module.
@@ -43,17 +45,21 @@ class Target(nn.Module):
 
     @torch.no_grad()
     def follow(self, share: float) -> None:
-        """What is not a float is copied."""
+        """What is not a float is copied, and so is the normalisation, whose scale may jump."""
+        copies: tuple[list[Tensor], list[Tensor]] = [], []
         own, online = map(list[Tensor], self._parameters_of)
         for behind, ahead, name in self._buffers_of:
             mine, theirs = behind._buffers[name], ahead._buffers[name]
             assert mine is not None
             assert theirs is not None
-            if mine.is_floating_point():
-                own.append(mine)
-                online.append(theirs)
-            else:
+            if not mine.is_floating_point():
                 mine.copy_(theirs)
+                continue
+            behinds, aheads = copies if isinstance(ahead, Standardizer) else (own, online)
+            behinds.append(mine)
+            aheads.append(theirs)
+        if copies[0]:
+            torch._foreach_copy_(*copies)
         if share == 1:
             torch._foreach_copy_(own, online)
         else:

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distrl.arrays import MASK, Array, Observation
+from distrl.agents.acting import acting_by
+from distrl.arrays import LAST_REWARD, MASK, Array, Observation
 from distrl.config.settings import EnvSettings
 from distrl.envs.codec import Codec, Part
 from distrl.envs.images import prepared
 from distrl.errors import InputError
+from distrl.redaction import masked
 
 if TYPE_CHECKING:
     from distrl.policies.policy import Policy
@@ -21,14 +23,20 @@ class PolicyEpisode:
     """One episode's stacked frames and recurrent state. Get one from `Policy.new_episode`."""
 
     def __init__(self, policy: "Policy") -> None:
-        self._policy, self._act = policy, policy._model.greedy_policy(1)
+        self._policy, self._act = policy, acting_by(policy._model, policy._samples, [policy._rng])
+        self._reads_reward = LAST_REWARD in policy._model.initial_state(1)
         self._frames: deque[Observation] = deque(maxlen=policy._codec.stack)
         self._images = image_steps(policy._env, policy._codec)
 
-    def act(self, observation: Any, reward: float = 0.0, action_mask: Any = None) -> Any:
-        """The best action, for the episode's next observation. `reward` is the last step's."""
+    def act(self, observation: Any, reward: float | None = None, action_mask: Any = None) -> Any:
+        """The action for the episode's next observation. `reward` is the last step's."""
         policy, codec, is_first = self._policy, self._policy._codec, not self._frames
-        if not math.isfinite(reward):
+        if reward is None and self._reads_reward and not is_first:
+            raise InputError(
+                "this policy reads the reward. From an episode's second step on, pass the last "
+                "step's: episode.act(observation, reward=reward)."
+            )
+        if not math.isfinite(reward := reward or 0.0):
             raise InputError(f"the reward is {reward}. Give a finite number.")
         frame = {part.key: self._frame(part, observation) for part in codec.parts}
         mask = policy._mask(observation, action_mask, stacked=False)
@@ -76,8 +84,8 @@ def preprocessing(settings: EnvSettings, codec: Codec) -> list[str]:
         steps.append(
             "Repeat each action for 4 frames, and take the brighter of the last two at each pixel."
         )
-    if settings.wrappers:
-        steps.append(f"Apply these Gymnasium wrappers, in order: {settings.wrappers}.")
+    if wrappers := masked(settings.wrappers, settings.not_secret, "env.wrappers")[0]:
+        steps.append(f"Apply these Gymnasium wrappers, in order: {wrappers}.")
     for key, image in image_steps(settings, codec).items():
         if image["grayscale"]:
             steps.append(

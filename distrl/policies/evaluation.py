@@ -1,10 +1,12 @@
 """Scoring a saved policy, and watching it play."""
 
 import contextlib
+import copy
+import functools
 import os
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,28 +14,31 @@ import gymnasium as gym
 import numpy as np
 
 from distrl import seeds
+from distrl.agents.acting import acting_by
 from distrl.arrays import MASK
 from distrl.config import usercode
 from distrl.config.entries import Overrides
 from distrl.config.reader import changed_env
-from distrl.config.settings import EnvSettings
+from distrl.config.settings import EnvSettings, EvalSettings
 from distrl.envs.batch import EnvRecipe
 from distrl.envs.catalog import EnvFactory, parameters
 from distrl.envs.codec import Codec
 from distrl.envs.confinement import confined
+from distrl.envs.eval_envs import EpisodeSet, EvalEnvs
 from distrl.envs.probe import probe
 from distrl.envs.records import Episode
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.steppers import mask_of
-from distrl.errors import InputError, warn
+from distrl.errors import InputError, RunError, UserCodeError, warn
 from distrl.networks.devices import torch_state
 from distrl.policies.policy import Policy, load_policy
 from distrl.policies.policy_file import Place
 from distrl.policies.video import Film, Filmed, filming
-from distrl.roles.evaluator import play
+from distrl.roles.evaluator import Series
+from distrl.roles.tally import Tally
 
-ENVS_AT_ONCE = 8
-
+REMAKES = 3
+"""How often in a row an env that raises is made anew."""
 
 Heuristic = Callable[..., Any]
 
@@ -50,10 +55,14 @@ class EvalResult:
     """Each episode's score."""
     lengths: list[int]
     """Each episode's number of steps."""
-    stderr: float = 0.0
+    stderr: float
     """The standard error of the mean. It is 0 if there was only one episode."""
-    info: dict[str, float] = field(default_factory=dict)
+    info: dict[str, float]
     """The mean of each number in the episodes' `info`."""
+    failed_episodes: int
+    """How many the env raised in, twice. Each counts with the reward that it had."""
+    cutoff_steps: int | None
+    """If any episode was cut, the scores are those of the first so many steps."""
 
 
 def evaluate(
@@ -68,7 +77,7 @@ def evaluate(
     video: str | os.PathLike[str] | None = None,
     render: bool = False,
 ) -> EvalResult:
-    """Plays `episodes` greedily, on seeds that no run uses for training or evaluation.
+    """Plays `episodes` that no run uses. Each depends only on `seed` and its index.
 
     Args:
         policy: A policy, or its path or URL. Or a function from an observation to an action,
@@ -98,22 +107,37 @@ def evaluate(
                 "only a run has a last policy, and this is a loaded one. Give the run directory."
             )
         recipe = _recipe(policy, env, overrides, seed, trust_code)
-        env_rng, rng, globals_rng = seeds.stream(seed, seeds.Role.PLAYER, index=1).spawn(3)
+        recipe, rng = (
+            replace(recipe, max_restarts=REMAKES),
+            seeds.stream(seed, seeds.Role.PLAYER, 1),
+        )
         cleanup.enter_context(confined())
-        cleanup.enter_context(seeds.global_streams(globals_rng))
-        if isinstance(policy, Policy) and not (film or render):
-            source = recipe.source
-            room = ENVS_AT_ONCE if source.is_stock else policy._codec.envs_each
-            count = min(episodes, ENVS_AT_ONCE, room)
-            envs = recipe.open(1 if source.settings.exclusive else count, env_rng, must_end=True)
+        cleanup.enter_context(torch_state(threads=1, seed=seed))
+        acting, room = None, 1
+        if isinstance(policy, Policy):
+            acting = functools.partial(acting_by, policy._model, policy._samples)
+            room = min(episodes, recipe.source.most_at_once(policy._codec.envs_each))
+        if acting and not (film or render):
+            envs = EvalEnvs.opened(
+                recipe, room, lambda n: recipe.open(n, copy.deepcopy(rng), singly=True)
+            )
+            cleanup.callback(envs.close)
         else:
-            with seeds.global_streams(globals_rng):
-                lone = _watched(recipe, film, render)
-            lone = lone if isinstance(policy, Policy) else Driven(lone, policy, recipe.codec)
-            envs = recipe.around(lone, env_rng)
-        with contextlib.closing(envs), torch_state(threads=1, seed=seed):
-            model = policy._model if isinstance(policy, Policy) else None
-            return _result(play(model, envs, episodes, float(model is None), rng))
+
+            def make() -> Env:
+                with seeds.global_streams(rng.spawn(1)[0]):
+                    lone = _watched(recipe, film, render)
+                return lone if isinstance(policy, Policy) else Driven(lone, policy, recipe.codec)
+
+            batch = cleanup.enter_context(
+                contextlib.closing(recipe.around(make(), rng, remake=make))
+            )
+            envs = EvalEnvs(recipe, batch)
+        settings, wanted = recipe.source.settings, EpisodeSet(seed, Series.LOADED, range(episodes))
+        played = envs.play(acting, wanted, settings.cutoff_steps)
+        if envs.faults:
+            warn(f"the env raised, so its episode was played again.\n{envs.faults[0]}")
+        return _result(played, settings)
 
 
 def _recipe(
@@ -128,7 +152,7 @@ def _recipe(
             raise InputError("evaluate takes a policy or its path; or a function, and its env=.")
         source = EnvSource(changed_env(EnvSettings(), overrides)[0], env)
         return probe(source, seed, kinds=("factored", "discrete", "continuous")).recipe
-    source = policy._source(env, trusts, overrides)
+    source = policy._source(env, trusts, overrides, evaluates=True)
     recipe = probe(source, seed, kinds=(policy._codec.actions.kind,)).recipe
     if recipe.codec != policy._codec:
         raise InputError(
@@ -138,16 +162,19 @@ def _recipe(
     return recipe
 
 
-def _result(played: list[Episode]) -> EvalResult:
-    returns, count = [episode.score for episode in played], len(played)
-    keys = sorted({key for episode in played for key in episode.info})
+def _result(played: list[Episode], settings: EnvSettings) -> EvalResult:
+    tally = Tally(EvalSettings(), settings.summed_info)
+    known, score = tally.known(played), tally.score(played)
+    returns = [episode.score for episode in played]
     return EvalResult(
         float(np.mean(returns)),
         float(np.std(returns)),
         returns,
         [episode.length for episode in played],
-        float(np.std(returns) / np.sqrt(max(1, count - 1))),
-        {key: sum(episode.info.get(key, 0.0) for episode in played) / count for key in keys},
+        score.stderr or 0.0,
+        {key: float(np.mean(known[key])) for key in sorted(tally.is_flag)},
+        score.failed,
+        score.cutoff_steps,
     )
 
 
@@ -170,8 +197,11 @@ class Driven(gym.Wrapper[Any, Any, Any, Any]):
             if self._takes_mask
             else {}
         )
-        with usercode.running("the function that is evaluated"):
-            action = self._function(seen, **mask)
+        try:
+            with usercode.running("the function that is evaluated"):
+                action = self._function(seen, **mask)
+        except UserCodeError as error:  # It must not pass for a fault of the env's.
+            raise RunError(str(error)) from None
         self._observation, *outcome, self._info = self.env.step(action)
         return self._observation, *outcome, self._info
 

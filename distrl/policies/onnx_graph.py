@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from distrl.agents.acting import carries_state
+from distrl.agents.distributions import parameters
 from distrl.arrays import LAST_REWARD, MASK
 from distrl.config import extras
 from distrl.envs.actions import Actions, Bounds, Choices, Factors
@@ -26,20 +27,39 @@ from distrl.policies.policy import Policy
 from distrl.storage import files
 
 OPSET = 18
+_DRAWS = {
+    "probabilities": "This policy samples, and `action` is only its likeliest. Draw the action, or "
+    "each of its discrete elements, from `probabilities`.",
+    "mean": "This policy samples, and `action` is only its likeliest. Draw each continuous element "
+    "from a normal distribution with `mean` and `std`, and clip it to the env's bounds.",
+}
 
 
 class Whole(nn.Module):
     """`Codec.encode_stacked`, the model's choice, and the actions' `decode`, as tensors."""
 
-    def __init__(self, codec: Codec, greedy: nn.Module, state: list[str]) -> None:
+    def __init__(
+        self, codec: Codec, greedy: nn.Module, state: list[str], samples: bool = False
+    ) -> None:
         """`state` names the inputs after the observation's, and the outputs after the action."""
         super().__init__()
         self._codec, self.greedy, self._state = codec, greedy, state
+        self._samples = samples
 
     def forward(self, given: list[Tensor]) -> list[Tensor]:
         state = dict(zip(self._state, given[len(given) - len(self._state) :], strict=True))
-        action, after = self.greedy(self.observation(given), state or None)
-        return [_decoded(self._codec.actions, action), *(after[name].clone() for name in state)]
+        action, after = self.greedy(seen := self.observation(given), state or None)
+        more = [*(after[name].clone() for name in state), *self.distribution(seen).values()]
+        return [_decoded(self._codec.actions, action), *more]
+
+    def distribution(self, seen: Tensors) -> Tensors:
+        """Of a policy that samples. Continuous elements are in the env's own units."""
+        found = parameters(self.greedy.policy, seen) if self._samples else {}
+        if "mean" in found and (actions := self._codec.actions).kind != "discrete":
+            low, high = torch.tensor(actions.low), torch.tensor(actions.high)
+            found["mean"] = low + (found["mean"] + 1) * (high - low) / 2
+            found["std"] = found["std"] * (high - low) / 2
+        return found
 
     def observation(self, given: list[Tensor]) -> Tensors:
         codec = self._codec
@@ -55,13 +75,17 @@ def export_onnx(policy: Policy, file: Path) -> dict[str, str]:
     extras.require("onnxscript", "export to ONNX")
     examples, state = _examples(codec), policy._model.initial_state(2)
     with torch.no_grad():
-        seen = Whole(codec, greedy, []).observation(list(examples.values()))
+        plain = Whole(codec, greedy, [], policy._samples)
+        drawn = list(plain.distribution(seen := plain.observation(list(examples.values()))))
         state = state if carries_state(state, greedy(seen, state)[1]) else {}
     inputs = {f"state.{name}": values for name, values in state.items()}
-    outputs = ["action", *(f"next_{name}" for name in inputs)]
+    outputs = ["action", *(f"next_{name}" for name in inputs), *drawn]
     taken = {*inputs, *outputs}
     examples = {f"observation.{k}" if k in taken else k: v for k, v in examples.items()} | inputs
-    whole, given = Whole(codec, greedy, list(state)).eval(), list(examples.values())
+    whole, given = (
+        Whole(codec, greedy, list(state), policy._samples).eval(),
+        list(examples.values()),
+    )
     with files.replacing(file) as partial, torch.no_grad():
         results = dict(zip(outputs, whole(given), strict=True))
         try:
@@ -73,6 +97,7 @@ def export_onnx(policy: Policy, file: Path) -> dict[str, str]:
                     output_names=outputs,
                     dynamic_shapes=([{0: "batch"} for _ in given],),
                     opset_version=OPSET,
+                    dynamo=True,
                     verbose=False,
                 )
         except (torch.onnx.OnnxExporterError, DistrlError) as error:
@@ -91,7 +116,11 @@ def export_onnx(policy: Policy, file: Path) -> dict[str, str]:
         preparation |= policy._env.model_dump(mode="json", include={"resize", "grayscale"})
         program.model.metadata_props["distrl"] = json.dumps(preparation)
         program.save(partial, external_data=False)
-    if steps := preprocessing(policy._env, codec) + _state_steps(state):
+    if (
+        steps := preprocessing(policy._env, codec)
+        + _state_steps(state)
+        + [_DRAWS[one] for one in drawn if one in _DRAWS]
+    ):
         lines = [f"{number}. {step}\n" for number, step in enumerate(steps, 1)]
         heading = f"Before an observation goes into {file.name}:\n\n"
         files.write_text(steps_file(file), heading + "".join(lines))

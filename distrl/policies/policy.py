@@ -1,7 +1,9 @@
 """A trained policy: loading it, and acting."""
 
+import os
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, cast
 
 import gymnasium as gym
 import numpy as np
@@ -9,9 +11,11 @@ from pydantic import ValidationError
 
 from distrl.agent import AgentSpec
 from distrl.agents import registry
+from distrl.agents.acting import PolicyModel
 from distrl.agents.builder import Builder, Model
 from distrl.arrays import MASK, Array, Observation, as_numbers
-from distrl.config.entries import Overrides
+from distrl.config import references
+from distrl.config.entries import Overrides, is_url
 from distrl.config.reader import changed_env
 from distrl.config.settings import EnvSettings, EvalEnvSettings, NetworkSettings
 from distrl.envs.catalog import EnvFactory
@@ -22,12 +26,13 @@ from distrl.errors import InputError
 from distrl.policies.episode import PolicyEpisode
 from distrl.policies.policy_file import Place, read_policy
 
+_MAKING = ("id", "kwargs", "wrappers")
 BYTES_AT_ONCE = 2**20
 """Of observations in one pass through the network."""
 
 
 class Policy:
-    """A trained policy, which acts greedily on the observations of the env from `make_env`."""
+    """A trained policy, which acts on the observations of the env from `make_env`."""
 
     def __init__(
         self,
@@ -37,17 +42,20 @@ class Policy:
         factory: EnvFactory | None = None,
         trusted: bool = True,
         eval_env: EvalEnvSettings | None = None,
+        samples: bool = False,
+        seed: int | None = None,
     ) -> None:
+        self._samples, self._rng = samples, np.random.default_rng(seed)
         self._agent, self._model, self._env = agent, model, env
         self._codec, self._eval_env = agent.spec.codec, eval_env or EvalEnvSettings()
         self._factory, self._trusted = factory, trusted
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
-        """The best action, in the env's own action space."""
-        return self._for_env(self._model.greedy(self._encode(observation, action_mask)))
+        """The best action or, if the policy samples, a draw. It is in the env's own space."""
+        return self._for_env(self._choose(self._encode(observation, action_mask)))
 
     def act_batch(self, observations: Any, action_mask: Any = None) -> Any:
-        """The best actions for observations that are stacked on a first axis, as a vector env's."""
+        """The actions for observations that are stacked on a first axis, as a vector env's."""
         codec, actions = self._codec, self._codec.actions
         if not (count := len(np.atleast_1d(codec.parts[0].pick(observations)))):
             raise InputError("act_batch got no observations. Give at least one.")
@@ -56,7 +64,7 @@ class Policy:
             seen[MASK] = self._masks(masks, count)
         starts = range(0, count, size := max(1, BYTES_AT_ONCE // codec.stack // codec.frame_bytes))
         parts = ({key: values[one : one + size] for key, values in seen.items()} for one in starts)
-        decoded = actions.decode(np.concatenate(list(map(self._model.greedy, parts))))
+        decoded = actions.decode(np.concatenate(list(map(self._choose, parts))))
         return actions.nest.build_batch(iter(decoded.T)) if actions.nest else decoded
 
     def new_episode(self) -> PolicyEpisode:
@@ -69,6 +77,14 @@ class Policy:
         if (actions := self._codec.actions).kind != "discrete":
             raise InputError("this policy's actions are not enumerated, so they cannot be listed.")
         return list(actions.for_envs(np.arange(actions.size)))
+
+    def probabilities(self, observation: Any, action_mask: Any = None) -> Array:
+        """For discrete actions: the chance that `act` gives each entry of `actions`."""
+        count, seen = len(self.actions), self._encode(observation, action_mask)
+        if not self._samples:
+            return np.asarray(np.arange(count) == self._model.greedy(seen)[0], float)
+        chances = cast(PolicyModel, self._model).distribution(seen)["probabilities"][0]
+        return np.asarray(chances.astype(float) / chances.sum(dtype=float))
 
     def value(self, observation: Any, action_mask: Any = None) -> float:
         """The largest Q, or the critic's value. Reward scaling is undone; clipping cannot be."""
@@ -83,22 +99,30 @@ class Policy:
         q: Array = self._model.q_values(self._encode(observation, action_mask))[0]
         return q / self._agent.spec.settings.fixed_reward_scale
 
-    def make_env(self, render_mode: str | None = None) -> gym.Env[Any, Any]:
-        """The env, with training's wrappers, resizing and stacking."""
-        return self._source().make_stacked(render_mode)
+    def make_env(
+        self, render_mode: str | None = None, overrides: Overrides = ()
+    ) -> gym.Env[Any, Any]:
+        """The env, with training's wrappers, resizing and stacking, and any `env.*` overrides."""
+        return self._source(overrides=overrides).make_stacked(render_mode)
+
+    def _choose(self, seen: Observation) -> Array:
+        if not self._samples:
+            return self._model.greedy(seen)
+        rngs = [self._rng] * len(next(iter(seen.values())))
+        return cast(PolicyModel, self._model).sampled(seen, rngs)
 
     def _source(
         self,
         factory: EnvFactory | None = None,
         trust_code: bool = False,
-        overrides: Overrides | None = None,
+        overrides: Overrides = (),
+        evaluates: bool = False,
     ) -> EnvSource:
-        """With `overrides`, even none, it is the env of evaluation."""
-        settings, given = self._env, {"id"} if factory else set()
-        if overrides is not None:
-            settings, changed = changed_env(self._eval_env.over(settings), overrides)
-            given |= changed
-        if overrides is None or not (self._eval_env.id or "id" in given):
+        settings, given = changed_env(
+            self._eval_env.over(self._env) if evaluates else self._env, overrides
+        )
+        given |= {"id"} if factory else set()
+        if not ((evaluates and self._eval_env.id) or "id" in given):
             factory = factory or self._factory
         stored = {"id": None} if factory or "id" in given else {}
         imported = names_code(
@@ -106,11 +130,14 @@ class Policy:
         )
         if imported and not (self._trusted or trust_code):
             raise _untrusted(imported)
+        making = {"env": settings.model_dump(include=set(_MAKING))}
+        making = references.resolved(making, self._trusted or trust_code)
+        settings = settings.model_copy(update=making["env"])
         remedy = "In Python, pass the env's class or factory as env=."
         if factory is None and settings.id is None:
             raise InputError(f"this policy's env was defined in a script or notebook. {remedy}")
         try:
-            return EnvSource(settings, factory, not self._codec.bypasses_normalizers)
+            return EnvSource(settings, factory, self._codec)
         except InputError as error:
             raise (error if factory else InputError(f"{error}\n{remedy}")) from None
 
@@ -156,7 +183,7 @@ class Policy:
         return np.asarray(actions.decode(action)[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        others = self._env, self._factory, self._trusted, self._eval_env
+        others = self._env, self._factory, self._trusted, self._eval_env, self._samples
         return _unpickled, (self._agent, self._model.state_dict(), *others)
 
 
@@ -171,16 +198,20 @@ def load_policy(
     agent: registry.AgentClass = None,
     trust_code: bool = False,
     last: bool = False,
+    actions: Literal["auto", "greedy", "sampled"] = "auto",
+    seed: int | None = None,
 ) -> Policy:
     """Loads a policy from a file, a URL or a run. Of a run it takes the best, unless `last`.
 
     A URL may end in `#sha256=HEX`. A run directory is trusted like a script; code that a file or a
     URL names is imported only with `trust_code`. `env` makes the env in place of `env.id`, and
-    `agent` is the class to use in place of `agent.name`.
+    `agent` is the class to use in place of `agent.name`. With `actions`, a policy that has a
+    distribution acts otherwise than it was saved to, and `seed` seeds its draws.
     """
     file, header, arrays, is_in_run = read_policy(path, last)
     trusted = trust_code or is_in_run
     try:
+        header = _with_references(header, path, trusted)
         if ":" in (name := header["agent"]["name"]) and not (trusted or agent):
             raise _untrusted([str(name)])
         if ":" not in name and name not in registry.BUILT_IN:
@@ -211,7 +242,28 @@ def load_policy(
         model = registry.loaded_model(builder, arrays)
     except registry.Misfit as error:
         raise InputError(f"the weights in {file} do not fit its network: {error}") from None
-    return Policy(builder, model, env_settings, env, trusted, eval_env)
+    if actions not in ("auto", "greedy", "sampled"):
+        raise InputError(f"actions is {actions!r}. Give auto, greedy or sampled.")
+    samples = (header.get("actions") if actions == "auto" else actions) == "sampled"
+    if samples and not model.can_sample:
+        raise InputError(f"the policy of {name} has no distribution. Pass actions='greedy'.")
+    return Policy(builder, model, env_settings, env, trusted, eval_env, samples, seed)
+
+
+def _with_references(header: dict[str, Any], path: Place, is_trusted: bool) -> dict[str, Any]:
+    """What only makes the env is left until that is made."""
+    secrets: dict[str, Any] = {}
+    if is_trusted and not is_url(os.fspath(path)):
+        place = Path(path).expanduser().absolute()
+        for folder in [place] if place.is_dir() else reversed(place.parents[:2]):
+            secrets |= references.read_secrets(folder)["settings"]
+    remedy = "Put that file beside the policy's, and pass --trust-code (trust_code=True)."
+    header = dict(header)
+    for key, prefix in (("agent",) * 2, ("network",) * 2, ("env",) * 2, ("eval_env", "eval.env")):
+        settings = references.with_secrets(header.get(key, {}), secrets, prefix)
+        now = {k: v for k, v in dict(settings).items() if "env" not in key or k not in _MAKING}
+        header[key] = settings | references.resolved({prefix: now}, is_trusted, remedy)[prefix]
+    return header
 
 
 def _untrusted(names: list[str]) -> InputError:

@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import safetensors
 import safetensors.numpy
 
-from distrl.agents.builder import Builder, Model
+from distrl.agents.builder import Builder
 from distrl.agents.migrations import policy_from_1
 from distrl.arrays import Array
 from distrl.config import entries
-from distrl.config.settings import EnvSettings, EvalEnvSettings
+from distrl.config.settings import Config
 from distrl.errors import InputError
+from distrl.redaction import masked
 from distrl.storage import files
 from distrl.storage.filenames import BEST, LAST
 from distrl.storage.remote import views
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Place = str | os.PathLike[str]
 """A run directory, a policy file or a URL."""
@@ -34,26 +35,34 @@ class Stored(NamedTuple):
     is_in_run: bool
 
 
-def save_policy(
-    file: Path,
-    agent: Builder,
-    model: Model,
-    env: EnvSettings,
-    score: float | None = None,
-    eval_env: EvalEnvSettings | None = None,
-) -> None:
+def header_of(config: Config, agent: Builder, samples: bool, cutoff_steps: int) -> dict[str, Any]:
+    saved = config.saved()
     header = {
         "format_version": FORMAT_VERSION,
-        "agent": agent.spec.settings.model_dump(mode="json"),
-        "network": agent.spec.network.model_dump(mode="json"),
-        "env": env.model_dump(mode="json"),
+        "agent": saved["agent"],
+        "network": saved["network"],
+        "env": saved["env"] | {"cutoff_steps": cutoff_steps},
         "codec": agent.spec.codec.to_json(),
-        "score": score,
+        "actions": "sampled" if samples else "greedy",
+        "score": None,
     }
-    if eval_env:
-        header["eval_env"] = eval_env.model_dump(mode="json")
+    return header | ({"eval_env": saved["eval"]["env"]} if config.eval.env else {})
+
+
+def save_policy(file: Path, header: dict[str, Any], arrays: dict[str, Array]) -> None:
     with files.replacing(file) as partial:
-        safetensors.numpy.save_file(model.state_dict(), partial, {"distrl": json.dumps(header)})
+        safetensors.numpy.save_file(arrays, partial, {"distrl": json.dumps(header)})
+
+
+def copy_without_secrets(file: Path, copy: Path, exempt: list[str]) -> None:
+    """Formats 1 and 2 hold them."""
+    _, header, arrays, *_ = _read(file, str(file), arrays=True)
+    settings = {
+        key: header[key] for key in ("agent", "network", "env", "eval_env") if key in header
+    }
+    save_policy(
+        copy, header | masked(settings, exempt)[0] | {"format_version": FORMAT_VERSION}, arrays
+    )
 
 
 def read_policy(place: Place, last: bool = False, arrays: bool = True) -> Stored:

@@ -11,19 +11,22 @@ import itertools
 import math
 import statistics
 from dataclasses import dataclass
+from typing import Literal
 
 from distrl.arrays import State
-from distrl.config.settings import EvalSettings, StopSettings
+from distrl.config.settings import EnvSettings, EvalSettings, StopSettings
 from distrl.config.values import Position
 from distrl.replay.samples import ShardStatus
 from distrl.roles.counters import Counters
 from distrl.roles.flow_control import FlowControl, StreamControl, StreamPlan
 from distrl.roles.messages import (
     Assignment,
+    Best,
     DeviceUse,
     Evaluated,
     Evaluation,
     EvaluationReport,
+    FinalEvaluation,
     Notice,
     RolloutJob,
     RolloutReport,
@@ -41,6 +44,8 @@ from distrl.roles.weights import Weights
 
 SHORT_ROLLOUTS_PER_SECOND, LONGEST_ROLLOUT = 100, 4.0
 """Each rollout costs the coordinator and a shard a call, so many slow actors report more seldom."""
+DECIDED = ("stop.score", "callback")
+"""After these reasons to stop, the curve gets no more points."""
 CURVE_POINTS = 200
 """Means are logged this often in a run's budget of steps, and at every status."""
 
@@ -55,6 +60,7 @@ class CoordinatorSpec:
     actor_evaluates: bool = False
     snapshot_every_steps: int | None = None
     has_on_eval: bool = False
+    env: EnvSettings = EnvSettings()  # noqa: RUF009
 
     @property
     def envs_each(self) -> int:
@@ -67,14 +73,19 @@ class CoordinatorSpec:
 
 
 class Coordinator:
-    def __init__(self, spec: CoordinatorSpec, state: State | None = None) -> None:
+    def __init__(
+        self, spec: CoordinatorSpec, state: State | None = None, best: Best | None = None
+    ) -> None:
+        """`best` is the policy in the run's file, which may be newer than the `state`."""
         self._spec = spec
         self.flow: FlowControl = (
             RoundControl(spec.flow)
             if isinstance(spec.flow, RoundPlan)
             else StreamControl(spec.flow)
         )
-        self._counters, self._scores = Counters(), Scores(spec.eval, self._notify)
+        self._counters, env = Counters(), spec.env
+        self._scores = Scores(spec.eval, env.summed_info, env.cutoff_steps, self._notify, best)
+        self._final: Literal["due", "open", "done"] = "due"
         self._scheduler = Scheduler(
             spec.eval.every_steps, spec.snapshot_every_steps, not spec.has_on_eval
         )
@@ -90,7 +101,7 @@ class Coordinator:
         self._ended_at: float | None = None
         self.stop_reason: str | None = None
         self.hurried = False
-        """Whether the run ends at once, and not after a last evaluation."""
+        """Whether the run ends at once, and not after its last evaluations."""
         self.holds_actors = False
         """Set while the disk is too far behind the replay."""
         self.evaluated: list[Evaluated] = []
@@ -129,7 +140,7 @@ class Coordinator:
 
     def next_rollout(
         self, actor: int, frees_envs: bool = False
-    ) -> RolloutJob | Evaluation | Stop | None:
+    ) -> RolloutJob | Evaluation | FinalEvaluation | Stop | None:
         """One that `frees_envs` for an evaluation cannot wait for `on_eval`."""
         spec, counters = self._spec, self._counters
         if spec.actor_evaluates:
@@ -177,8 +188,9 @@ class Coordinator:
             if isinstance(self.flow, StreamControl):  # A round's lag is known once it is learned.
                 lag = max(counters.updates, self._weights.version) - report.version
                 counters.means.add({"actors/policy_lag": lag}, report.steps)
-            if report.episodes:
-                counters.means.add(self._scores.trained(report.episodes), len(report.episodes))
+            known = self._scores.trained(report.episodes) if report.episodes else {}
+            for name, values in known.items():
+                counters.means.add({name: statistics.fmean(values)}, len(values))
         budget = self._spec.stop.steps
         if budget and counters.env_steps - counters.logged_steps >= budget / CURVE_POINTS:
             counters.log_means()
@@ -232,41 +244,41 @@ class Coordinator:
         self._is_learning = False
         self.finish_train_job(report)
 
-    def next_evaluation(self) -> Evaluation | Stop | None:
+    def next_evaluation(self) -> Evaluation | FinalEvaluation | Stop | None:
         is_last, env_steps = self.stop_reason is not None, self._counters.env_steps
         if self._scheduler.evaluation_steps is None or self.hurried:
             return Stop.STOP if is_last else None
         is_ending = is_last or env_steps >= (self._spec.stop.steps or math.inf)
         if self._weights is None or (is_ending and self._is_learning):
             return None
-        job = self._scheduler.evaluation(self._weights, env_steps, is_last)
-        if job is None:
+        if self.stop_reason not in DECIDED and self._final == "due":
+            due = self._scheduler.evaluation(self._weights, env_steps, is_last)
+            if due is not None:
+                return self._scores.evaluation(*due, self._spec.stop.score)
+        if not is_last or self._final != "due":
             return Stop.STOP if is_last else None
-        best, mark, sign = self._scores.best_score, self._spec.stop.score, self._spec.eval.sign
-        bar = (
-            -math.inf
-            if best is None
-            else min(sign * best, math.inf if mark is None else sign * mark)
-        )
-        return dataclasses.replace(job, bar=bar, with_random=self._scores.wants_random)
+        self._final = "open"
+        return self._scores.final_evaluation(self._weights, env_steps / self._spec.shares.envs)
 
     def finish_evaluation(self, report: EvaluationReport) -> None:
         self._counters.busy["evaluator"] += report.seconds
         self._counters.env_faults.update(report.env_faults)
-        self._scheduler.close_evaluation(is_complete=bool(report.episodes))
-        self._scores.played_at_random(report.random_episodes)
-        if report.episodes:
-            metrics = self._scores.evaluated(report.episodes, report.job)
-            self._counters.log(metrics, report.job.env_steps)
-            if (
-                self._spec.has_on_eval
-                and report.job.env_steps % (self._spec.eval.every_steps or 1) == 0
-            ):
-                self.evaluated.append(Evaluated(report.job, metrics))
-            self._check_budgets()
+        if not report.is_complete:
+            self.cancel_evaluation()
+            return
+        self._scheduler.close_evaluation(is_complete=True)
+        metrics = self._scores.evaluated(report)
+        if isinstance(job := report.job, FinalEvaluation):
+            self._final = "done"
+            return
+        self._counters.log(metrics, job.env_steps)
+        if self._spec.has_on_eval and job.env_steps % (self._spec.eval.every_steps or 1) == 0:
+            self.evaluated.append(Evaluated(job, metrics, report.samples))
+        self._check_budgets()
 
     def cancel_evaluation(self) -> None:
         self._scheduler.close_evaluation(is_complete=False)
+        self._final = "due" if self._final == "open" else self._final
 
     def stop(self, reason: str, hurried: bool = True) -> None:
         if self.stop_reason is None:
@@ -289,6 +301,7 @@ class Coordinator:
         metrics, env_faults = counters.take_news()
         notices, self._notices = self._notices, []
         evaluated, self.evaluated = self.evaluated, []
+        is_best_new, self._scores.is_best_new = self._scores.is_best_new, False
         return RunStatus(
             env_steps=counters.env_steps,
             updates=counters.updates,
@@ -297,14 +310,16 @@ class Coordinator:
             warmed_up=counters.warmed_up,
             training_seconds=seconds if self._ended_at is None else self._ended_at,
             score=self._scores.score,
-            best_score=self._scores.best_score,
+            best=self._scores.best,
+            samples=self._scores.samples,
+            cutoff_steps=self._scores.cutoff_steps,
             random_score=statistics.fmean(random) if (random := self._scores.random) else None,
             policy_lag=counters.policy_lag,
             shards=list(self.flow.shards),
             busy=dict(counters.busy),
             metrics=metrics,
             latest=self._weights,
-            best=self._scores.take_new_best(),
+            is_best_new=is_best_new,
             evaluated=evaluated,
             numbered=self._scheduler.take_numbered(),
             saved=saved,
@@ -361,7 +376,7 @@ class Coordinator:
         if reason == "stop.steps" and (self.flow.open_rollouts or self.flow.owes_train_job):
             return
         if reason is not None:
-            self.stop(reason, hurried=reason == "stop.score")
+            self.stop(reason, hurried=False)
 
     def _note_warmth(self) -> None:
         if self._counters.warmed_up is None and self.flow.is_warm:

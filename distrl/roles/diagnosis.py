@@ -4,6 +4,7 @@ import numpy as np
 
 from distrl.arrays import Array
 from distrl.config.settings import EvalSettings
+from distrl.roles.tally import standard_error
 
 ADVICE = 'The manual\'s page "When it does not learn" has more.'
 EVALUATIONS, EVALUATIONS_AT_END, NOISY_EVALUATIONS = 5, 3, 10
@@ -12,10 +13,6 @@ noise of the scores could hide a lead."""
 KEPT_EVALUATIONS = 30
 FEWEST_STEPS = 2000
 """Earlier evaluations show nothing."""
-
-
-def standard_error(scores: list[float]) -> float:
-    return float(np.std(scores) / np.sqrt(len(scores)))
 
 
 def no_better_than_random(

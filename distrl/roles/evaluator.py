@@ -1,25 +1,41 @@
-"""The evaluator: plays whole episodes greedily, on envs of its own."""
+"""The evaluator: plays whole episodes, and chooses the best policy by them."""
 
-import math
-import statistics
+import dataclasses
+import enum
+import functools
 import time
 from dataclasses import dataclass
 
-import numpy as np
-
 from distrl import seeds
-from distrl.agents.builder import Builder, Model
-from distrl.arrays import MASK
+from distrl.agents.acting import acting_by
+from distrl.agents.builder import Builder
 from distrl.config.settings import EvalSettings
 from distrl.envs.batch import EnvBatch, EnvRecipe
+from distrl.envs.eval_envs import EpisodeSet, EvalEnvs, Interruption
 from distrl.envs.records import Episode
 from distrl.envs.watchdog import Stopwatch
 from distrl.networks.devices import acting_device, arithmetic
-from distrl.roles.messages import Evaluation, EvaluationReport, Interrupted
-from distrl.roles.scores import metric_of
-from distrl.roles.weights import Follower, Store
+from distrl.roles.messages import Best, Evaluation, EvaluationReport, FinalEvaluation, Interrupted
+from distrl.roles.weights import Follower, Store, Weights
 
-RANDOM_EPISODES = 10
+MOST_FINAL_EPISODES = 200
+FRESH_SETS = 8
+"""In an env that goes through its cases in order, fresh episodes are taken from so many sets after
+the curve's, since each earlier case costs a reset."""
+
+
+class Series(enum.IntEnum):
+    """Sets of episodes. The numbers enter the seed, so they never change."""
+
+    CURVE = 0
+    """The same for each evaluation of a run, so that its curve moves only with the policy."""
+    SHARED = 1
+    """The same for all runs, whatever their seeds."""
+    FINAL = 2
+    LOADED = 3
+    """For `distrl eval`."""
+    FRESH = 4
+    """Each evaluation adds its steps to this."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +48,6 @@ class EvaluatorSpec:
     settings: EvalSettings
     seed: int
     device: str = "cpu"
-    has_own_process: bool = False
-    """If not, it draws from the global random streams that an actor has seeded."""
 
 
 class Evaluator:
@@ -47,73 +61,109 @@ class Evaluator:
         lent: EnvBatch | None = None,
         restart: int = 0,
     ) -> None:
-        self._settings, self._lent = spec.settings, lent
-        stream = seeds.stream(spec.seed, seeds.Role.EVALUATOR, restart=restart)
-        env_rng, self._rng, globals_rng = stream.spawn(3)
-        if spec.has_own_process:
-            seeds.seed_globals(globals_rng)
+        self._spec, self._settings, recipe = spec, spec.settings, spec.recipe
         self._model = spec.agent.model(acting_device(spec.device), only_acts=True)
         self._follower = Follower(self._model.receive, store, only_acts=True)
-        self._envs = lent or spec.recipe.open(
-            spec.envs, env_rng, actor_index=spec.actor_index, must_end=True, stopwatch=stopwatch
-        )
+        ways = {"greedy": [False], "sampled": [True], "auto": [False, True]}
+        self._ways = ways[spec.settings.actions if self._model.can_sample else "greedy"]
+        """Whether it samples, in each way that it may act."""
 
-    def evaluate(self, job: Evaluation, interrupted: Interrupted) -> EvaluationReport:
-        started = time.perf_counter()
-        self._follower.follow(job.weights)
-        settings = self._settings
+        def make(count: int) -> EnvBatch:
+            rng = seeds.stream(spec.seed, seeds.Role.EVALUATOR, restart=restart)
+            return recipe.open(
+                count, rng, actor_index=spec.actor_index, stopwatch=stopwatch, singly=True
+            )
 
-        def played(
-            count: int = settings.episodes, epsilon: float = settings.epsilon
-        ) -> list[Episode]:
+        self._envs = EvalEnvs(recipe, lent) if lent else EvalEnvs.opened(recipe, spec.envs, make)
+
+    def evaluate(
+        self, job: Evaluation | FinalEvaluation, interrupted: Interrupted
+    ) -> EvaluationReport:
+        started, report = time.perf_counter(), EvaluationReport(job, 0.0)
+        self._interrupted, self._cutoff, self._tally = interrupted, job.cutoff_steps, job.tally
+        try:
             with arithmetic(self._model.device, "fp32"):
-                return play(self._model, self._envs, count, epsilon, self._rng, interrupted)
-
-        def score(some: list[Episode]) -> float:
-            values = [settings.sign * metric_of(one, settings) for one in some]
-            return statistics.fmean(values) if values else -math.inf
-
-        episodes = played()
-        if episodes and score(episodes) >= job.bar:
-            episodes = min(played(), episodes, key=score)
-        random = played(min(settings.episodes, RANDOM_EPISODES), 1.0) if job.with_random else []
-        seconds = time.perf_counter() - started
-        return EvaluationReport(job, episodes, seconds, self._envs.take_faults(), random)
+                report = self._usual(job) if isinstance(job, Evaluation) else self._final(job)
+            report = dataclasses.replace(report, is_complete=True)
+        except Interruption:
+            pass
+        faults, self._envs.faults = self._envs.faults, []
+        return dataclasses.replace(report, seconds=time.perf_counter() - started, env_faults=faults)
 
     def close(self) -> None:
-        if self._lent is None:
-            self._envs.close()
+        self._envs.close()
 
+    def _usual(self, job: Evaluation) -> EvaluationReport:
+        """One that looks the best, or reaches the mark, has to do so on fresh episodes too."""
+        tally, sign, count = self._tally, self._settings.sign, self._settings.episodes
+        curve = EpisodeSet(self._spec.seed, Series.CURVE, range(count))
+        samples, episodes = self._better_way(job.weights, curve, job.tries_sampling_below, job.mark)
+        score, best, confirmed = tally.score(episodes), job.best, None
+        first = count * (1 + job.env_steps // (self._settings.every_steps or 1) % FRESH_SETS)
+        fresh = EpisodeSet(curve.seed, Series.FRESH + job.env_steps, range(first, first + count))
+        mine = functools.cache(lambda: self._play(job.weights, samples, fresh))
+        if score.reaches(job.mark, sign) and tally.score(mine()).reaches(job.mark, sign):
+            confirmed = min(score, tally.score(mine()), key=lambda one: one.merit(sign))
+        new = Best(job.weights, samples, score, curve=(self._cutoff, episodes))
+        if best is None:
+            best = None if score.mean is None else new
+        elif confirmed is None:  # Or the run stops at once, and its last evaluation compares them.
+            if best.curve is None or best.curve[0] != self._cutoff:
+                played = self._play(best.weights, best.samples, curve)
+                best = dataclasses.replace(best, curve=(self._cutoff, played))
+            assert best.curve is not None
+            new_merit, old_merit = tally.merits(episodes, best.curve[1])
+            if new_merit > old_merit:
+                theirs = self._play(best.weights, best.samples, fresh)
+                new_merit, old_merit = tally.merits(mine(), theirs)
+                best, played = (new, mine()) if new_merit >= old_merit else (best, theirs)
+                if best.is_provisional and (score := tally.score(played)).mean is not None:
+                    best = dataclasses.replace(best, score=score)
+        random = []
+        if job.random_indices:
+            some = curve._replace(indices=job.random_indices)
+            random = self._envs.play(None, some, self._cutoff, interrupted=self._interrupted)
+        best = None if best is job.best else best
+        return EvaluationReport(job, 0.0, [], True, episodes, samples, best, confirmed, random)
 
-def play(
-    model: Model | None,
-    envs: EnvBatch,
-    count: int,
-    epsilon: float,
-    rng: np.random.Generator,
-    interrupted: Interrupted = lambda: False,
-) -> list[Episode]:
-    """`count` whole episodes, or none if interrupted.
+    def _final(self, job: FinalEvaluation) -> EvaluationReport:
+        tally, usual = self._tally, self._settings.episodes
+        rivals = {
+            one.serial: one for one in [*([job.best.weights] if job.best else []), *job.others]
+        }
+        room = job.episodes_each * self._envs.at_once / (len(rivals) * len(self._ways) + 1)
+        count = max(usual, int(min(room, MOST_FINAL_EPISODES)))
+        shared = EpisodeSet(0, Series.SHARED, range(count))
+        results = [(one, *self._better_way(one, shared)) for one in rivals.values()]
+        merits = tally.merits(*(episodes for *_, episodes in results))
+        weights, samples, episodes = results[max(range(len(merits)), key=lambda i: (merits[i], i))]
+        first = max(count, usual * (1 + FRESH_SETS))
+        unused = EpisodeSet(self._spec.seed, Series.FINAL, range(first, first + count))
+        score = tally.score(self._play(weights, samples, unused))
+        pairs = zip(tally.values(episodes), episodes, strict=True)
+        scores = tuple(None if episode.has_failed else value for value, episode in pairs)
+        best = None if score.mean is None else Best(weights, samples, score, False, scores)
+        return EvaluationReport(job, 0.0, samples=results[-1][1], best=best)
 
-    Every episode that begins is played out. Taking the first to end would favour short ones.
-    """
-    envs.reset()
-    playing, act = (
-        np.arange(envs.count) < count,
-        None if model is None else model.greedy_policy(envs.count),
-    )
-    to_begin = count - int(playing.sum())
-    episodes: list[Episode] = []
-    while playing.any():
-        if interrupted():
-            return []
-        seen = {key: values[playing] for key, values in envs.observation.items()}
-        action = envs.codec.actions.random(rng, envs.count, envs.observation.get(MASK))
-        greedy = rng.random(envs.count) >= epsilon
-        if act is not None and epsilon < 1:
-            action[playing & greedy] = act(seen, playing, envs.first, envs.reward)[greedy[playing]]
-        for episode in envs.step(action, playing).episodes:
-            episodes.append(episode)
-            playing[episode.env_index] = to_begin > 0
-            to_begin -= 1
-    return episodes
+    def _better_way(
+        self,
+        weights: Weights,
+        some: EpisodeSet,
+        tries_below: float | None = None,
+        mark: float | None = None,
+    ) -> tuple[bool, list[Episode]]:
+        """Whether to sample, and the episodes that this gave. The mode stays if it is in doubt."""
+        episodes, sign = self._play(weights, self._ways[0], some), self._settings.sign
+        is_enough = any(self._tally.score(episodes).reaches(x, sign) for x in (tries_below, mark))
+        if len(self._ways) > 1 and not is_enough:
+            sampled = self._play(weights, True, some)
+            if self._tally.is_clearly_better(sampled, episodes):
+                return True, sampled
+        return self._ways[0], episodes
+
+    def _play(self, weights: Weights, samples: bool, some: EpisodeSet) -> list[Episode]:
+        self._follower.follow(weights)
+        acting = functools.partial(acting_by, self._model, samples)
+        return self._envs.play(
+            acting, some, self._cutoff, self._settings.epsilon, self._interrupted
+        )

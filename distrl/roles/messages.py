@@ -5,7 +5,6 @@ for an actor, a `TrainJob` for the learner, an `Evaluation` for the evaluator.
 """
 
 import enum
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from distrl.config.values import Position
 from distrl.envs.records import Episode
 from distrl.replay.chunk import Chunk
 from distrl.replay.samples import ShardStatus
+from distrl.roles.tally import Score, Tally
 from distrl.roles.weights import Weights
 
 Interrupted = Callable[[], bool]
@@ -109,29 +109,69 @@ class TrainReport:
 
 
 @dataclass(frozen=True)
+class Best:
+    """The run's best policy."""
+
+    weights: Weights
+    samples: bool
+    score: Score
+    is_provisional: bool = True
+    """Until it has been scored on episodes that played no part in choosing it."""
+    shared_scores: tuple[float | None, ...] = ()
+    """Then: on the episodes that all runs share. None where one failed or lacked the metric."""
+    curve: tuple[int, list[Episode]] | None = None
+    """A cutoff, and its episodes of the curve under that one."""
+
+
+@dataclass(frozen=True)
 class Evaluation:
     weights: Weights
     env_steps: int
-    bar: float = math.inf
-    """A score from this up would be the best or end the run, so it must be earned twice. For
-    `eval.mode=min` both are negated."""
-    with_random: bool = False
-    """Whether to play some episodes at random too."""
+    tally: Tally
+    cutoff_steps: int
+    best: Best | None = None
+    mark: float | None = None
+    """`stop.score`."""
+    tries_sampling_below: float | None = None
+    """What training, which samples, scores."""
+    random_indices: range = range(0)
+    """Of episodes to play at random too."""
+
+
+@dataclass(frozen=True)
+class FinalEvaluation:
+    """Chooses among the best policy and some `others`, and scores the winner."""
+
+    best: Best | None
+    others: list[Weights]
+    """The last of them is the run's last."""
+    tally: Tally
+    cutoff_steps: int
+    episodes_each: float
+    """How many episodes there is time for in each env."""
 
 
 @dataclass(frozen=True)
 class EvaluationReport:
-    job: Evaluation
-    episodes: list[Episode]
-    """Empty if it was cut short."""
+    job: Evaluation | FinalEvaluation
     seconds: float
     env_faults: list[str] = field(default_factory=list)
+    is_complete: bool = False
+    episodes: list[Episode] = field(default_factory=list)
+    """For the curve."""
+    samples: bool = False
+    """Whether the newest weights did."""
+    best: Best | None = None
+    """If that has changed, or its score."""
+    confirmed: Score | None = None
+    """If they reached the mark on fresh episodes too: the worse of the two scores."""
     random_episodes: list[Episode] = field(default_factory=list)
 
 
 class Evaluated(NamedTuple):
     job: Evaluation
     metrics: dict[str, float]
+    samples: bool
 
 
 class Metric(NamedTuple):
@@ -160,8 +200,11 @@ class RunStatus:
     """The steps and seconds at which the warm-up ended."""
     training_seconds: float = 0.0
     """`seconds`, but it stands still once training has ended."""
-    score: float | None = None
-    best_score: float | None = None
+    score: Score | None = None
+    best: Best | None = None
+    samples: bool = False
+    """Whether the latest evaluation did."""
+    cutoff_steps: int = 0
     policy_lag: float | None = None
     shards: list[ShardStatus] = field(default_factory=list)
     busy: dict[str, float] = field(default_factory=dict)
@@ -173,7 +216,7 @@ class RunStatus:
 
     # The rest is what is new since the last status.
     metrics: list[Metric] = field(default_factory=list)
-    best: Weights | None = None
+    is_best_new: bool = False
     evaluated: list[Evaluated] = field(default_factory=list)
     """For `on_eval`."""
     numbered: dict[int, Weights] = field(default_factory=dict)

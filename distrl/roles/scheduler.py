@@ -1,10 +1,15 @@
 """When weights are evaluated, and when they are kept as a numbered snapshot."""
 
 import math
+from typing import NamedTuple
 
 from distrl.arrays import State
-from distrl.roles.messages import Evaluation
 from distrl.roles.weights import Weights
+
+
+class Due(NamedTuple):
+    weights: Weights
+    env_steps: int
 
 
 class Scheduler:
@@ -16,22 +21,22 @@ class Scheduler:
         self.evaluation_steps, self._snapshot_steps = evaluation_steps, snapshot_steps
         self._evaluated_steps = 0
         self._evaluated_serial: int | None = None
-        self._open: Evaluation | None = None
+        self._open: Due | None = None
         self._numbered: dict[int, Weights] = {}
 
-    def evaluation(self, weights: Weights, env_steps: int, is_last: bool) -> Evaluation | None:
+    def evaluation(self, weights: Weights, env_steps: int, is_last: bool) -> Due | None:
         """One in each period, and a last. No step, and no weights at the end, get two."""
         period, done = self.evaluation_steps, self._evaluated_steps
         if period is None or self._open is not None:
             return None
         if not self._skips and (multiple := (done // period + 1) * period) <= env_steps:
-            self._open = Evaluation(self._passed.get(multiple, weights), multiple)
+            self._open = Due(self._passed.get(multiple, weights), multiple)
             return self._open
         if is_last:
             is_due = env_steps > done and weights.serial != self._evaluated_serial
         else:
             is_due = env_steps // period > done // period
-        self._open = Evaluation(weights, env_steps) if is_due else None
+        self._open = Due(weights, env_steps) if is_due else None
         return self._open
 
     def close_evaluation(self, is_complete: bool) -> None:

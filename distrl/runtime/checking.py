@@ -11,12 +11,14 @@ from distrl.envs.confinement import confined
 from distrl.envs.probe import Trial, play_randomly
 from distrl.envs.watchdog import interrupting
 from distrl.networks.devices import acting_device, torch_state
+from distrl.redaction import masked, scrubbed
 from distrl.replay.data_spec import Episodes
 from distrl.roles.placement import Placement
 from distrl.runtime.driver.starts import first_checkpoint
 from distrl.runtime.driver.trackers import require_installed
 from distrl.runtime.dry_run import dry_run
 from distrl.runtime.plan import Plan, make_plan
+from distrl.runtime.ray.own_files import travelling
 
 TRIAL_EPISODES = 64
 TRIAL_SECONDS = 3.0
@@ -35,19 +37,23 @@ def check(source: Source, overrides: Overrides) -> Findings:
     threads = plan.learner.threads_on(device["name"]) if "cache" in device else plan.learner.threads
     scores = [episode.score for episode in trial.episodes]
     return {
-        "config": config.model_dump(mode="json"),
+        "config": config.saved() | masked(config.model_dump(include={"run_dir", "ray_address"}))[0],
+        "secrets": sorted(config.secrets()),
+        "cluster_files": [str(file) for file in travelling(config.cluster.files).files],
         "env": {
-            "name": plan.env.recipe.source.name,
+            "name": scrubbed(plan.env.recipe.source.name),
             "observation_space": plan.env.observation_space,
             "action_space": plan.env.action_space,
             "inputs": {part.key: _input(part, codec.stack) for part in codec.parts},
             "action_mask": codec.mask_source,
-            "has_time_limit": plan.env.has_limit,
+            "has_time_limit": plan.env.recipe.has_limit,
             "native_vector": native,
             "steps_per_second": trial.steps / trial.seconds,
             "info_keys": sorted({key for episode in trial.episodes for key in episode.info}),
         },
-        "notes": plan.env.notes + _on_goals(plan) + _on_speed(plan, native, trial),
+        "notes": list(
+            map(scrubbed, plan.env.notes + _on_goals(plan) + _on_speed(plan, native, trial))
+        ),
         "random_policy": {
             "episodes": len(scores),
             "steps": trial.steps,

@@ -20,7 +20,7 @@ from distrl.roles.actor import Actor
 from distrl.roles.coordinator import Coordinator
 from distrl.roles.evaluator import Evaluator
 from distrl.roles.learner import Learner
-from distrl.roles.messages import Evaluation, RolloutJob, Stop, TrainJob
+from distrl.roles.messages import Evaluation, FinalEvaluation, RolloutJob, Stop, TrainJob
 from distrl.roles.weights import LocalStore
 from distrl.runtime import scaling
 from distrl.runtime.contract import Runner, TakeStart
@@ -55,9 +55,11 @@ class Inline:
         self._exclusive, self._is_learner_sound = plan.config.env.exclusive, True
         self._refuse_scaling = functools.partial(scaled, plan)
         self._handlers, self._shares_envs = Handlers(), plan.actor.lends_envs
-        self._waiting: Evaluation | Stop | None = None
+        self._waiting: Evaluation | FinalEvaluation | Stop | None = None
         """An evaluation that is due, until the actor has played its episodes out."""
-        self.coordinator = Coordinator(plan.coordinator, start.coordinator)
+        self.coordinator = Coordinator(
+            plan.coordinator, start.coordinator, recorder.stored_best(self._store)
+        )
         self.shards = [
             Shard(plan.shard(index, recorder.path, life))
             for index in range(plan.coordinator.shards)
@@ -92,8 +94,8 @@ class Inline:
             for actor in self.actors:
                 coordinator.finish_rollout(actor.finish())
             coordinator.finish_learning(self.learner.finish())
-            self._evaluate(self._waiting)
-            while isinstance(last := coordinator.next_evaluation(), Evaluation):
+            coordinator.cancel_evaluation()
+            while not isinstance(last := coordinator.next_evaluation(), Stop | None):
                 self._evaluate(last)
         except Exception:
             if self._is_learner_sound:
@@ -131,8 +133,8 @@ class Inline:
                 due, self._waiting = self._waiting, None
                 self._evaluate(due)
 
-    def _evaluate(self, job: Evaluation | Stop | None) -> None:
-        if isinstance(job, Evaluation) and self.evaluator is not None:
+    def _evaluate(self, job: Evaluation | FinalEvaluation | Stop | None) -> None:
+        if isinstance(job, Evaluation | FinalEvaluation) and self.evaluator is not None:
             report = self.evaluator.evaluate(
                 job, lambda: self._between_steps() and self.coordinator.hurried
             )
@@ -150,6 +152,8 @@ class Inline:
             self._record()
         if self._recorder.stop_request:
             self.coordinator.stop(self._recorder.stop_request)
+        elif self._recorder.callbacks.has_stopped:
+            self.coordinator.stop("callback", hurried=False)
         return self.coordinator.stop_reason is not None
 
     def _record(self) -> None:

@@ -46,6 +46,37 @@ def stop_requests(request: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
+class Abandoned(BaseException):
+    """Raised inside a call that is no longer waited for."""
+
+
+@contextmanager
+def abandoning(seconds: float, is_given_up: Callable[[], bool]) -> Iterator[None]:
+    """Asks every so many seconds, on another thread. Only the main thread can be interrupted."""
+    done, thread = threading.Event(), threading.current_thread()
+    is_main, is_inside = thread is threading.main_thread(), True
+
+    def watch() -> None:
+        while not done.wait(seconds):
+            if is_given_up() and is_main:
+                signal.pthread_kill(thread.ident or 0, signal.SIGUSR2)
+
+    def abandon(*_: object) -> None:
+        if is_inside:
+            raise Abandoned
+
+    before = signal.signal(signal.SIGUSR2, abandon) if is_main else None
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        is_inside = False
+        done.set()
+        watcher.join()
+        if is_main:
+            signal.signal(signal.SIGUSR2, signal.SIG_DFL if before is None else before)
+
+
 @contextmanager
 def handlers_restored() -> Iterator[None]:
     before = {number: signal.getsignal(number) for number in SIGNALS}

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from distrl.config.filenames import SECRETS
 from distrl.errors import InputError
 from distrl.storage import files, lock
 from distrl.storage.filenames import CONFIG, ELSEWHERE, LOG, OVERWRITTEN, SUMMARY
@@ -41,7 +42,7 @@ def claim(run_dir: str | None, name: str, home: Path) -> Iterator[Path]:
             raise InputError(
                 f"{path} already holds a run. Set another run_dir, or add --resume to continue it."
             )
-        for taken in OVERWRITTEN:
+        for taken in (*OVERWRITTEN, SECRETS):
             if (path / taken).exists():
                 raise InputError(
                     f"{path} already holds {taken}, which a run would overwrite. "

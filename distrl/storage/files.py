@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from safetensors import SafetensorError
 
@@ -60,6 +60,19 @@ def read(path: Path, how: Callable[[Path], Result]) -> Result:
         ) from None
 
 
+def arrow_buffer(file: Path) -> Any:
+    """A file's contents, in Arrow's own memory.
+
+    One of Arrow's threads may be the last to hold a buffer. To release Python's bytes it needs the
+    GIL, and asking for that while Python exits aborts the process.
+    """
+    import pyarrow as pa
+
+    sink = pa.BufferOutputStream()
+    sink.write(file.read_bytes())
+    return sink.getvalue()
+
+
 def listed(folder: Path, pattern: str) -> list[Path]:
     """What has a name that fits the regular expression. `glob` would pass over errors."""
     try:
@@ -92,7 +105,7 @@ def require_own(path: Path) -> Path | None:
 
 
 @contextmanager
-def replacing(file: Path) -> Iterator[Path]:
+def replacing(file: Path, mode: int = 0o666) -> Iterator[Path]:
     """Gives a path to write to, which replaces `file` if the block succeeds.
 
     Its name starts with a dot, so Parquet readers pass over it.
@@ -104,7 +117,8 @@ def replacing(file: Path) -> Iterator[Path]:
         else:
             for folder in reversed(file.relative_to(root).parents[:-1]):
                 (root / folder).mkdir(exist_ok=True)
-        partial.write_bytes(b"")
+        partial.unlink(missing_ok=True)
+        partial.touch(mode)
         usual_mode = partial.stat().st_mode
         yield partial
         with contextlib.suppress(OSError):  # Some file systems have no modes.
@@ -123,11 +137,11 @@ def replacing(file: Path) -> Iterator[Path]:
             partial.unlink()
 
 
-def write(file: Path, fill: Callable[[Path], Result]) -> Result:
+def write(file: Path, fill: Callable[[Path], Result], mode: int = 0o666) -> Result:
     """As `replacing`, patiently. `fill` writes to the path that it is given."""
 
     def attempt() -> Result:
-        with replacing(file) as partial:
+        with replacing(file, mode) as partial:
             return fill(partial)
 
     return patiently(attempt)
@@ -141,8 +155,8 @@ def require_suffix(file: Path, suffixes: tuple[str, ...], kind: str) -> None:
         )
 
 
-def write_text(file: Path, text: str) -> None:
-    write(file, lambda partial: partial.write_text(text, encoding="utf-8"))
+def write_text(file: Path, text: str, mode: int = 0o666) -> None:
+    write(file, lambda partial: partial.write_text(text, encoding="utf-8"), mode)
 
 
 def remove_partial(folder: Path) -> None:

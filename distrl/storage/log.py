@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from distrl.errors import warn
+from distrl.redaction import scrubbed
 from distrl.storage import files
 from distrl.version import __version__
 
@@ -21,7 +22,7 @@ class Log(logging.Logger):
         super().__init__("distrl")
         self._warned: dict[str, float] = {}
         self._handler = files.patiently(lambda: _Handler(file, encoding="utf-8"))
-        self._handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
         self.addHandler(self._handler)
         found = (metadata.distributions(name=one) for one in ("torch", "ray", "gymnasium", "numpy"))
         others = [f"{one.name} {one.version}" for some in found for one in list(some)[:1]]
@@ -41,6 +42,11 @@ class Log(logging.Logger):
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._handler.close()
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return scrubbed(super().format(record))
 
 
 class _Handler(logging.FileHandler):

@@ -25,7 +25,8 @@ SCHEMA = pa.schema(
         ("value", pa.float64()),
     ]
 )
-ROWS_PER_FILE = 20_000
+ROWS_PER_FILE, BYTES_PER_EVENT_FILE = 20_000, 2**18
+"""A mirror can only send a file whole, so none grows for ever."""
 
 
 class MetricsWriter:
@@ -45,25 +46,24 @@ class MetricsWriter:
         self._folder = run_dir / METRICS
         self._part, self._table = 0, SCHEMA.empty_table()
         for file in reversed(_parts(run_dir)):
-            contents = files.read(file, Path.read_bytes)
+            contents = files.read(file, files.arrow_buffer)
             try:
-                table = pq.read_table(pa.BufferReader(contents))
+                table = _table(contents)
             except (OSError, pa.ArrowException):
                 warn(f"{file} is damaged, so the curves lack its rows.")
                 file.rename(file.with_name(f".{file.name}.damaged"))
                 continue
-            kept = table.filter(
-                (pc.field("seconds") <= seconds) & (pc.field("env_steps") <= env_steps)
+            early = (
+                pc.less_equal(table["seconds"], seconds),
+                pc.less_equal(table["env_steps"], env_steps),
             )
+            kept = table.filter(pc.and_(*early))
             if len(kept) or not int(file.stem):
                 self._part, self._table = int(file.stem), kept
                 break
             files.patiently(file.unlink)
         self._write()
-        events = run_dir / TENSORBOARD / f"events.out.tfevents.{time.time():.6f}.distrl"
-        files.patiently(lambda: events.parent.mkdir(exist_ok=True))
-        self._events = RecordWriter(files.patiently(lambda: events.open("ab")))
-        self._event(file_version="brain.Event:2")
+        self._begin_events()
         # TensorBoard forgets the steps from this one on.
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self._event(step=env_steps + 1, session_log=start)
@@ -81,6 +81,10 @@ class MetricsWriter:
             value = summary_pb2.Summary.Value(tag=metric.name, simple_value=metric.value)
             self._event(step=metric.env_steps, summary=summary_pb2.Summary(value=[value]))
         self._events.flush()
+        if self._event_bytes >= BYTES_PER_EVENT_FILE:
+            full = self._events
+            self._begin_events()
+            full.close()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -91,16 +95,23 @@ class MetricsWriter:
         files.write(file, lambda partial: pq.write_table(self._table, partial))
 
     def _event(self, **fields: object) -> None:
-        self._events.write(event_pb2.Event(wall_time=time.time(), **fields).SerializeToString())
+        event = event_pb2.Event(wall_time=time.time(), **fields).SerializeToString()
+        self._events.write(event)
+        self._event_bytes += len(event)
+
+    def _begin_events(self) -> None:
+        file = self._folder.parent / TENSORBOARD / f"events.out.tfevents.{time.time():.6f}.distrl"
+        files.patiently(lambda: file.parent.mkdir(exist_ok=True))
+        self._events, self._event_bytes = RecordWriter(files.patiently(lambda: file.open("ab"))), 0
+        self._event(file_version="brain.Event:2")
 
 
 def read_metric(run_dir: Path, name: str | None = None) -> pa.Table:
     """The rows of one metric, or of all."""
-    filters = None if name is None else [("name", "=", name)]
     try:
-        contents = (pa.BufferReader(files.read(one, Path.read_bytes)) for one in _parts(run_dir))
+        tables = (_table(files.read(one, files.arrow_buffer)) for one in _parts(run_dir))
         return pa.concat_tables(
-            [pq.read_table(one, filters=filters, schema=SCHEMA) for one in contents]
+            [one if name is None else one.filter(pc.equal(one["name"], name)) for one in tables]
         )
     except (OSError, pa.ArrowException):
         raise InputError(f"{run_dir / METRICS} is missing or damaged. Restore it.") from None
@@ -109,6 +120,10 @@ def read_metric(run_dir: Path, name: str | None = None) -> pa.Table:
 def read_curve(run_dir: Path, name: str) -> Curve:
     table = read_metric(run_dir, name)
     return list(zip(table["env_steps"].to_pylist(), table["value"].to_pylist(), strict=True))
+
+
+def _table(contents: pa.Buffer) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(contents)).read(use_threads=False).cast(SCHEMA)
 
 
 def _parts(run_dir: Path) -> list[Path]:

@@ -93,7 +93,7 @@ def main() -> None:
     torch.set_num_threads(1)
     chunks = played(make_plan("apex-atari", SETTINGS))
     print(
-        "| batches are | shards | batches a call | loader, ms | all shards, ms | the wait, ms | sent, kB |"
+        "| batches are | shards | batches a call | loader, ms | shards, ms | wait, ms | sent, kB |"
     )
     print("|---|---|---|---|---|---|---|")
     with startup.private_ray(2, None, 2**30):

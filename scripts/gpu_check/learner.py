@@ -1,6 +1,5 @@
 """The first part: right results and then speed, with the roles in one process and no Ray."""
 
-import contextlib
 import functools
 import statistics
 import time
@@ -15,12 +14,12 @@ from gymnasium import spaces
 
 from distrl import machine
 from distrl.agents import registry
+from distrl.envs.eval_envs import EpisodeSet, EvalEnvs
 from distrl.envs.watchdog import Stopwatch
 from distrl.networks import devices, graphs
 from distrl.replay.shard import Shard
 from distrl.roles.actor import Actor
 from distrl.roles.coordinator import Coordinator
-from distrl.roles.evaluator import play
 from distrl.roles.learner import Learner
 from distrl.roles.messages import RolloutJob, TrainJob
 from distrl.roles.publisher import Publisher
@@ -119,8 +118,9 @@ def learns(name: str, device: str, is_quick: bool) -> str:
     asked |= {"learner.cuda_graph": not on_cpu.agent.why_eager}
     report = Roles(make_plan(name, settings | asked, env)).train()
     resumed, rng = Roles(on_cpu, report.state).learner, np.random.default_rng(0)
-    with contextlib.closing(on_cpu.env.recipe.open(4, rng)) as envs:
-        score = statistics.fmean(one.score for one in play(resumed.model, envs, 30, 0, rng))
+    envs = EvalEnvs(on_cpu.env.recipe, on_cpu.env.recipe.open(1, rng))
+    played = envs.play(lambda _: resumed.model.greedy_policy(1), EpisodeSet(0, 0, range(30)), 2)
+    score = statistics.fmean(one.score for one in played)
     if not resumed.updates or not (is_quick or score >= MARK):
         raise Failed(f"it scores {score:.2f} of 1 after {resumed.updates:,} updates")
     how = ["cached"] * report.device.cache + ["captured" if report.device.graph else "eager"]

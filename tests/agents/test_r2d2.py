@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 import distrl
 from distrl.agent import Update
@@ -19,8 +19,9 @@ from distrl.agents.r2d2 import (
 )
 from distrl.errors import InputError
 from distrl.policies.onnx_graph import export_onnx
+from distrl.roles import rehearsal
 from distrl.roles.capture import capture
-from distrl.runtime.dry_run import _batch, _played, dry_run
+from distrl.runtime.dry_run import dry_run
 from distrl.runtime.plan import make_plan
 from distrl.storage.transitions.export import export_replay
 from docs.examples.memory import Cue
@@ -120,8 +121,10 @@ def test_sequences_overlap_by_half_span_episodes_and_hold_their_returns(tmp_path
 def test_its_replayed_updates_equal_eager_ones(device):
     plan, outcomes = make_plan("r2d2", QUICK | SHORT, tiny.Noise), []
     dry_run(plan)
-    chunk = _played(plan, plan.agent.behaviour(plan.agent.model(), 3, np.random.default_rng(0)))
-    batch = tree_map(lambda one: one.to(device), _batch(plan, chunk))
+    chunk = rehearsal.played(
+        plan.agent, rehearsal.behaviour_of(plan.agent, plan.agent.model()), plan.env.frames
+    )
+    batch = rehearsal.batch_from(chunk, plan.agent, torch.device(device))
     for replays in (False, True):
         model, trainer = trained_by(plan.agent, for_graph=True, device=device)
         if replays:
@@ -150,10 +153,19 @@ def test_it_recalls_a_cue_in_evaluation_in_an_episode_and_in_onnx(train):
     for seen in ([0, 1], [2, 2], [2, 2], [3, 3]):
         actions, *after = session.run(None, {"observation": np.array(seen)} | state)
         state = dict(zip(state, after, strict=True))
-        assert actions.tolist() == [one.act(mine) for one, mine in zip(episodes, seen, strict=True)]
+        assert actions.tolist() == [
+            one.act(mine, 0.0) for one, mine in zip(episodes, seen, strict=True)
+        ]
     assert actions.tolist() == [0, 1]
 
 
 def test_a_replay_too_small_for_its_sequences_is_refused():
     with pytest.raises(InputError, match="each shard needs room for two"):
         make_plan("r2d2", QUICK | {"replay.capacity": 70}, tiny.Noise)
+
+
+def test_a_policy_that_reads_the_reward_asks_for_it_from_the_second_step(train):
+    episode = distrl.load_policy(train(SHORT | {"stop.steps": 8}, tiny.Noise, "r2d2")).new_episode()
+    episode.act([1, 2, 3])
+    with pytest.raises(InputError, match=r"episode\.act\(observation, reward=reward\)"):
+        episode.act([1, 2, 3])

@@ -1,7 +1,7 @@
 import json
+import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -31,7 +31,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_version_is_the_projects(command):
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    version = re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
     assert command("--version") == (0, f"distrl {version}\n", "")
     assert distrl.__version__ == version
 
@@ -54,6 +54,8 @@ def test_train_status_and_eval(command):
         "lengths": [1, 1, 1],
         "stderr": 0,
         "info": {"is_success": 1},
+        "failed_episodes": 0,
+        "cutoff_steps": None,
     }
     assert command("eval", "run")[1].startswith("score 1 ± 0 (standard error) over 10 episodes")
 

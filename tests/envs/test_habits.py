@@ -167,15 +167,14 @@ class Licensed(tiny.Counter):
         Licensed.taken -= 1
 
 
-def test_instances_that_disturb_each_other_get_a_note():
-    assert "disturb each other" in notes(Shared)
-    assert "no seat is free). If a process can hold only one, set actors.envs_each=1" in notes(
-        Licensed
-    )
+def test_instances_that_disturb_each_other_are_refused():
+    for env, cause in ((Shared, "disturb each other"), (Licensed, "no seat is free")):
+        with pytest.raises(InputError, match=f"{cause}.*set actors.envs_each=1"):
+            notes(env)
     assert notes(Shared, {"actors.envs_each": 1}) == ""
     assert [notes(env) for env in (tiny.Counter, tiny.Noise, tiny.three_doors, Dice)] == [""] * 4
     checked = distrl_in_process("check", "dqn", f"env.id={__file__}:Licensed", *words(QUICK))
-    assert (checked.returncode, "set actors.envs_each=1" in checked.stderr) == (1, True)
+    assert (checked.returncode, "set actors.envs_each=1" in checked.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(("preset", "seats"), [("dqn", 1), ("dqn", 2), ("mfec", 2)])

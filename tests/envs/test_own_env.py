@@ -229,7 +229,7 @@ def test_a_breakpoint_in_the_env_works_inline():
 def test_a_factory_that_asks_gets_its_place_and_no_two_open_envs_share_one(train):
     open_now, ever = set(), set()
 
-    class Port(tiny.Counter):
+    class Port(tiny.Noise):
         def __init__(self, actor_index, env_index):
             super().__init__()
             self.place = (actor_index, env_index)
@@ -378,7 +378,7 @@ def test_a_metric_that_only_a_success_reports_may_come_late_but_not_never(train)
     settings = {"eval.metric": "won", "eval.every_steps": 50, "eval.episodes": 2}
     run = train(settings, Late)
     assert run.summary["best_score"] > 0
-    assert (set(curve(run, "eval/length")), set(curve(run, "eval/info_length"))) == ({4}, {99})
+    assert (set(curve(run, "eval/length")), set(curve(run, "eval/info_length"))) == ({3}, {99})
     with pytest.raises(InputError, match="won, which no episode"):
         train(settings | {"stop.steps": 100, "run_dir": "never"}, Late)
     assert distrl.load_policy("never").act([0, 0, 0]) in (0, 1)

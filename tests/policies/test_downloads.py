@@ -235,9 +235,12 @@ def test_the_password_of_init_from_reaches_no_file_or_message(server, train, cap
     url = server.url.replace("//", "//me:hunter2@") + "/policy"
     run = train({"env.id": f"{TINY}:three_doors", "init_from": url, "stop.steps": 8})
     assert answers(distrl.resume(run.path, {"stop.steps": 16}, progress=False).path) == [0, 1, 2]
-    assert f"init_from: {server.url}/policy" in (run.path / "config.yaml").read_text()
+    assert (
+        f"init_from: {server.url.replace('//', '//${secret}@')}/policy"
+        in (run.path / "config.yaml").read_text()
+    )
     files = [file for file in Path().rglob("*") if file.is_file()]
-    assert not [file for file in files if b"hunter2" in file.read_bytes()]
+    assert [file.name for file in files if b"hunter2" in file.read_bytes()] == ["secrets.json"]
     with pytest.raises(distrl.InputError, match="is not KEY=VALUE") as raised:
         distrl.train("dqn", [url])
     assert "hunter2" not in str(raised.value) + str(capsys.readouterr())

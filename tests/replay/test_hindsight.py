@@ -7,6 +7,7 @@ from gymnasium import spaces
 import distrl
 from distrl.errors import InputError
 from distrl.runtime.checking import check
+from distrl.runtime.plan import make_plan
 from distrl.storage.transitions.export import export_replay
 from docs.examples.goals import BitFlipping
 from tests import tiny
@@ -36,7 +37,7 @@ class Line(gym.Env):
         reward = self.compute_reward(*self.seen.values(), {})
         is_last, has_won = self.seen["achieved_goal"][0] == self.length, reward == 0
         crashed, ends = self.crashes and is_last, self.ends_at_goal and has_won
-        return self.seen, reward - 5 * crashed + 10 * ends, crashed or ends, is_last, {}
+        return self.seen, reward - 5 * crashed, crashed or ends, is_last, {}
 
     def compute_reward(self, achieved_goal, desired_goal, info):
         return -float(achieved_goal[0] != desired_goal[0])
@@ -92,9 +93,9 @@ def test_an_env_that_goes_on_at_its_goal_has_copies_that_do(tmp_path):
     assert {one[3] for one in replayed(tmp_path, lambda: Line(goal=2))} == {0.5}
 
 
-def test_the_end_and_the_bonus_of_the_real_goal_are_not_copied(tmp_path):
+def test_the_end_at_the_real_goal_is_not_copied(tmp_path):
     found = replayed(tmp_path, lambda: Line(goal=3, ends_at_goal=True), agent__n_step=3)
-    assert {one[1:4] for one in found if one[0] == (2,)} == {(3, 10, 0), (3, 0, 0)}
+    assert {one[1:4] for one in found if one[0] == (2,)} == {(3, 0, 0)}
 
 
 def test_a_crash_costs_and_ends_whatever_the_goal(tmp_path):
@@ -132,11 +133,6 @@ def test_what_cannot_be_relabelled_is_refused(train, preset, env, message):
         train({"replay.hindsight": 4}, env, preset)
 
 
-def test_a_reward_that_compute_reward_does_not_give_gets_a_note(train, capsys):
-    train({"replay.hindsight": 1, "stop.steps": 50}, lambda: Line(length=1, crashes=True))
-    assert "differs from that of its compute_reward" in capsys.readouterr().err
-
-
 def test_check_suggests_it_on_a_goal_env_only():
     def suggests(**settings):
         return "replay.hindsight=4" in "".join(check("sac", QUICK | settings)["notes"])
@@ -156,3 +152,52 @@ def test_dqn_learns_to_flip_ten_bits_only_with_it(train, copies, least, most):
     run = train(settings, env := lambda: BitFlipping(10))
     lengths = np.array(distrl.evaluate(run, 100, env=env).lengths)
     assert least <= (lengths < 10).mean() <= most
+
+
+class OnlyBatches(Line):
+    def step(self, action):
+        self.seen["achieved_goal"] += 1
+        at, goal = (one[0] for one in self.seen.values())
+        return self.seen, -float(at != goal), False, at == self.length, {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -1.0 * (np.linalg.norm(achieved_goal - desired_goal, axis=1) > 0.5)
+
+
+def test_a_compute_reward_for_batches_gives_the_copies_of_one_for_single_goals(tmp_path):
+    batched, single = (
+        replayed(tmp_path / one.__name__, one, agent__n_step=3) for one in (OnlyBatches, Line)
+    )
+    assert batched == single
+    assert len(single) > 3
+
+
+def halved(env):
+    def halve(seen):
+        return {key: values / 20 for key, values in seen.items()}
+
+    return gym.wrappers.TransformObservation(env, halve, env.observation_space)
+
+
+class Bonus(Line):
+    def step(self, action):
+        seen, reward, *rest = super().step(action)
+        return seen, reward + 10 * (reward == 0), *rest
+
+
+class Overeager(Line):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return achieved_goal[0] == desired_goal[0]
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [
+        (lambda: halved(OnlyBatches()), "compute_reward gives -0 and the env gave -1"),
+        (lambda: Bonus(goal=2), "compute_reward gives -0 and the env gave 10"),
+        (lambda: Overeager(goal=2), "compute_terminated gives True and the env gave False"),
+    ],
+)
+def test_an_env_whose_own_goal_gives_another_outcome_is_refused(env, cause):
+    with pytest.raises(InputError, match=cause):
+        make_plan("dqn", {"replay.hindsight": 1}, env)

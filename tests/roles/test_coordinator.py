@@ -12,7 +12,7 @@ from distrl.replay.samples import ShardStatus
 from distrl.roles.coordinator import Coordinator, CoordinatorSpec
 from distrl.roles.flow_control import StreamPlan
 from distrl.roles.messages import (
-    Evaluation,
+    Best,
     EvaluationReport,
     RolloutJob,
     RolloutReport,
@@ -22,6 +22,7 @@ from distrl.roles.messages import (
 )
 from distrl.roles.rounds import RoundPlan
 from distrl.roles.shares import EnvShares
+from distrl.roles.tally import Score
 from distrl.roles.weights import Weights
 
 
@@ -108,14 +109,19 @@ def test_the_best_weights_are_those_that_were_evaluated_and_the_last_are_evaluat
     learn(1)
     job = coordinator.next_evaluation()
     learn(2)
-    coordinator.finish_evaluation(EvaluationReport(job, [Episode(0, 5.0, 1, {})], 0.0))
+    done, best = [Episode(0, 5.0, 1, {})], Best(job.weights, False, Score(5.0))
+    coordinator.finish_evaluation(EvaluationReport(job, 0.0, [], True, done, best=best))
     assert coordinator.next_evaluation() is None
-    assert coordinator.status().best.version == 1
+    assert coordinator.status().best.weights.version == 1
     coordinator.finish_rollout(report(1, inserted=35))
     coordinator.stop("stop.steps", hurried=False)
     assert coordinator.next_evaluation() is None
     coordinator.finish_learning(TrainReport(2, Weights(2, 2), has_learned=False))
-    assert coordinator.next_evaluation() == Evaluation(Weights(2, 2), 35, 5, with_random=True)
+    job = coordinator.next_evaluation()
+    assert (job.weights, job.env_steps, job.best) == (Weights(2, 2), 35, best)
+    coordinator.finish_evaluation(EvaluationReport(job, 0.0, [], True, done))
+    final = coordinator.next_evaluation()
+    assert (final.best, final.others) == (best, [Weights(2, 2)])
     assert coordinator.next_evaluation() is Stop.STOP
 
 
@@ -147,7 +153,7 @@ def test_a_restored_coordinator_goes_on_counting():
     assert second.state_dict()["seconds"] >= saved["seconds"]
     assert second.state_dict() | {"seconds": 0} == saved | {"seconds": 0}
     assert second.next_rollout(0).position[:2] == (30, 10)
-    assert second.status().best_score == 2
+    assert second.status().score.mean == 2
 
 
 def test_the_queue_is_bounded_and_gives_each_chunk_once():

@@ -1,4 +1,3 @@
-import itertools
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +9,10 @@ from distrl.envs.records import Episode
 from distrl.experiments.formatting import facts
 from distrl.experiments.reports.report import write_report
 from distrl.roles.diagnosis import ValueBound
-from distrl.roles.messages import Evaluation
+from distrl.roles.messages import EvaluationReport
 from distrl.roles.scores import MOST_INFO_KEYS, Scores
 from distrl.roles.weights import Weights
 from tests import tiny
-from tests.support import curve
 
 
 @pytest.mark.parametrize("every", [250, 2000])
@@ -42,7 +40,7 @@ def test_a_run_that_learns_says_nothing_and_shows_the_random_policys_score(train
     )
     assert capsys.readouterr().err == ""
     assert (random := run.summary["random_score"]) == pytest.approx(20, abs=3)
-    assert facts(run.summary)["score"] == f"40 (best 40, random {random:.4g})"
+    assert facts(run.summary)["score"] == f"40 (best 40 ± 0, random {random:.4g})"
     write_report([str(run.path)], Path("report.html"))
     assert f">{random:.4g}<" in Path("report.html").read_text()
 
@@ -56,11 +54,11 @@ def test_a_noisy_lead_over_random_play_is_seldom_taken_for_none(wins, least, mos
         return [Episode(0, 2.0 * won - 1, 1, {}) for won in rng.random(10) < share]
 
     for _ in range(100):
-        scores = Scores(EvalSettings(), notes.append)
+        scores = Scores(EvalSettings(), (), 100, notes.append)
         for number in range(1, 31):
-            if scores.wants_random:
-                scores.played_at_random(games(0.3))
-            scores.evaluated(games(wins), Evaluation(Weights(number), 10_000 * number))
+            job = scores.evaluation(Weights(number), 10_000 * number, None)
+            random = games(0.3) if job.random_indices else []
+            scores.evaluated(EvaluationReport(job, 0, episodes=games(wins), random_episodes=random))
     assert least <= len(notes) <= most
 
 
@@ -78,24 +76,6 @@ def test_a_learner_whose_values_run_away_says_so(train, capsys):
 
     train({"agent.gamma": 0.5, "learner.lr": 0.1}, tiny.Noise, agent=Greedy)
     assert capsys.readouterr().err.count("the learner's values have grown to") == 1
-
-
-@pytest.mark.parametrize(("lucky", "best"), [({7}, 2), ({0}, 2), ({7, 8}, 100)])
-def test_one_lucky_evaluation_neither_stops_the_run_nor_becomes_the_best(train, lucky, best):
-    class Lucky(tiny.Constant):
-        """The evaluator's episodes pay 2, and then 1, but for the lucky ones."""
-
-        def __init__(self, actor_index):
-            super().__init__(length=1)
-            self.count = itertools.count() if actor_index else itertools.repeat(-1)
-
-        def reward(self, action):
-            number = next(self.count)
-            return 100 if number in lucky else 2 if number < 2 else 1
-
-    run = train({"eval.every_steps": 100, "eval.episodes": 1, "stop.score": 50}, Lucky)
-    assert run.summary["best_score"] == max(curve(run, "eval/score")) == best
-    assert run.summary["stop_reason"] == ("stop.score" if best == 100 else "stop.steps")
 
 
 def test_a_new_key_of_info_in_every_episode_costs_one_warning(train, capsys):

@@ -6,8 +6,8 @@ from tests.support import curve
 
 
 def test_long_episodes_count_as_much_as_short_ones(train):
-    run = train({"env.kwargs": {"lengths": [[1], [50]]}, "stop.steps": 100}, tiny.Counter)
-    assert sorted(distrl.evaluate(run, 4).lengths) == [1, 1, 50, 50]
+    run = train({"env.kwargs.longest": 50, "stop.steps": 100}, tiny.Noise)
+    assert distrl.evaluate(run, 4).lengths == distrl.evaluate(run, 40).lengths[:4]
 
 
 def test_an_env_with_no_time_limit_is_cut_off_in_evaluation_only(train):

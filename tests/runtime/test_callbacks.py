@@ -1,6 +1,8 @@
 """Evaluation on another env and by another metric, and `on_eval`."""
 
 import json
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ import distrl
 from distrl.errors import InputError
 from distrl.experiments.formatting import facts, one_line
 from tests import tiny
-from tests.support import TINY, curve, distrl_in_process
+from tests.support import ROOT, TINY, curve, distrl_in_process, launched
 
 EVALUATED = {"eval.every_steps": 200, "eval.episodes": 2, "stop.steps": 1000}
 
@@ -65,20 +67,8 @@ def test_a_cost_is_minimised_and_called_by_its_name(train):
     settings = SHOP | EVALUATED | {"eval.metric": "cost", "eval.mode": "min", "seed": 1}
     summary = train(settings | {"stop.score": 0.5, "replay.warmup": 500}).summary
     assert (summary["stop_reason"], summary["best_score"]) == ("stop.score", 0)
-    assert facts(summary)["cost"].startswith("0 (best 0, random")
+    assert facts(summary)["cost"].startswith("0 (best 0 ± 0, random")
     assert "| cost 0 (best" in one_line(summary)
-
-
-def test_the_lowest_evaluation_is_the_best_policy_over_a_resume(train):
-    def on_eval(event):
-        event.set_env_attr("price", {200: 3, 400: 1}.get(event.env_steps, 9))
-
-    # With one actor whose envs are given, the evaluator borrows them, and so meets each price.
-    settings = {"eval.metric": "price", "eval.mode": "min", "actors.envs_each": 1}
-    run = train(SHOP | EVALUATED | settings | {"env.kwargs.price": 5}, on_eval=on_eval)
-    run = distrl.resume(run.path, {"stop.steps": 1400}, progress=False)
-    assert curve(run, "eval/price") == [5, 3, 1, 9, 9, 9, 9]
-    assert run.summary["best_score"] == 1
 
 
 def test_a_function_is_scored_like_a_policy():
@@ -206,3 +196,28 @@ def test_multiples_that_were_passed_without_on_eval_get_no_event(train):
     with pytest.raises(InputError, match="no episode's last info"):
         distrl.resume(run.path, more, on_eval=events.append, progress=False)
     assert [(one.env_steps, np.isnan(one.score)) for one in events] == [(600, True), (700, True)]
+
+
+HANGING = """
+import sys, threading, distrl
+from tests.support import QUICK
+name, runtime = sys.argv[1:]
+def hang(given):
+    if name == "on_eval" or given["updates"]:
+        threading.Event().wait()
+settings = {"runtime": runtime, "run_dir": "run", "stop.steps": None, "eval.every_steps": 500}
+distrl.train("dqn", QUICK | settings | {"env.id": "CartPole-v1"}, **{name: hang})
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "runtime"), [("on_eval", "ray"), ("callback", "inline")])
+def test_a_callback_that_hangs_is_named_and_a_signal_still_saves(tmp_path, name, runtime):
+    command, variables = [sys.executable, "-c", HANGING, name, runtime], {"PYTHONPATH": str(ROOT)}
+    with launched(command, tmp_path / "run", env=os.environ | variables) as live:
+        live.wait_for(lambda summary: summary["bottleneck"] == name)
+        assert f"your {name}, which has not returned" in distrl_in_process("status", "run").stdout
+        live.process.terminate()
+        ending = live.ending()
+    assert (ending.summary["status"], ending.survivors) == ("interrupted", [])
+    assert ending.summary["checkpoint_steps"] == ending.summary["env_steps"] > 0

@@ -1,6 +1,9 @@
 """A real MLflow store in a file, and Weights & Biases offline."""
 
 import json
+import os
+import pty
+import subprocess
 import threading
 from pathlib import Path
 
@@ -8,20 +11,11 @@ import pytest
 
 import distrl
 from distrl.runtime.driver import trackers
+from distrl.runtime.plan import make_plan
 from tests.runtime.test_callbacks import EVALUATED, SHOP
+from tests.support import COMMAND, QUICK, wait_until, words
 
-
-@pytest.fixture(autouse=True)
-def _offline(monkeypatch, tmp_path):
-    quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "WANDB_MODE": "offline"}
-    quiet |= {"WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9"}
-    quiet |= {
-        "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db",
-        "WANDB_X_DISABLE_STATS": "true",
-    }
-    quiet |= {f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CACHE", "CONFIG", "DATA")}
-    for name, value in quiet.items():
-        monkeypatch.setenv(name, value)
+pytestmark = pytest.mark.usefixtures("offline_trackers")
 
 
 def trained_and_resumed(train, tracker):
@@ -101,3 +95,38 @@ def test_a_tracker_that_fails_costs_one_warning(train, monkeypatch, capsys, faul
         if thread.name.endswith("(_work)"):
             thread.join(5)
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.slow
+def test_an_mlflow_that_refuses_the_settings_for_a_while_gets_one_run(train, monkeypatch):
+    from mlflow import MlflowClient
+
+    log_batch, failures = MlflowClient.log_batch, iter(range(2))
+
+    def failing(*arguments, **options):
+        if next(failures, None) is not None:
+            raise OSError("it is busy")
+        return log_batch(*arguments, **options)
+
+    monkeypatch.setattr(MlflowClient, "log_batch", failing)
+    monkeypatch.setattr(trackers, "SECONDS_BEFORE_RETRYING", 0)
+    config, client = make_plan("dqn", QUICK | SHOP).config, MlflowClient()
+    tracker = trackers.Tracker("mlflow", config, Path.cwd(), print)
+    wait_until(lambda: tracker.log([]) or not tracker._settings)
+    tracker.close("finished")
+    (tracked,) = client.search_runs(client.get_experiment_by_name("distrl").experiment_id)
+    assert tracked.data.params["agent.name"] == "dqn"
+
+
+@pytest.mark.slow
+def test_wandb_without_a_key_asks_nothing_on_a_terminal_and_warns_once(monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "online")
+    monkeypatch.setenv("NETRC", str(tmp_path / "none"))
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    ours, theirs = pty.openpty()
+    command = [*COMMAND, "train", "dqn", *words(QUICK | SHOP), "trackers=wandb"]
+    done = subprocess.run(command, stdin=theirs, stderr=theirs, stdout=subprocess.PIPE, timeout=200)
+    (line,) = os.read(ours, 10_000).decode().splitlines()
+    assert (done.returncode, line.startswith("warning: wandb failed (it has no key")) == (0, True)
+    os.close(ours)
+    os.close(theirs)

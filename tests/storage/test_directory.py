@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -17,6 +18,7 @@ import distrl
 from distrl.errors import InputError, RunError
 from distrl.roles.messages import Metric
 from distrl.storage import lock, metrics
+from distrl.storage.transitions.export import export_replay
 from tests import tiny
 from tests.support import curve
 
@@ -26,7 +28,7 @@ def test_a_run_holds_what_the_manual_says(train):
     summary = json.loads((run.path / "summary.json").read_text())
     assert summary == run.summary
     assert run.path.parent.name == "runs"
-    assert summary["best_score"] == max(curve(run, "eval/score"))
+    assert (summary["best_episodes"], summary["best_is_provisional"]) == (10, False)
     assert summary["score"] == curve(run, "eval/score")[-1]
     assert summary["steps_per_second"] / summary["updates_per_second"] == pytest.approx(4, rel=0.02)
     assert run.metrics().column_names == ["env_steps", "seconds", "name", "value"]
@@ -197,3 +199,14 @@ def test_a_driver_that_holds_only_an_exclusive_flock_is_alive_and_is_kept_out(tr
         assert status() == "failed"
         with lock.holding(Path("run").absolute(), ""), pytest.raises(BlockingIOError):
             fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_arrow_is_given_no_memory_of_pythons_to_release_on_its_threads(train, monkeypatch):
+    """Doing so while Python exits aborts the process. scripts/bench/exits.py counts such exits."""
+    run, given = train({"stop.steps": 100}, tiny.Noise), []
+    for module, name in ((pa, "BufferReader"), (pa.ipc, "open_file")):
+        original = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda one, f=original: given.append(type(one)) or f(one))
+    assert len(run.metrics()) > 0
+    assert export_replay(run.path, Path("steps.parquet"), print) == 100
+    assert (set(given), len(given) > 1) == ({pa.Buffer}, True)

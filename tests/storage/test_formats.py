@@ -3,6 +3,7 @@
 A new format gets a new folder, made by `python -m tests.storage.test_formats FOLDER`.
 """
 
+import functools
 import json
 import shutil
 import sys
@@ -43,14 +44,15 @@ STORED = sorted(str(file.parent.relative_to(FIXTURES)) for file in FIXTURES.glob
 
 
 def answers(policy, observations):
-    act = policy.new_episode().act if policy._agent.data_spec.sequences else policy.act
+    in_episode = functools.partial(policy.new_episode().act, reward=0.0)
+    act = in_episode if policy._agent.data_spec.sequences else policy.act
     return [np.ravel(act(np.array(one))).tolist() for one in observations]
 
 
 def make_fixtures(folder):
     for name, settings in (RUNS | SINCE_FORMAT_2).items():
         run = distrl.train(name, SMALL | settings | {"run_dir": folder / name}, progress=False)
-        policy = distrl.load_policy(run)
+        policy = distrl.load_policy(run, seed=0)
         observations = [policy.make_env().reset(seed=seed)[0].tolist() for seed in range(12)]
         known = {"observations": observations, "actions": answers(policy, observations)}
         if name not in ("reinforce", "r2d2"):
@@ -78,7 +80,7 @@ def test_there_is_a_fixture_of_each_agent_in_each_format():
 
 def test_a_stored_policy_acts_as_it_did(stored):
     known = json.loads((stored / "known.json").read_text())
-    policy = distrl.load_policy(stored / "best.safetensors")
+    policy = distrl.load_policy(stored / "best.safetensors", seed=0)
     np.testing.assert_allclose(answers(policy, known["observations"]), known["actions"], atol=1e-5)
     for observation, value in zip(known["observations"], known.get("values", ()), strict=False):
         assert policy.value(np.array(observation)) == pytest.approx(value, rel=1e-4, abs=1e-5)

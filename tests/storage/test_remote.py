@@ -1,5 +1,7 @@
 """Runs at a URL: on moto's S3 server on loopback, and on `file://`."""
 
+import functools
+import http.server
 import json
 import random
 import shutil
@@ -11,13 +13,27 @@ from pathlib import Path
 
 import pytest
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from werkzeug.serving import make_server
 
 import distrl
 from distrl.errors import InputError, RunError
+from distrl.roles.messages import Metric
+from distrl.storage import metrics
 from distrl.storage.remote import lease, mirror
 from distrl.storage.remote.bucket import Bucket
-from tests.support import COMMAND, QUICK, TINY, distrl_in_process, launched, wait_until, words
+from tests import quirks
+from tests.support import (
+    COMMAND,
+    QUICK,
+    TINY,
+    distrl_command,
+    distrl_in_process,
+    launched,
+    wait_until,
+    words,
+)
+from tests.test_secrets import holding
 
 COUNTER = {"env.id": f"{TINY}:Counter", "stop.steps": 300}
 
@@ -146,7 +162,7 @@ def test_a_run_that_died_in_its_first_upload_starts_again(train, tmp_path):
     url = f"file://{tmp_path}/store"
     train(settings := COUNTER | {"run_dir": url})
     shutil.rmtree("machine")
-    for name in set(Bucket(url).listing()) - {"config.yaml", lease.NAME}:
+    for name in set(Bucket(url).listing()) - {"config.yaml", lease.name_of(1)}:
         Bucket(url).remove(name)
     assert train(settings, resume=True).summary["status"] == "finished"
 
@@ -158,7 +174,7 @@ def test_a_driver_that_is_replaced_in_mid_upload_sends_no_manifest(train, tmp_pa
         upload(bucket, name, content)
         if name.endswith(".arrow"):
             thief = lease.holder(bucket)._replace(token="another")
-            upload(bucket, lease.NAME, json.dumps(thief._asdict()).encode())
+            upload(bucket, lease.name_of(2), json.dumps(thief._asdict()).encode())
 
     monkeypatch.setattr(lease, "SECONDS_BETWEEN_BEATS", 600)
     monkeypatch.setattr(Bucket, "upload", upload_and_be_replaced)
@@ -177,7 +193,7 @@ def test_a_second_driver_is_refused_and_one_that_is_replaced_stops(train, tmp_pa
             with pytest.raises(InputError, match=f"in use by process .* on {socket.gethostname()}"):
                 train(COUNTER | {"run_dir": url}, resume=True)
         thief = lease.holder(Bucket(url))._replace(token="another")
-        Bucket(url).upload(lease.NAME, json.dumps(thief._asdict()).encode())
+        Bucket(url).upload(lease.name_of(2), json.dumps(thief._asdict()).encode())
 
     with pytest.raises(RunError, match="another driver has taken"):
         train(COUNTER | {"run_dir": url, "stop.steps": None}, callback=callback)
@@ -235,3 +251,81 @@ def test_a_killed_driver_goes_on_with_its_replay_on_an_empty_machine(server):
     assert run.summary["env_steps"] >= saved
     assert run.summary["replay_size"] == pytest.approx(run.summary["env_steps"], abs=30)
     assert "not complete" not in (run.path / "train.log").read_text()
+
+
+@pytest.mark.parametrize("store", ["s3", "file"])
+def test_of_two_drivers_that_found_a_lease_free_only_one_takes_it(server, tmp_path, store):
+    url = server.url if store == "s3" else f"file://{tmp_path}/store"
+    first, second = lease.Lease(Bucket(url)), lease.Lease(Bucket(url))
+    first.take()
+    with pytest.raises(InputError, match="is in use by process"):
+        second.take()
+    assert first.renew(lets_go=True)
+    lease.Lease(Bucket(url)).take()
+    assert not first.renew()
+
+
+def test_tensorboards_traffic_grows_with_the_runs_length(tmp_path, monkeypatch):
+    upload, sent = Bucket.upload, []
+
+    def counting(bucket, name, source):
+        sent.extend([source.stat().st_size] if name.startswith("tensorboard") else [])
+        upload(bucket, name, source)
+
+    monkeypatch.setattr(Bucket, "upload", counting)
+    monkeypatch.setattr(mirror.Mirror, "_mirror", lambda _: None)
+    monkeypatch.setattr(metrics, "BYTES_PER_EVENT_FILE", 20_000)
+    with (copy := mirror.Mirror(f"file://{tmp_path}/store")).working(False) as folder:
+        writer = metrics.MetricsWriter(folder)
+        for step in range(100):
+            writer.add([Metric(step, step, f"metric {index}", 1.0) for index in range(20)])
+            copy._pass(is_last=step == 99)
+    assert sum(sent) < 4 * sum(one.stat().st_size for one in Path("store/tensorboard").iterdir())
+    assert len(EventAccumulator("store/tensorboard").Reload().Scalars("metric 0")) == 100
+
+
+def test_a_store_that_cannot_hold_a_run_is_refused_with_those_that_can(train):
+    with pytest.raises(InputError, match=r"cannot hold a run.*s3://"):
+        train(COUNTER | {"run_dir": "sftp://127.0.0.1:9/run"})
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("offline_trackers")
+def test_of_all_that_is_written_or_printed_only_one_file_holds_a_secret(server, train):
+    Path("paid.py").write_text("wrap = lambda env, **keys: env")
+    source = train({"env.id": f"{quirks.__file__}:Shop", "stop.steps": 8}).path / "best.safetensors"
+    files = http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(Quiet, directory=source.parent)
+    )
+    threading.Thread(target=files.serve_forever, daemon=True).start()
+    secrets = [
+        "env.kwargs.api_key=a-MARKER",
+        "env.kwargs.db=postgres://me:b-MARKER@db/prices?access_token=c-MARKER",
+        "env.wrappers=[{paid.py:wrap: {credentials: {id: d-MARKER}}}]",
+        f"init_from=http://me:e-MARKER@127.0.0.1:{files.server_port}/{source.name}?Signature=f-MARKER",
+    ]
+    settings = words(QUICK | {"stop.steps": 200, "eval.every_steps": 100})
+    common = "dqn", f"env.id={quirks.__file__}:Shop", *settings, *secrets
+    commands = [
+        ["train", *common, "trackers=[mlflow,wandb]", f"run_dir={server.url}"],
+        ["sweep", *common, "--out", "sweep", "--dry-run"],
+        ["sweep", *common, "--out", "sweep"],
+        ["check", *common, "--json"],
+        ["report", "sweep", server.url, "--out", "report.html"],
+        ["export", server.url, "--onnx", "a.onnx", "--replay", "a.parquet", "--trust-code"],
+        ["status", server.url, "--json"],
+    ]
+    for command in commands:
+        done = distrl_command(*command)
+        assert (done.returncode, "MARKER" in done.stdout + done.stderr) == (0, False), done
+        assert "warning" not in done.stderr
+    files.shutdown()
+    bucket = Bucket(server.url)
+    assert not [name for name in bucket.listing() if b"MARKER" in bucket.read(name)]
+    assert holding("MARKER") == ["secrets.json"] * 2
+    assert all(holding(f"{letter}-MARKER") for letter in "abcdef")
+
+
+class Quiet(http.server.SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass

@@ -188,6 +188,12 @@ class EpisodicBuilder:
         self.spec = spec
         self.settings: Any = spec.settings
 
+    def check_settings(self) -> None:
+        pass
+
+    def exploration_settings(self) -> set[str]:
+        return {"epsilon"}
+
     def with_spec(self, spec: AgentSpec) -> Any:
         return type(self)(spec)
 

@@ -10,7 +10,8 @@ from typing import Any
 from distrl.config import yamltext
 from distrl.config.entries import is_url
 from distrl.config.settings import dotted
-from distrl.errors import InputError, without_login
+from distrl.errors import InputError
+from distrl.redaction import masked, scrubbed
 from distrl.storage import directory, filenames
 from distrl.storage.directory import Summary
 from distrl.storage.remote import views
@@ -64,7 +65,7 @@ def find_runs(places: Iterable[str | os.PathLike[str]]) -> list[Result]:
     urls: dict[Path, str] = {}
     for place in (os.fspath(one) for one in places):
         copies = views.runs_under(place) if is_url(place) else {}
-        urls |= {copy: without_login(url) for url, copy in copies.items()}
+        urls |= {copy: scrubbed(url) for url, copy in copies.items()}
         if not (
             runs := list(copies.values() if is_url(place) else _runs_in(Path(place).expanduser()))
         ):
@@ -77,7 +78,8 @@ def read_result(path: Path) -> Result:
     summary, settings = directory.read_summary(path), yamltext.read_file(path / filenames.CONFIG)
     if not isinstance(settings.value, dict):
         raise InputError(f"{path / filenames.CONFIG} holds no settings. Restore it.")
-    return Result(path, dotted(settings.value), summary)
+    given = dotted(settings.value)  # An earlier release stored them with their secrets.
+    return Result(path, masked(given, given.get("env.not_secret", ()))[0], summary)
 
 
 def grouped(runs: list[Result]) -> list[Group]:

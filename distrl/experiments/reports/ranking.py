@@ -6,7 +6,7 @@ import numpy as np
 
 from distrl.arrays import Array
 from distrl.experiments.formatting import number
-from distrl.experiments.reports.groups import Group
+from distrl.experiments.reports.groups import Group, Result
 from distrl.experiments.reports.statistics import differs, interquartile_mean
 from distrl.storage.filenames import BEST
 
@@ -21,10 +21,12 @@ def ranked(groups: list[Group]) -> list[Group]:
     """The best first, among those of each contest."""
     contests = list(dict.fromkeys(group.contest for group in groups))
 
-    def place(group: Group) -> tuple[int, float]:
-        scores = _finals(group)
-        merit = group.sign * float(interquartile_mean(scores)) if len(scores) else -np.inf
-        return contests.index(group.contest), -merit
+    def place(group: Group) -> tuple[int, float, float]:
+        lacking, scores = standings(group, groups).T
+        if not len(scores):
+            return contests.index(group.contest), np.inf, np.inf
+        merit = group.sign * float(interquartile_mean(scores))
+        return contests.index(group.contest), float(lacking.mean()), -merit
 
     return sorted(groups, key=place)
 
@@ -33,20 +35,47 @@ def verdicts(groups: list[Group]) -> list[Verdict]:
     """One for each contest in which any run has a score. `groups` are `ranked`."""
     found = []
     for contest in dict.fromkeys(group.contest for group in groups):
-        if scored := [one for one in groups if one.contest == contest and len(_finals(one))]:
-            found.append(_verdict(*scored[:2]))
+        if scored := [g for g in groups if g.contest == contest and len(standings(g, groups))]:
+            found.append(_verdict(groups, *scored[:2]))
     return found
 
 
-def _verdict(winner: Group, second: Group | None = None) -> Verdict:
-    scored = [run for run in winner.runs if run.summary["best_score"] is not None]
-    best = max(scored, key=lambda run: winner.sign * run.summary["best_score"])
+def shared_episodes(group: Group, groups: list[Group]) -> int:
+    """How many of the same episodes all the best policies of this group's contest have played."""
+    runs = (run for one in groups if one.contest == group.contest for run in one.runs)
+    counts = [len(run.summary.get("shared_scores", ())) for run in runs if _has_score(run)]
+    return min(counts, default=0)
+
+
+def standings(group: Group, groups: list[Group]) -> Array:
+    """[runs with a score, 2]: the episodes that failed or lacked the metric, and the score.
+
+    That is the best policy's on the shared episodes. Until all runs have those, it is the latest.
+    """
+    count, rows = shared_episodes(group, groups), list[tuple[int, float]]()
+    for summary in (run.summary for run in group.runs if _has_score(run)):
+        scores = [one for one in summary.get("shared_scores", ())[:count] if one is not None]
+        latest = summary["best_score"] if summary["score"] is None else summary["score"]
+        lacking = count - len(scores) if count else summary.get("failed_episodes", 0)
+        rows.append((lacking, float(np.mean(scores)) if scores else latest))
+    return np.array(rows, float).reshape(-1, 2)
+
+
+def _has_score(run: Result) -> bool:
+    return run.summary["score"] is not None or run.summary["best_score"] is not None
+
+
+def _verdict(groups: list[Group], winner: Group, second: Group | None = None) -> Verdict:
+    rows, scored = standings(winner, groups), list(filter(_has_score, winner.runs))
+    best = scored[min(range(len(rows)), key=lambda i: (rows[i, 0], -winner.sign * rows[i, 1]))]
     text = f"On {winner.env}, no other group has a score to compare with."
     if second is not None:
-        mine, theirs = _finals(winner), _finals(second)
+        (own, mine), (other, theirs) = rows.T, standings(second, groups).T
         lead = abs(float(interquartile_mean(mine) - interquartile_mean(theirs)))
         text = f"On {winner.env}, it leads the runner-up by {number(lead)}"
-        if min(len(mine), len(theirs)) < 2:
+        if own.mean() < other.mean():
+            text = f"On {winner.env}, fewer of its episodes fail or lack the metric."
+        elif min(len(mine), len(theirs)) < 2:
             text += ". One seed cannot show whether that is within the noise, so run more."
         elif differs(winner.sign * mine, winner.sign * theirs):
             text += ", which is beyond the noise of the seeds."
@@ -54,6 +83,8 @@ def _verdict(winner: Group, second: Group | None = None) -> Verdict:
             text += ", which is within the noise of the seeds."
         if keys := _test_differences(winner, second):
             text += f" They differ in {', '.join(keys)}, so their scores may not be comparable."
+    if len(rows) + bool(second) > 1 and not shared_episodes(winner, groups):
+        text += " Some runs have had no final evaluation, so this order is provisional."
     return Verdict(winner, f"{best.place}/{BEST}", text)
 
 
@@ -70,7 +101,3 @@ def _test_differences(*groups: Group) -> list[str]:
         for name in ("kwargs", "wrappers", "max_episode_steps")
         if in_effect(groups[0], name) != in_effect(groups[1], name)
     ]
-
-
-def _finals(group: Group) -> Array:
-    return np.array([one for run in group.runs if (one := run.summary["score"]) is not None])

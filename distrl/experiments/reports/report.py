@@ -61,9 +61,10 @@ def _page(title: str, groups: list[Group], images: dict[str, bytes], metric: str
 <h1>{html.escape(title)}</h1>
 {"".join(map(_verdict, verdicts(groups)))}
 <h2>Scores</h2>
-<p>Groups are ranked by their final score. A run's best score flatters it. Each figure is
-the interquartile mean over the group's seeds. From {FEWEST_FOR_INTERVAL} seeds up, brackets and
-bands give its 95% bootstrap interval.</p>
+<p>Groups are ranked by what their best policies score on the same episodes or, until every run has
+played those, by their final score. A best score is measured on other episodes again, and has its
+standard error beside it. Each figure of a group is the interquartile mean over its seeds. From
+{FEWEST_FOR_INTERVAL} seeds up, brackets and bands give its 95% bootstrap interval.</p>
 {_table(tables.score_rows(groups, metric))}
 <p>Thin lines are seeds, and thick ones their interquartile mean, as far as every seed goes. A run
 that stopped at <code>stop.score</code> keeps its last score.</p>

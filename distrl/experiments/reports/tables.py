@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from distrl.experiments.formatting import duration, number, printable
+from distrl.experiments.formatting import best_figure, duration, number, printable
 from distrl.experiments.reports import curves
 from distrl.experiments.reports.groups import Group, as_text
-from distrl.experiments.reports.ranking import verdicts
+from distrl.experiments.reports.ranking import shared_episodes, standings, verdicts
 from distrl.experiments.reports.statistics import interquartile_mean, interval
 
 NOTHING = "–"
 _OF_RUN = ("status", "score_metric", "env_steps", "updates", "seconds", "steps_per_second")
+_OF_BEST = ("best_stderr", "best_is_provisional", "best_failed_episodes", "best_cutoff_steps")
 
 
 def across_seeds(group: Group, key: str) -> tuple[float | None, float | None, float | None]:
@@ -33,13 +34,15 @@ def score_rows(groups: list[Group], metric: str | None = None) -> list[list[str]
         names.pop() if len(names) == 1 else "score",
         [one.winner for one in verdicts(groups)],
     )
+    has_shared = any(shared_episodes(group, groups) for group in groups)
     rows = [
         [
             "rank",
             "group",
+            *(["on the same episodes"] if has_shared else []),
             f"final {name}",
             "final, by seed",
-            f"best {name}",
+            f"best {name}, by seed",
             *([f"final {metric}"] if metric else []),
             "steps",
             "time",
@@ -59,9 +62,13 @@ def score_rows(groups: list[Group], metric: str | None = None) -> list[list[str]
             [
                 f"{rivals.index(group) + 1}{' (winner)' * (group in winners and len(rivals) > 1)}",
                 group.label,
+                *([_on_shared(group, groups)] if has_shared else []),
                 _shown(final) + ("" if low is None else f" ({_shown(low)} to {_shown(high)})"),
                 "; ".join(by_seed),
-                _shown(across_seeds(group, "best_score")[0]),
+                "; ".join(
+                    NOTHING if run.summary["best_score"] is None else best_figure(run.summary)
+                    for run in group.runs
+                ),
                 *([_shown(curves.final(group, metric))] if metric else []),
                 _shown(across_seeds(group, "env_steps")[0]),
                 duration(across_seeds(group, "seconds")[0] or 0),
@@ -70,6 +77,12 @@ def score_rows(groups: list[Group], metric: str | None = None) -> list[list[str]
             ]
         )
     return rows
+
+
+def _on_shared(group: Group, groups: list[Group]) -> str:
+    scores = standings(group, groups)[:, 1]
+    has_any = len(scores) and shared_episodes(group, groups)
+    return _shown(float(interquartile_mean(scores)) if has_any else None)
 
 
 def as_plain_text(rows: list[list[str]]) -> str:
@@ -84,7 +97,7 @@ def as_csv(groups: list[Group]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     heading = ["group", "run", "seed", "final_score", "best_score", *_OF_RUN]
-    heading += ["group_final_iqm", "group_final_low", "group_final_high", *keys]
+    heading += ["group_final_iqm", "group_final_low", "group_final_high", *keys, *_OF_BEST]
     writer.writerow(map(_inert, heading))
     for group in groups:
         final = across_seeds(group, "score")
@@ -92,6 +105,7 @@ def as_csv(groups: list[Group]) -> str:
             row = [group.label, run.place, run.settings.get("seed")]
             row += [run.summary[key] for key in ("score", "best_score", *_OF_RUN)]
             row += [*final, *(as_cell(group.settings, key) for key in keys)]
+            row += [run.summary.get(key) for key in _OF_BEST]
             writer.writerow(map(_inert, row))
     return text.getvalue()
 

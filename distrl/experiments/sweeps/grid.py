@@ -2,14 +2,17 @@
 
 import dataclasses
 import itertools
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from distrl.agents.registry import read_config
+from distrl.config.entries import override_layer
 from distrl.config.settings import Config, dotted
-from distrl.errors import InputError, without_login
+from distrl.errors import InputError
 from distrl.experiments.reports.groups import as_text
+from distrl.redaction import masked
 from distrl.storage import directory, filenames, files
 
 MOST_RUNS = 10_000
@@ -37,7 +40,7 @@ class Job:
     variant: Variant
     seed: int
     changes: tuple[str, ...] = ()
-    """Since its run was started. A resume does not read the config's file again."""
+    """Since its run was started."""
 
     @property
     def run_dir(self) -> Path:
@@ -70,15 +73,18 @@ def jobs_of(words: list[str], seeds: int, out: Path) -> list[Job]:
     if count > MOST_RUNS:
         raise InputError(f"this sweep has {count:,} runs. Keep it to {MOST_RUNS:,}.")
     variants, stems = list[Variant](), [Path(source).stem for source in sources]
+    seen: set[str] = set()
     for source, stem in zip(sources, stems, strict=True):
         for overrides in itertools.product(*axes):
             varied = [word for word, axis in zip(overrides, axes, strict=True) if len(axis) > 1]
-            folder = out / _name([stem if stems.count(stem) == 1 else source, *varied])
             config = read_config(source, overrides)
+            varied = [shown(word, config) for word in varied]
+            folder = out / _name([stem if stems.count(stem) == 1 else source, *varied])
             if kept := _kept_defaults(config, overrides, folder):
                 config = read_config(source, overrides := (*overrides, *kept))
-            if any(config == other.config for other in variants):
+            if (text := json.dumps(config.saved(), sort_keys=True)) in seen:
                 raise InputError(f"{' '.join([source, *varied])} repeats another variant. Drop it.")
+            seen.add(text)
             variants.append(Variant(source, list(overrides), config, folder))
     jobs = [Job(one, one.config.seed + index) for index in range(seeds) for one in variants]
     return [dataclasses.replace(job, changes=_changes(job)) for job in jobs]
@@ -97,13 +103,23 @@ def split_values(word: str) -> list[str]:
     return [f"{key}={value.strip()}" for value in values]
 
 
+def shown(word: str, config: Config) -> str:
+    """A word of a command, without its secrets."""
+    if "=" not in word or _key(word) == "run_dir":
+        return word
+    given = {".".join(one.key): one.value for one in override_layer([word])}
+    safe, secrets = masked(given, config.env.not_secret)
+    value = safe.get(_key(word), {key[len(_key(word)) + 1 :]: one for key, one in safe.items()})
+    return f"{_key(word)}={as_text(value)}" if secrets else word
+
+
 def _key(word: str) -> str:
     return word.partition("=")[0].strip()
 
 
 def _name(words: list[str]) -> str:
     """One that had to be altered ends in a hash, so that no two are the same."""
-    wanted = "+".join(map(without_login, words))
+    wanted = "+".join(words)
     name = re.sub(r"[^\w.=+-]+", "_", wanted).lstrip(".-")[:LONGEST_NAME]
     return name if name == wanted else f"{name}-{files.checksum(ascii(wanted).encode())[:6]}"
 
@@ -112,7 +128,10 @@ def _kept_defaults(config: Config, overrides: tuple[str, ...], folder: Path) -> 
     begun = next(filter(directory.holds_run, sorted(folder.glob("seed-*"))), None)
     if begun is None:
         return []
-    saved, wanted = dotted(read_config(begun / filenames.CONFIG).saved()), dotted(config.saved())
+    saved, wanted = (
+        dotted(read_config(begun / filenames.CONFIG, is_needed=False).saved()),
+        dotted(config.saved()),
+    )
     preset = dotted(read_config("dqn").saved())
     return [
         f"{key}={saved[key]}"
@@ -126,9 +145,13 @@ def _kept_defaults(config: Config, overrides: tuple[str, ...], folder: Path) -> 
 def _changes(job: Job) -> tuple[str, ...]:
     if not directory.holds_run(job.run_dir):
         return ()
-    saved = dotted(read_config(job.run_dir / filenames.CONFIG).saved())
+    saved = dotted(read_config(job.run_dir / filenames.CONFIG, is_needed=False).saved())
     wanted = dotted(job.variant.config.saved() | {"seed": job.seed})
     changed = {key: as_text(value) for key, value in wanted.items() if saved.get(key) != value}
+    if (config := job.variant.config).init_from:  # Its exploration went on from that policy's.
+        changed = {
+            k: v for k, v in changed.items() if k in config.origin.given or k[:6] != "agent."
+        }
     for key, value in changed.items():
         if not key.startswith(_MAY_CHANGE):
             raise InputError(

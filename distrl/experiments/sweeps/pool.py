@@ -78,8 +78,9 @@ class Pool:
             del self._running[slot]
             self._ended += 1
             if status == 0:
-                score = directory.read_summary(job.run_dir)["score"]
-                outcome = "finished" + ("" if score is None else f", at {formatting.number(score)}")
+                summary, outcome = directory.read_summary(job.run_dir), "finished"
+                if summary["best_score"] is not None:
+                    outcome += f", at {formatting.best_figure(summary)}"
             elif self.stop_signal:
                 outcome = "was stopped"
             else:

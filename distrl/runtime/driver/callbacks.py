@@ -10,12 +10,15 @@ from typing import Any
 
 from distrl.agents.registry import blank_model
 from distrl.envs.steppers import lacks_attribute
-from distrl.errors import InputError
+from distrl.errors import InputError, warn
 from distrl.policies.policy import Policy
 from distrl.roles.messages import Assignment, Evaluated, RunStatus
 from distrl.roles.weights import Follower, Store
+from distrl.runtime import signals
 from distrl.runtime.plan import Plan
 from distrl.storage.directory import Summary
+
+SLOW_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -70,23 +73,27 @@ class Callbacks:
         self.has_stopped = False
         self.raised: BaseException | None = None
         """A tuner's way to stop a trial. It is raised again once the run is saved."""
+        self.is_hurried = False
+        """Whether the run is to stop at once. A call that then goes on for long is abandoned."""
+        self.on_slow_call: Callable[[str], None] = lambda _: None
 
     def summarized(self, summary: Summary) -> None:
         if self._callback is not None and self.raised is None:
-            self._call(self._callback, summary)
+            self._call("callback", self._callback, summary)
 
     def evaluated(self, status: RunStatus, store: Store, plan: Plan, path: Path) -> None:
         self._metrics |= {one.name: one.value for one in status.metrics}
         for one in status.evaluated:
             if self.on_eval and one.job.env_steps > self.answered_steps and not self.has_stopped:
-                self._call(self.on_eval, self._event(one, store, plan, path))
+                self._call("on_eval", self.on_eval, self._event(one, store, plan, path))
                 self.answered_steps = one.job.env_steps
 
     def _event(self, one: Evaluated, store: Store, plan: Plan, path: Path) -> EvalEvent:
         Follower((model := blank_model(plan.agent)).receive, store).follow(one.job.weights)
         model.load_state_dict(copy.deepcopy(model.state_dict()))  # Ray's arrays die with the run.
         factory = plan.env.recipe.source.factory
-        policy = Policy(plan.agent, model, plan.config.env, factory, True, plan.config.eval.env)
+        env = plan.config.env.model_copy(update={"cutoff_steps": one.job.cutoff_steps})
+        policy = Policy(plan.agent, model, env, factory, True, plan.config.eval.env, one.samples)
         means = {name.removeprefix("eval/"): value for name, value in one.metrics.items()}
         info = {name: value for name, value in means.items() if name not in ("score", "length")}
         score, metrics = means.get(plan.config.eval.metric, math.nan), self._metrics | one.metrics
@@ -101,9 +108,17 @@ class Callbacks:
             plan.env.attributes,
         )
 
-    def _call(self, function: Callable[[Any], Any], argument: Any) -> None:
+    def _call(self, name: str, function: Callable[[Any], Any], argument: Any) -> None:
+        def is_given_up() -> bool:
+            self.on_slow_call(name)
+            return self.is_hurried
+
         try:
-            answer = function(argument)
+            with signals.abandoning(SLOW_SECONDS, is_given_up):
+                answer = function(argument)
+        except signals.Abandoned:
+            warn(f"{name} had not returned, so the run ends without it.")
+            self._callback = self.on_eval = answer = None
         except BaseException as error:
             # Optuna raises `TrialPruned`, and Ray Tune `SystemExit`.
             if not {"TrialPruned", "SystemExit"} & {one.__name__ for one in type(error).__mro__}:

@@ -2,18 +2,32 @@
 
 import itertools
 import json
+import re
+import shutil
 from pathlib import Path
 from typing import Any
 
-from distrl.config import usercode
+from distrl.config import edits, usercode
 from distrl.config.settings import Config
-from distrl.errors import InputError
+from distrl.errors import InputError, RunError, first_line, warn
+from distrl.redaction import VARIABLE, mapped, masked
+from distrl.runtime.plan import Plan
 from distrl.storage import files
-from distrl.storage.checkpoints.manager import Checkpoint
-from distrl.storage.filenames import BEST, OUTDATED
+from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
+from distrl.storage.filenames import BEST, CHECKPOINTS, CONFIG, OUTDATED
+from distrl.storage.settings import CODE_FILE, checksum_of
 
-_SCORING = ("env.", "eval.env.", "eval.metric", "eval.mode", "eval.epsilon")
-_NOT_SCORING = ("step_timeout_seconds", "exclusive")
+_SCORING = (
+    "env.",
+    "eval.env.",
+    "eval.metric",
+    "eval.mode",
+    "eval.epsilon",
+    "eval.actions",
+    "eval.missing",
+)
+_NOT_SCORING = ("step_timeout_seconds", "exclusive", "not_secret")
+_TEACHING = re.compile(r"env\.(id$|kwargs\b|wrappers$)")
 
 Changes = dict[str, tuple[str, str]]
 """The old and the new value of each setting, as JSON."""
@@ -30,11 +44,75 @@ def refuse(before: Config, after: Config) -> None:
                 )
 
 
-def between(before: Config, after: Config) -> Changes:
-    """`init_from` is left out, since its URL may hold a password."""
-    old, new = _flat(before.saved()), _flat(after.saved())
-    pairs = {key: (old.get(key, "unset"), new.get(key, "unset")) for key in old | new}
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and key != "init_from"}
+def between(before: Config, after: Config, run_dir: Path) -> Changes:
+    """A new secret is no change, nor is the same file at a new path."""
+    exempt, checksums = after.env.not_secret, edits.read_source(run_dir).get("code", {})
+
+    def meant(config: Config) -> dict[str, str]:
+        """A secret's variable may no longer be set."""
+        filled = mapped(lambda _, v: VARIABLE.sub("?", v) if type(v) is str else v, config.plain())
+        return _flat(masked(filled, exempt)[0])
+
+    old, new, shown = meant(before), meant(after), [_flat(one.saved()) for one in (before, after)]
+    return {
+        key: (shown[0].get(key, "unset"), shown[1].get(key, "unset"))
+        for key in old | new
+        if key != "init_from" and not _is_same(old.get(key, ""), new.get(key, ""), checksums)
+    }
+
+
+def require_known_edits(own: Config, resumed: Config, run_dir: Path) -> None:
+    """An earlier release kept no record of a run's config, so an edit looks like an override."""
+    if edits.read_source(run_dir).get("settings") is not None:
+        return
+    for key, (old, new) in between(resumed, own, run_dir).items():
+        is_given = any(f"{key}.".startswith(f"{one}.") for one in own.origin.given)
+        if is_given and new != "unset" and not key.startswith("actors."):  # `scale` sets those.
+            raise InputError(
+                f"the config has {key}={new}, and the run has {old}, perhaps from an override. "
+                f"Say which holds: add {key}={new}, or {key}={old}."
+            )
+
+
+def drops_replay(changes: Changes, plan: Plan, start: Checkpoint) -> bool:
+    """Raises `InputError` if the env changes, and the user has not said what is to become of it."""
+    keys, keeps = (
+        [key for key in changes if _TEACHING.match(key)],
+        plan.config.replay.keep_on_change,
+    )
+    has_entries = bool(plan.footprint.entries) and start.coordinator is not None
+    if not keys or keeps or not (has_entries or any(one.packs for one in start.replay)):
+        return False
+    if has_entries:
+        raise InputError(
+            f"this resume changes {keys[0]}, and the dictionaries hold the old env's returns. To "
+            "go on with them, add replay.keep_on_change=true. Otherwise, start a new run."
+        )
+    if keeps is None:
+        raise InputError(
+            f"this resume changes {keys[0]}, and the replay holds the old env's steps. Add "
+            "replay.keep_on_change=false to drop them, or replay.keep_on_change=true to go on "
+            "learning from them."
+        )
+    return True
+
+
+def set_replay_aside(run_dir: Path, start: Checkpoint) -> str:
+    """Makes `start` the only checkpoint. Returns the folder that has those from before."""
+    names = (run_dir / f"{CHECKPOINTS}-{number}" for number in itertools.count(1))
+    kept, manager = (
+        next(name for name in names if not name.exists()),
+        CheckpointManager(run_dir, warn),
+    )
+    try:
+        shutil.copytree(manager.folder, kept)
+        shutil.copy(run_dir / CONFIG, kept)
+    except OSError as error:
+        shutil.rmtree(kept, ignore_errors=True)
+        raise RunError(f"cannot write {kept} ({first_line(error)}). Check the disk.") from None
+    manager.add(start)
+    manager.prune(1, [])
+    return kept.name
 
 
 def outdate_scores(changes: Changes) -> bool:
@@ -61,6 +139,18 @@ def has_retired_scores(run_dir: Path, checkpoint: Checkpoint) -> bool:
     except (*files.MISSING, ValueError):
         return False
     return bool(checkpoint.run.get("lives", 0) <= lives)
+
+
+def _is_same(old: str, new: str, checksums: dict[str, str]) -> bool:
+    """Where nothing is known of a file that is gone, its name has to do."""
+    if old == new or CODE_FILE.sub("", old) != CODE_FILE.sub("", new):
+        return old == new
+    return all(
+        was == checksum_of(now)
+        if (was := checksum_of(then) or checksums.get(then))
+        else Path(then).name == Path(now).name
+        for then, now in zip(CODE_FILE.findall(old), CODE_FILE.findall(new), strict=False)
+    )
 
 
 def _is_scoring(key: str) -> bool:

@@ -1,13 +1,15 @@
-"""Writing a run's best, last and numbered policies."""
+"""Writing a run's best, last and numbered policies, and reading the best one back."""
 
 import functools
 import time
 from pathlib import Path
+from typing import Any
 
-from distrl.agents.registry import blank_model
+from distrl.agents.registry import blank_model, loaded_model
 from distrl.errors import InputError
-from distrl.policies.policy_file import read_policy, save_policy
-from distrl.roles.messages import RunStatus
+from distrl.policies.policy_file import Stored, header_of, read_policy, save_policy
+from distrl.roles.messages import Best, RunStatus
+from distrl.roles.tally import Score
 from distrl.roles.weights import Follower, Store, Weights
 from distrl.runtime.plan import Plan
 from distrl.storage import files
@@ -16,22 +18,34 @@ from distrl.storage.filenames import BEST, LAST, SNAPSHOTS
 SECONDS_BETWEEN_LAST_POLICIES = 10.0
 
 
-def best_score(run_dir: Path) -> float | None:
-    """That of the run's best policy, if an evaluation chose it.
+def stored_best(plan: Plan, run_dir: Path, store: Store | None = None) -> Best | None:
+    """The run's best policy, if an evaluation chose it. It has weights only if given a `store`."""
+    stored = _read_best(run_dir, arrays=store is not None)
+    if stored is None or (header := stored.header).get("score") is None:
+        return None
+    # The learner's serials count up from 1, so these weights are taken for none of its own.
+    weights, found = Weights(serial=-2), header.get("evaluation", {})
+    if store is not None:
+        weights = weights.updated(0, loaded_model(plan.agent, stored.arrays).publish(), store)
+    return Best(
+        weights,
+        header.get("actions") == "sampled",
+        Score(header["score"], **found.get("score", {})),
+        found.get("is_provisional", True),
+        tuple(found.get("shared_scores", ())),
+    )
 
-    A file that cannot be read just now looks like a damaged one, which any policy would replace.
-    """
+
+def _read_best(run_dir: Path, arrays: bool) -> Stored | None:
+    """A file that cannot be read just now looks like a damaged one, which would be replaced."""
     for _ in range(2):
         try:
-            stored = files.read(run_dir / BEST, lambda file: read_policy(file, arrays=False))
+            return files.read(run_dir / BEST, lambda file: read_policy(file, arrays=arrays))
         except InputError:
             try:
                 files.read(run_dir / BEST, files.checksum)
             except files.MISSING:
                 break
-        else:
-            score: float | None = stored.header.get("score")
-            return score
     return None
 
 
@@ -41,33 +55,39 @@ class PolicyWriter:
     def __init__(self, plan: Plan, run_dir: Path) -> None:
         self._plan, self._run_dir, self._model = plan, run_dir, blank_model(plan.agent)
         self._follower: Follower | None = None
-        self._owed: dict[str, tuple[Weights, float | None]] = {}
-        self._earlier_best = best_score(run_dir)
-        """From before a resume or a rollback. Only a better policy replaces that one."""
+        self._owed: dict[str, tuple[Weights, dict[str, Any]]] = {}
         self._last_is_due = time.monotonic() + SECONDS_BETWEEN_LAST_POLICIES
 
     def write(self, status: RunStatus, store: Store, final: bool) -> None:
-        started = time.monotonic()
-        earlier, config = self._earlier_best, self._plan.config
-        if status.best and (
-            earlier is None or config.eval.sign * ((status.best_score or 0) - earlier) >= 0
-        ):
-            self._owed[BEST] = status.best, status.best_score
-        for steps, weights in status.numbered.items():
-            self._owed[f"{SNAPSHOTS}/{steps:012}.safetensors"] = weights, None
+        started, best = time.monotonic(), status.best
         last = status.latest if final or started >= self._last_is_due else None
+        if best and status.is_best_new:
+            self._owed[BEST] = best.weights, self._header(status, best.samples) | _figures(best)
+        for steps, weights in status.numbered.items():
+            header = self._header(status, status.samples) | {"position": [steps, status.episodes]}
+            self._owed[f"{SNAPSHOTS}/{steps:012}.safetensors"] = weights, header
         if last is not None:
-            self._owed[LAST] = last, None
+            self._owed[LAST] = last, self._header(status, status.samples)
             # Training scores mix many weights with exploration, so they cannot pick a policy.
-            if self._plan.evaluator is None and earlier is None:
-                self._owed[BEST] = last, None
+            if self._plan.evaluator is None and best is None:
+                self._owed[BEST] = self._owed[LAST]
         self._follower = self._follower or Follower(self._model.receive, store)
-        for name, (weights, score) in list(self._owed.items()):
+        for name, (weights, header) in list(self._owed.items()):
             self._follower.follow(weights)
-            policy = self._plan.agent, self._model, config.env, score, config.eval.env
-            files.patiently(functools.partial(save_policy, self._run_dir / name, *policy))
+            arrays = self._model.state_dict()
+            files.patiently(functools.partial(save_policy, self._run_dir / name, header, arrays))
             del self._owed[name]
         if last is not None:
             # A policy with large dictionaries is saved more seldom.
             pause = max(SECONDS_BETWEEN_LAST_POLICIES, 50 * (time.monotonic() - started))
             self._last_is_due = started + pause
+
+    def _header(self, status: RunStatus, samples: bool) -> dict[str, Any]:
+        header = header_of(self._plan.config, self._plan.agent, samples, status.cutoff_steps)
+        return header | {"position": [status.env_steps, status.episodes]}
+
+
+def _figures(best: Best) -> dict[str, Any]:
+    others = {name: value for name, value in best.score._asdict().items() if name != "mean"}
+    found = {"is_provisional": best.is_provisional, "shared_scores": best.shared_scores}
+    return {"score": best.score.mean, "evaluation": found | {"score": others}}

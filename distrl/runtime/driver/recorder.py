@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from distrl.arrays import State
-from distrl.config import yamltext
 from distrl.errors import InputError, RunError
+from distrl.redaction import scrubbed
 from distrl.roles.coordinator import Coordinator
-from distrl.roles.messages import Assignment, RunStatus
+from distrl.roles.messages import Assignment, Best, RunStatus
 from distrl.roles.weights import Store
 from distrl.runtime.driver.callbacks import Callbacks
-from distrl.runtime.driver.policy_writer import PolicyWriter
+from distrl.runtime.driver.policy_writer import PolicyWriter, stored_best
 from distrl.runtime.driver.summarizer import Summarizer
 from distrl.runtime.driver.trackers import Tracker
 from distrl.runtime.plan import Plan
@@ -24,6 +24,7 @@ from distrl.storage.checkpoints.manager import Checkpoint
 from distrl.storage.directory import Curve, Summary
 from distrl.storage.log import Log
 from distrl.storage.metrics import MetricsWriter, read_curve
+from distrl.storage.settings import save_settings
 
 SECONDS_BETWEEN_STATUSES = 1.0
 
@@ -53,6 +54,7 @@ class Recorder:
     ) -> None:
         self.path, self._plan, self._display = path, plan, display
         self.callbacks = callbacks or Callbacks()
+        self.callbacks.on_slow_call = self._name_callback
         self.processes: list[Process] = []
         self.actors = 0
         """Those that are at work."""
@@ -62,14 +64,14 @@ class Recorder:
             start.run.get("restarts", 0), directory.known(path).get("restarts", 0)
         )
         self._lives: int = start.run.get("lives", 0)
-        files.write_text(path / filenames.CONFIG, yamltext.dump(plan.config.saved()))
+        save_settings(plan.config, path)
         self.log = Log(path / filenames.LOG)
         for name, value in start.run.get("env_attributes", {}).items():
             if plan.env.attributes is None or name in plan.env.attributes:
                 self.callbacks.env_attributes[name] = Assignment(value, 0)
             else:
                 self.log.alert(f"on_eval had set {name!r}, which the env no longer has.")
-        self._recorded = time.monotonic()
+        self._recorded, self._has_scored = time.monotonic(), False
         self._go_to(start)
         self._trackers = [
             Tracker(one, plan.config, path, self.log.alert) for one in plan.config.trackers
@@ -81,11 +83,15 @@ class Recorder:
 
     def request_stop(self, reason: str) -> None:
         self.stop_request = self.stop_request or reason
+        self.callbacks.is_hurried = True
 
     def new_life(self) -> int:
         """A restart number that no role has had, for its seeds and its chunks' ids."""
         self._lives += 1
         return self._lives - 1
+
+    def stored_best(self, store: Store | None = None) -> Best | None:
+        return stored_best(self._plan, self.path, store)
 
     def count_restart(self, cause: str, consequence: str) -> None:
         self.restarts += 1
@@ -101,7 +107,7 @@ class Recorder:
         self._plan = plan
         self.log.info("scaling to %d actors", plan.coordinator.actors)
         with self._tolerating():
-            files.write_text(self.path / filenames.CONFIG, yamltext.dump(plan.config.saved()))
+            save_settings(plan.config, self.path)
 
     def rewind(self, start: Checkpoint) -> None:
         """Forgets what came after a checkpoint, since every role starts again from it."""
@@ -127,7 +133,7 @@ class Recorder:
         self.callbacks.evaluated(status, store, self._plan, self.path)
         if not final:
             self.callbacks.summarized(summary)
-        if self.callbacks.has_stopped:
+        if self.callbacks.raised is not None:
             self.request_stop("callback")
         elif status.evaluated:
             self._recorded = -math.inf  # Training may be waiting for the answer.
@@ -135,7 +141,8 @@ class Recorder:
     def require_score(self) -> None:
         """A run that played to its budget, and never saw its metric, has no best policy."""
         metric, latest = self._plan.config.eval.metric, self._summarizer.latest
-        if metric != "score" and latest.score is None and not self.stop_request:
+        is_cut_short = self.stop_request or self.callbacks.has_stopped
+        if metric != "score" and not (self._has_scored or latest.best or is_cut_short):
             raise InputError(
                 f"eval.metric is {metric}, which no episode's last info has held, so only the last "
                 "policy was kept. Give it at each episode's end, or set eval.metric=score."
@@ -145,7 +152,7 @@ class Recorder:
         """Writes the last summary."""
         summary = self._summarizer.summary("finished")
         if error is not None:
-            summary |= {"status": "failed", "error": str(error) or type(error).__name__}
+            summary |= {"status": "failed", "error": scrubbed(str(error)) or type(error).__name__}
             self.log.error("failed", exc_info=error)
         elif self.stop_request and self.stop_request.startswith("SIG"):
             summary |= {"status": "interrupted", "stop_reason": self.stop_request}
@@ -172,13 +179,19 @@ class Recorder:
         attributes = {name: one.value for name, one in self.callbacks.env_attributes.items()}
         return state | {"env_attributes": attributes}
 
+    def _name_callback(self, name: str) -> None:
+        """On another thread, while the driver's own waits for that function of the user's."""
+        if self._published["status"] in directory.LIVE:
+            with contextlib.suppress(RunError, OSError):
+                self._publish(self._published | {"bottleneck": name})
+
     def _alert(self, cause: str, consequence: str) -> None:
         """The stack that a cause may end with goes only into the log."""
         headline = cause.partition("\n")[0].removesuffix(" It is here:")
         self.log.alert(f"{headline} {consequence}", cause if "\n" in cause else "")
 
     def _go_to(self, start: Checkpoint) -> None:
-        then = Coordinator(self._plan.coordinator, start.coordinator).status()
+        then = Coordinator(self._plan.coordinator, start.coordinator, self.stored_best()).status()
         if start.coordinator is not None:
             self.log.info("going on from the checkpoint at %d steps", then.env_steps)
         self.checkpoint_steps: int | None = None if start.coordinator is None else then.env_steps
@@ -194,9 +207,10 @@ class Recorder:
             (self.log.alert if notice.is_warning else self.log.info)(notice.text)
         if status.updates and not self._summarizer.latest.updates:
             self.log.info("learning has begun")
-        if status.best:
-            score, version = status.best_score, status.best.version
-            self.log.info("best score %.6g, at update %d", score, version)
+        self._has_scored |= status.score is not None and status.score.mean is not None
+        if status.best and status.is_best_new:
+            score, how = status.best.score.mean, "sampled" if status.best.samples else "greedy"
+            self.log.info("best score %.6g, %s, at %d steps", score, how, status.env_steps)
         if status.env_faults:
             self.restarts += status.env_faults.total()
             self.log.info("envs made anew: %d", status.env_faults.total())
@@ -217,7 +231,7 @@ class Recorder:
             self.log.alert(str(error))
 
     def _publish(self, summary: Summary) -> None:
-        summary["restarts"] = self.restarts
+        self._published, summary["restarts"] = summary, self.restarts
         summary["checkpoint_steps"] = self.checkpoint_steps
         summary["actors"] = self.actors
         summary["actors_wanted"] = self._plan.coordinator.actors

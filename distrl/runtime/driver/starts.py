@@ -13,11 +13,11 @@ from distrl.agents import migrations, registry
 from distrl.agents.model import TorchModel
 from distrl.agents.reward_scale import BUFFER, RewardScale
 from distrl.arrays import Array
+from distrl.config import references
 from distrl.envs.codec import Codec
 from distrl.errors import InputError
 from distrl.policies.policy_file import read_policy
 from distrl.runtime.driver import changes
-from distrl.runtime.driver.policy_writer import best_score
 from distrl.runtime.driver.prefill import prefilled
 from distrl.runtime.plan import Plan
 from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
@@ -32,6 +32,7 @@ def _first_weights(plan: Plan) -> Checkpoint:
     """Of `init_from` only arrays are read, so no code is imported."""
     if plan.config.init_from is None:
         return Checkpoint()
+    references.require_whole(plan.config.init_from, "init_from")
     try:
         _, header, arrays, _ = read_policy(plan.config.init_from)
     except InputError as error:
@@ -88,16 +89,15 @@ def latest_checkpoint(
         checkpoint = dataclasses.replace(checkpoint, learner=learner)
     if misfit := _misfit(plan, learner["model"]):
         raise InputError(f"a setting changes the network, so the checkpoint {misfit}. {remedy}")
-    # The best policy may be newer than the checkpoint.
     assert checkpoint.coordinator is not None
-    scores, evaluates = checkpoint.coordinator["scores"], plan.evaluator is not None
-    if scores["evaluates"] != evaluates:  # Scores of training and of evaluation cannot be compared.
-        scores |= {"score": None, "best_score": None, "latest": []}
+    scores = checkpoint.coordinator["scores"]
+    if checkpoint.format_version < 3:
+        checkpoint.coordinator["scores"] = scores = migrations.scores_from_2(scores)
+    afresh: dict[str, Any] = {"score": None, "confirmed": None, "latest": []}
+    if scores["evaluates"] != (plan.evaluator is not None):  # These cannot be compared.
+        scores |= afresh
     if not keeps_scores or changes.has_retired_scores(run_dir, checkpoint):
-        scores |= {"score": None, "best_score": None, "latest": [], "info_keys": [], "random": []}
-    pick = max if plan.config.eval.mode == "max" else min
-    known = (scores["best_score"], best_score(run_dir) if evaluates and keeps_scores else None)
-    scores["best_score"] = pick((score for score in known if score is not None), default=None)
+        scores |= afresh | {"info_flags": {}, "random": [], "longest": [0, 0.0]}
     return prefilled(plan, checkpoint)
 
 

@@ -5,6 +5,8 @@ from collections import deque
 
 from distrl.config.settings import Config
 from distrl.roles.messages import Metric, RunStatus
+from distrl.roles.tally import Score
+from distrl.roles.weights import Weights
 from distrl.storage.directory import FORMAT_VERSION, Summary
 
 WINDOW = 10
@@ -19,8 +21,9 @@ class Summarizer:
     def add(self, status: RunStatus) -> list[Metric]:
         """Takes the next status, and returns the metrics of the time since the one before."""
         # The weights that it names must not be kept alive.
+        best = status.best and dataclasses.replace(status.best, weights=Weights(), curve=None)
         status = dataclasses.replace(
-            status, latest=None, best=None, evaluated=[], numbered={}, saved=None
+            status, latest=None, best=best, evaluated=[], numbered={}, saved=None
         )
         before, self.latest = self._recent[-1], status
         seconds = status.training_seconds - before.training_seconds
@@ -55,8 +58,7 @@ class Summarizer:
             "seconds_left": seconds_left if status == "running" else None,
             "steps_per_second": (now.env_steps - steps_before) / seconds if seconds > 0 else 0.0,
             "updates_per_second": now.updates / seconds if seconds > 0 else 0.0,
-            "score": now.score,
-            "best_score": now.best_score,
+            **self._scores(),
             "random_score": now.random_score,
             "score_metric": f"{source}/{config.eval.metric}",
             "score_mode": config.eval.mode,
@@ -66,6 +68,26 @@ class Summarizer:
             "replay_bytes": sum(shard.nbytes for shard in now.shards),
             "bottleneck": self._bottleneck(),
             "device": now.device and now.device._asdict(),
+        }
+
+    def _scores(self) -> Summary:
+        """With evaluation off the best policy is the last, so its score is the latest."""
+        latest, best = self.latest.score or Score(None), self.latest.best
+        of_best = best.score if best else Score(None) if self._config.eval.every_steps else latest
+        return {
+            "score": latest.mean,
+            "failed_episodes": latest.failed,
+            "missing_episodes": latest.missing,
+            "cutoff_steps": latest.cutoff_steps,
+            "best_score": of_best.mean,
+            "best_stderr": of_best.stderr,
+            "best_is_provisional": best.is_provisional if best else True,
+            "best_episodes": of_best.episodes,
+            "best_failed_episodes": of_best.failed,
+            "best_missing_episodes": of_best.missing,
+            "best_cutoff_steps": of_best.cutoff_steps,
+            "best_actions": best and ("sampled" if best.samples else "greedy"),
+            "shared_scores": list(best.shared_scores) if best else [],
         }
 
     def _bottleneck(self) -> str | None:

@@ -7,6 +7,7 @@ import os
 import queue
 import re
 import secrets
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from typing import Any, Protocol
 from distrl.config import extras
 from distrl.config.settings import Config, dotted
 from distrl.errors import first_line
+from distrl.policies.policy_file import copy_without_secrets
 from distrl.roles.messages import Metric
 from distrl.storage import files
 from distrl.storage.filenames import BEST, TRACKERS
@@ -28,8 +30,10 @@ MOST_WAITING = 1_000_000
 class Service(Protocol):
     identity: str
 
-    def __init__(self, identity: str | None, run_dir: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, identity: str | None, run_dir: Path) -> None:
         """Starts a tracked run, or goes on with the one of this `identity`."""
+
+    def describe(self, settings: dict[str, Any]) -> None: ...
 
     def log(self, metrics: list[Metric]) -> None: ...
 
@@ -37,7 +41,7 @@ class Service(Protocol):
 
 
 class Mlflow:
-    def __init__(self, identity: str | None, run_dir: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, identity: str | None, run_dir: Path) -> None:
         from mlflow import MlflowClient, entities
 
         self._client, self._entities = (client := MlflowClient()), entities
@@ -48,8 +52,11 @@ class Mlflow:
             else client.create_run(self._experiment(), run_name=run_dir.name)
         )
         self.identity: str = run.info.run_id
+        self._known = run.data.params
+
+    def describe(self, settings: dict[str, Any]) -> None:
+        client, entities, known = self._client, self._entities, self._known
         client.update_run(self.identity, "RUNNING")
-        known = run.data.params
         texts = {
             k: (v if isinstance(v, str) else json.dumps(v))[:6000] for k, v in settings.items()
         }
@@ -80,9 +87,13 @@ class Mlflow:
 
 
 class Wandb:
-    def __init__(self, identity: str | None, run_dir: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, identity: str | None, run_dir: Path) -> None:
         import wandb
 
+        # Its metadata would hold the command line, and its record of git any edit to a config.
+        private = {"x_disable_meta": True, "disable_git": True, "save_code": False}
+        settings = wandb.Settings(console="off", silent=True, login_timeout=1, **private)  # type: ignore[arg-type]
+        _require_wandb_key(wandb)
         self.identity = identity or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
         self._run = wandb.init(
             id=self.identity,
@@ -91,8 +102,10 @@ class Wandb:
             project=os.environ.get("WANDB_PROJECT", "distrl"),
             name=os.environ.get("WANDB_NAME", run_dir.name),
             dir=os.environ.get("WANDB_DIR", run_dir),
-            settings=wandb.Settings(console="off", silent=True, login_timeout=1),
+            settings=settings,
         )
+
+    def describe(self, settings: dict[str, Any]) -> None:
         self._run.config.update(settings, allow_val_change=True)
         # Its own steps may only rise, and an evaluation is logged at an earlier one.
         self._run.define_metric("*", step_metric="env_steps")
@@ -105,6 +118,18 @@ class Wandb:
         if best is not None:
             self._run.log_artifact(str(best), f"policy-{self.identity}", "model")
         self._run.finish(exit_code=int(status == "failed"))
+
+
+def _require_wandb_key(wandb: Any) -> None:
+    """Without one, it would ask on the terminal."""
+    from requests.utils import get_netrc_auth
+
+    settings = wandb.setup().settings
+    has_login = (
+        settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)
+    )
+    if not (has_login or settings.mode in ("offline", "dryrun", "disabled")):
+        raise RuntimeError("it has no key. Set WANDB_API_KEY, or run `wandb login`")
 
 
 SERVICES: dict[str, type[Service]] = {"mlflow": Mlflow, "wandb": Wandb}
@@ -120,7 +145,7 @@ class Tracker:
 
     def __init__(self, name: str, config: Config, run_dir: Path, warn: Callable[[str], None]):
         self._name, self._run_dir, self._warn = name, run_dir, warn
-        self._settings = dotted(config.saved())
+        self._settings, self._not_secret = dotted(config.saved()), config.env.not_secret
         self._inbox: queue.SimpleQueue[list[Metric] | str] = queue.SimpleQueue()
         self._service: Service | None = None
         self._is_closed = False
@@ -158,17 +183,23 @@ class Tracker:
             del waiting[:-MOST_WAITING]
 
     def _send(self, waiting: list[Metric], status: str | None) -> None:
+        file = self._run_dir / TRACKERS / self._name
         if self._service is None:
-            file = self._run_dir / TRACKERS / self._name
             known = file.read_text(encoding="utf-8").strip() if file.exists() else None
-            self._service = SERVICES[self._name](known, self._run_dir, self._settings)
+            self._service = SERVICES[self._name](known, self._run_dir)
+        if self._settings:
             files.write_text(file, self._service.identity)
+            self._service.describe(self._settings)
+            self._settings = {}
         while waiting:
             self._service.log(waiting[:1000])
             del waiting[:1000]
         if status is not None:
-            best = self._run_dir / BEST
-            self._service.finish(status, best if best.exists() else None)
+            with tempfile.TemporaryDirectory() as folder:
+                best = Path(folder, BEST) if (self._run_dir / BEST).exists() else None
+                if best is not None:
+                    copy_without_secrets(self._run_dir / BEST, best, self._not_secret)
+                self._service.finish(status, best)
 
 
 def _mlflow_name(name: str) -> str:

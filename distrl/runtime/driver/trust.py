@@ -1,12 +1,13 @@
-"""A run at a URL may import only the code that the caller's own settings name."""
+"""A run at a URL may use only the code and the environment variables that the caller names."""
 
 from pathlib import Path
 from typing import Any
 
-from distrl.config import usercode, yamltext
+from distrl.config import references, usercode, yamltext
 from distrl.config.settings import Config, EnvSettings, dotted
 from distrl.envs.source import names_code
 from distrl.errors import InputError
+from distrl.redaction import leaves, mapped
 from distrl.storage import files
 
 _KEYS = (
@@ -42,6 +43,14 @@ def vouch(file: Path, own: dict[str, Any]) -> None:
             for one in sections:
                 section = section[one]
             section[name] = own[key]
+    given = leaves(own)
+    for place, text in references.variables_in(tree).items():
+        if place not in given:
+            raise InputError(
+                f"this run would read {text} from your environment. Set {place} yourself or, if "
+                "you trust the run, pass --trust-code (in Python, trust_code=True)."
+            )
+    tree = mapped(lambda path, old: given[path] if references.variables_in(old) else old, tree)
     if dotted(tree) != saved:
         files.write_text(file, yamltext.dump(tree))
 

@@ -1,6 +1,5 @@
 """Deciding every `auto`."""
 
-import contextlib
 import dataclasses
 import math
 
@@ -11,7 +10,7 @@ from distrl.agents import registry
 from distrl.agents.builder import Builder, Footprint
 from distrl.arrays import EXTRAS, MASK, under
 from distrl.config import usercode
-from distrl.config.entries import Overrides, Source, is_url
+from distrl.config.entries import Overrides, Source
 from distrl.config.settings import Config
 from distrl.envs import catalog
 from distrl.envs.batch import EnvRecipe
@@ -23,7 +22,6 @@ from distrl.envs.watchdog import interrupting
 from distrl.errors import InputError
 from distrl.networks import graphs
 from distrl.networks.devices import torch_state
-from distrl.policies.policy_file import read_policy
 from distrl.replay.writer import ChunkLayout
 from distrl.roles.actor import ActorSpec
 from distrl.roles.coordinator import CoordinatorSpec
@@ -32,6 +30,7 @@ from distrl.roles.flow_control import StreamPlan
 from distrl.roles.placement import LearnerSpec, batches_per_call
 from distrl.roles.rounds import RoundPlan
 from distrl.roles.shares import EnvShares
+from distrl.runtime.plan.earlier import earlier_codec, with_exploration
 from distrl.runtime.plan.hardware import (
     GPU_BYTES_PER_ACTOR,
     actors_on_gpu,
@@ -73,33 +72,33 @@ def plan_for(
     require_named_devices(config, hardware)
     shares = _shares(config, hardware)
     actors, envs_each = shares.actors, shares.most
-    in_company = envs_each > 1 or (
-        config.runtime == "inline"
-        and (actors > 1 or bool(config.eval.every_steps and not _lends_envs(config, actors)))
+    # What `auto` comes to on a cluster is not known yet.
+    is_known = not hardware.is_cluster or config.actors.envs_each != "auto" or config.env.exclusive
+    in_company = (
+        envs_each > 1
+        or not is_known
+        or (
+            config.runtime == "inline"
+            and (actors > 1 or bool(config.eval.every_steps and not _lends_envs(config, actors)))
+        )
     )
     kinds = tuple(registry.find(config.agent.name, kind).actions)
 
-    def look(keeps_normalizers: bool) -> Probe:
-        source = EnvSource(config.env, env, keeps_normalizers)
-        with interrupting(config.step_timeout) as watch:
-            return probe(
-                source,
-                config.seed,
-                watch,
-                kinds=kinds,
-                in_company=in_company,
-                relabels=config.replay.hindsight > 0,
-            )
-
-    found = look(keeps_normalizers=False)
-    if found.has_normalizers and _began_under_normalizers(config):
-        found = look(keeps_normalizers=True)
-    # What `auto` comes to on a cluster is not known yet.
-    is_known = not hardware.is_cluster or config.actors.envs_each != "auto"
+    with interrupting(config.step_timeout) as watch, usercode.noting_files():
+        found = probe(
+            EnvSource(config.env, env, earlier_codec(config)),
+            config.seed,
+            watch,
+            kinds=kinds,
+            in_company=in_company,
+            relabels=config.replay.hindsight > 0,
+        )
     codec = dataclasses.replace(found.recipe.codec, envs_each=envs_each if is_known else 1)
     recipe = dataclasses.replace(found.recipe, codec=codec, max_restarts=config.max_restarts)
     spec = AgentSpec(config.agent, config.network, recipe.codec, config.learner)
     agent = registry.build(spec, kind, recipe.source.name, found.action_space)
+    if (continued := with_exploration(config, agent)) is not config:
+        config, agent = continued, agent.with_spec(spec._replace(settings=continued.agent))
     found, footprint = dataclasses.replace(found, recipe=recipe), _footprint(agent, found)
     if recipe.source.vector_size:
         config = _with_vector_size(config, recipe.source, agent)
@@ -134,32 +133,17 @@ def _with_vector_size(config: Config, source: EnvSource, agent: Builder) -> Conf
 def _eval_recipe(config: Config, training: EnvRecipe) -> EnvRecipe:
     factory = None if config.eval.env.id else training.source.factory
     try:
-        source = EnvSource(
-            config.eval.env.over(config.env), factory, training.source.keeps_normalizers
-        )
-        with interrupting(config.step_timeout) as watch:
-            codec = probe(
-                source, config.seed, watch, kinds=(training.codec.actions.kind,)
-            ).recipe.codec
+        with interrupting(config.step_timeout) as watch, usercode.noting_files():
+            source = EnvSource(config.eval.env.over(config.env), factory, training.codec)
+            found = probe(source, config.seed, watch, kinds=(training.codec.actions.kind,)).recipe
     except InputError as error:
         raise InputError(f"eval.env: {error}") from None
-    if codec != training.codec:
+    if found.codec != training.codec:
         raise InputError(
             "eval.env gives other spaces or masks than the training env has, so the policy cannot "
             "act in it. Make them the same."
         )
-    return dataclasses.replace(training, source=source)
-
-
-def _began_under_normalizers(config: Config) -> bool:
-    """Whether the weights that the run goes on from have learned with such wrappers in effect."""
-    for place in filter(
-        None, (None if is_url(config.run_dir) else config.run_dir, config.init_from)
-    ):
-        with contextlib.suppress(KeyError, ValueError):
-            _, header, _, _ = read_policy(place, arrays=False)
-            return not Codec.from_json(header["codec"]).bypasses_normalizers
-    return False
+    return dataclasses.replace(found, max_restarts=training.max_restarts)
 
 
 def _lends_envs(config: Config, actors: int) -> bool:
@@ -258,6 +242,7 @@ def _with_shares(
         config.stop,
         config.env.exclusive,
         config.checkpoint.snapshot_every_steps,
+        env=config.env.model_copy(update={"kwargs": {}, "wrappers": []}),
     )
     data_spec = agent.data_spec
     layout = ChunkLayout(
@@ -275,16 +260,16 @@ def _with_shares(
             found, layout, flow, envs_each, footprint.extras_bytes, config.runtime
         )
         cache = cache_spec(codec, layout, flow, envs_each)
+    has_room_for_more = recipe.source.is_vector or recipe.source.is_stock
     shares_gpu = acting_device != "cpu" and config.runtime == "ray" and not hardware.is_cluster
     evaluator = EvaluatorSpec(
         agent,
         found.eval_recipe or recipe,
-        1 if recipe.source.vector_size else min(config.eval.episodes, envs_each),
+        min(config.eval.episodes, (found.eval_recipe or recipe).source.most_at_once(envs_each)),
         actors,
         config.eval,
         config.seed,
         acting_device,
-        has_own_process=config.runtime == "ray" and not config.env.exclusive,
     )
     return Plan(
         config,
@@ -304,7 +289,7 @@ def _with_shares(
             config.seed,
             evaluator.actor_index if config.eval.every_steps else None,
             acting_device,
-            _lends_envs(config, actors) and (config.env.exclusive or not recipe.source.is_vector),
+            _lends_envs(config, actors) and (config.env.exclusive or not has_room_for_more),
         ),
         LearnerSpec(
             agent,
@@ -327,6 +312,9 @@ def _with_shares(
 
 def _require_fitting_settings(config: Config, agent: Builder, device: str, why_device: str) -> None:
     name, settings = config.agent.name, config.learner
+    agent.check_settings()
+    if config.eval.epsilon == 1 and config.eval.every_steps:
+        raise InputError("eval.epsilon is 1, so no policy would be evaluated. Set it below 1.")
     if settings.cuda_graph is True and agent.why_eager:
         raise InputError(
             f"learner.cuda_graph is true, but the update of {name} cannot be captured: "
@@ -335,6 +323,11 @@ def _require_fitting_settings(config: Config, agent: Builder, device: str, why_d
     if settings.cuda_graph is True and device.partition(":")[0] not in graphs.KINDS:
         raise InputError(
             f"learner.cuda_graph is true, which needs a GPU, and {why_device}. Set it to auto."
+        )
+    if config.eval.actions == "sampled" and not registry.blank_model(agent).can_sample:
+        raise InputError(
+            f"eval.actions is sampled, and the policy of {name} has no distribution to draw from. "
+            "Set it to auto, or use ppo or reinforce."
         )
     if config.replay.hindsight and not agent.data_spec.can_relabel:
         raise InputError(

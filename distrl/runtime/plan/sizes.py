@@ -27,8 +27,8 @@ def steps_each(env: Probe, flow: StreamPlan, envs_each: int, runtime: str) -> fl
     if env.recipe.source.settings.exclusive:
         return math.inf
     steps = flow.rollout_steps / envs_each
-    if runtime == "ray" and env.step_seconds:
-        steps = min(steps, RolloutJob.seconds / env.step_seconds / envs_each)
+    if runtime == "ray" and env.recipe.step_seconds:
+        steps = min(steps, RolloutJob.seconds / env.recipe.step_seconds / envs_each)
     return math.ceil(steps)
 
 

@@ -4,24 +4,17 @@ import contextlib
 import hashlib
 import io
 import os
-import sys
-import sysconfig
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from distrl.config import usercode
 from distrl.errors import RunError
-from distrl.storage import filenames, files
+from distrl.runtime.ray.own_files import DISTRL, Travelling
 from distrl.version import __version__
-
-MOST_DATA_BYTES = 2**26
-"""Of files that are not Python. The smallest go first."""
-MOST_FILES = 10_000
-_OWN = Path(__file__).resolve().parents[2]
 
 
 @dataclass(frozen=True)
@@ -30,20 +23,21 @@ class Folder:
 
     path: Path
     is_package: bool
-    checksums: dict[str, str]
-    """Of its Python files."""
+    stamps: dict[str, tuple[int, int] | None]
+    """Of all its files, those that stay too."""
 
 
 @dataclass(frozen=True)
 class Bundle:
     folders: list[Folder]
     current: Path
-    left_out: list[Path]
+    too_large: dict[Path, int]
+    """With their sizes. A node may have its own copy."""
     archive: Any
     """The handle of a ZIP file of the folders."""
 
     def unpack(self, get: Callable[[Any], bytes]) -> None:
-        """In a role's process. Where this node has the very same code, it uses that."""
+        """In a role's process. Only a node that sees the very same files uses its own."""
         copies = Path(tempfile.gettempdir(), f"distrl-code-{os.getuid()}", self.archive.hex())
         if not all(map(_is_same, self.folders)) and not copies.exists():
             copies.parent.mkdir(0o700, exist_ok=True)
@@ -56,29 +50,26 @@ class Bundle:
         for number, folder in enumerate(self.folders):
             place = folder.path if _is_same(folder) else copies / str(number) / folder.path.name
             usercode.relocate(folder.path, place, folder.is_package)
+        for file, size in self.too_large.items():
+            if (link := usercode.located(file)) != file and (_stamp(file) or (None,))[0] == size:
+                link.parent.mkdir(parents=True, exist_ok=True)
+                with contextlib.suppress(FileExistsError):
+                    link.symlink_to(file)
         if (current := usercode.located(self.current)).is_dir():
             os.chdir(current)
 
 
-def pack(put: Callable[[bytes], Any]) -> Bundle:
-    """The folders of all imported modules that are not installed."""
-    data = io.BytesIO()
-    archive = zipfile.ZipFile(data, "w", strict_timestamps=False)
-    folders, left_out, room = [], [], MOST_DATA_BYTES
-    for number, (path, is_package) in enumerate(sorted(_own_folders().items())):
-        checksums = {}
-        for file in sorted(_files_in(path), key=lambda file: file.stat().st_size):
-            if file.suffix == ".py":
-                checksums[str(file.relative_to(path))] = files.checksum(file)
-            elif (size := file.stat().st_size) <= room:
-                room -= size
-            else:
-                left_out.append(file)
-                continue
-            archive.write(file, Path(str(number), path.name, file.relative_to(path)))
-        folders.append(Folder(path, is_package, checksums))
-    archive.close()
-    return Bundle(folders, Path.cwd(), left_out, put(data.getvalue()))
+def pack(found: Travelling, put: Callable[[bytes], Any]) -> Bundle:
+    data, folders = io.BytesIO(), []
+    with zipfile.ZipFile(data, "w", strict_timestamps=False) as archive:
+        for number, (path, is_package) in enumerate(sorted(found.folders.items())):
+            archive.mkdir(f"{number}/{path.name}")
+            for file in (one for one in found.files if one.is_relative_to(path)):
+                archive.write(file, Path(str(number), path.name, file.relative_to(path)))
+            inside = (one for one in found.files + found.staying if one.is_relative_to(path))
+            folders.append(Folder(path, is_package, {str(one): _stamp(one) for one in inside}))
+    too_large = {file: file.stat().st_size for file in found.too_large}
+    return Bundle(folders, Path.cwd(), too_large, put(data.getvalue()))
 
 
 def _extract(data: bytes, folder: Path) -> None:
@@ -91,46 +82,17 @@ def _extract(data: bytes, folder: Path) -> None:
 def edition() -> str:
     """Tells two installations of distrl apart, also if they bear one version."""
     digest = hashlib.sha256()
-    for file in sorted(_OWN.rglob("*.py")):
+    for file in sorted(DISTRL.rglob("*.py")):
         digest.update(file.read_bytes())
     return f"{__version__} ({digest.hexdigest()[:8]})"
 
 
-def _own_folders() -> dict[Path, bool]:
-    standard, found = Path(sysconfig.get_path("stdlib")).resolve(), {}
-    for name, module in list(sys.modules.items()):
-        origin = getattr(module, "__dict__", {}).get("__file__")
-        if name.startswith("__") or not isinstance(origin, str) or not Path(origin).is_file():
-            continue
-        file = Path(origin).resolve()
-        is_installed = {"site-packages", "dist-packages"} & set(file.parts)
-        if not (is_installed or file.is_relative_to(standard) or file.is_relative_to(_OWN)):
-            depth = name.count(".") + (file.stem == "__init__")
-            found[file.parents[max(0, depth - 1)]] = depth > 0
-    return found
-
-
-def _files_in(folder: Path) -> Iterator[Path]:
-    """Less hidden files, runs and virtual environments. The search of a huge folder is cut."""
-    pending, count = [folder], 0
-    while pending and count < MOST_FILES:
-        for entry in sorted(pending.pop(0).iterdir()):
-            if (
-                entry.name.startswith(".")
-                or entry.name == "__pycache__"
-                or not os.access(entry, os.R_OK)
-            ):
-                continue
-            if entry.is_file():
-                count += 1
-                yield entry
-            elif entry.is_dir() and not entry.is_symlink():
-                marks = (filenames.LOG, "pyvenv.cfg", "conda-meta")
-                pending += [] if any((entry / mark).exists() for mark in marks) else [entry]
-
-
 def _is_same(folder: Folder) -> bool:
-    return all(
-        os.access(file := folder.path / name, os.R_OK) and files.checksum(file) == checksum
-        for name, checksum in folder.checksums.items()
-    )
+    """As on the driver's node, or on a shared file system."""
+    return all(_stamp(Path(name)) == stamp for name, stamp in folder.stamps.items())
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        return (status := file.stat()).st_size, status.st_mtime_ns
+    return None

@@ -1,18 +1,21 @@
 """Joining a Ray cluster, and where on it each role goes."""
 
 import logging
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from distrl import machine
-from distrl.errors import InputError
+from distrl.errors import DistrlError, InputError
 from distrl.runtime import signals
 from distrl.runtime.plan import Hardware, Plan
 from distrl.runtime.ray import bundle, handshake, internals, startup
 from distrl.runtime.ray.arrival import Arrival
+from distrl.runtime.ray.own_files import travelling
 
 
 class Cluster:
@@ -22,16 +25,30 @@ class Cluster:
     learner_goes_first = True
 
     def __init__(self, ray: Any, plan: Plan) -> None:
-        packed = bundle.pack(ray.put)
+        found = travelling(plan.config.cluster.files)
+        packed, self.staying = bundle.pack(found, ray.put), found.staying
         self._ray, self.seconds_to_start = ray, plan.config.cluster.wait_seconds
         self.arrival = Arrival(edition=bundle.edition(), bundle=packed)
         self.node: str = ray.util.get_node_ip_address()
         self.notes = [f"joined the cluster at {ray.get_runtime_context().gcs_address}"]
-        self.notes += [f"the other nodes get {folder.path}" for folder in packed.folders]
+        self.notes += [f"the other nodes get the Python files of {one}" for one in found.folders]
+        self.notes += [f"they also get {file}" for file in found.files if file.suffix != ".py"]
         self.warnings = [
-            f"{file} is too large to send to the other nodes. If the env reads it, put it on each."
-            for file in packed.left_out[:3]
+            f"{file} is too large to send to the other nodes unasked. Name it in cluster.files, or "
+            "put it on each."
+            for file in found.too_large[:3]
         ]
+
+    def explained(self, error: DistrlError) -> DistrlError:
+        """If it names a file that the driver has and that has not travelled, it says so."""
+        lines = [line for line in str(error).splitlines() if not line.startswith(" ")]
+        words = {Path(word).name for line in lines for word in re.split(r"""['"\s:,]""", line)}
+        for file in (one for one in self.staying if one.name in words):
+            return type(error)(
+                f"{error}\nThe driver has {file}, which did not travel to the other nodes. Name it "
+                "in cluster.files."
+            )
+        return error
 
     def hardware(self) -> Hardware:
         total = self._ray.cluster_resources()

@@ -19,7 +19,6 @@ from distrl.roles.evaluator import Evaluator, EvaluatorSpec
 from distrl.roles.learner import Learner
 from distrl.roles.loader import Prefetched
 from distrl.roles.messages import (
-    Evaluation,
     EvaluationReport,
     Interrupted,
     RolloutJob,
@@ -79,9 +78,7 @@ def evaluate(key: WorkerId, coordinator: Handle, spec: EvaluatorSpec, patience: 
             hurried, report = progress.stepping(Pulse(coordinator, hurried=True)), None
             while (job := ray.get(coordinator.next_job.remote(key, report))) is not Stop.STOP:
                 with progress.working():
-                    report = (
-                        evaluator.evaluate(job, hurried) if isinstance(job, Evaluation) else None
-                    )
+                    report = evaluator.evaluate(job, hurried) if job else None
 
 
 def learn(

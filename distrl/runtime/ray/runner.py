@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from distrl.config import usercode
-from distrl.errors import InputError
+from distrl.errors import DistrlError, InputError
 from distrl.runtime.contract import Runner, TakeStart
 from distrl.runtime.driver import starts
 from distrl.runtime.driver.recorder import Recorder
@@ -71,7 +71,10 @@ def _run_on_cluster(
             "this run is in the job's temporary folder, which Ray will delete. "
             "To keep it, give an absolute run_dir."
         )
-    _run(cluster, plan, recorder, take_start)
+    try:
+        _run(cluster, plan, recorder, take_start)
+    except DistrlError as error:
+        raise cluster.explained(error) from None
 
 
 def _run(site: Site, plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:

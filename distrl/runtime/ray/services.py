@@ -16,8 +16,10 @@ from distrl.replay.shard import Shard, ShardSpec
 from distrl.roles.coordinator import Coordinator, CoordinatorSpec
 from distrl.roles.messages import (
     Assignment,
+    Best,
     Evaluation,
     EvaluationReport,
+    FinalEvaluation,
     RolloutJob,
     RolloutReport,
     RunStatus,
@@ -34,7 +36,7 @@ LONGEST_WAIT = 2.0
 ASKS_PER_SECOND = 100
 """So many actors may ask again in a second. With more of them, each waits longer."""
 
-Job = RolloutJob | TrainJob | Evaluation
+Job = RolloutJob | TrainJob | Evaluation | FinalEvaluation
 Report = RolloutReport | TrainReport | EvaluationReport
 Found = TypeVar("Found")
 
@@ -85,8 +87,9 @@ class CoordinatorProcess(RoleProcess):
         spec: CoordinatorSpec,
         state: State | None,
         env_attributes: dict[str, Assignment] | None = None,
+        best: Best | None = None,
     ) -> None:
-        self._coordinator = Coordinator(spec, state)
+        self._coordinator = Coordinator(spec, state, best)
         self._coordinator.answer(0, env_attributes or {})
         self._changed, self._shards_changed = asyncio.Event(), asyncio.Event()
         self._line: OrderedDict[WorkerId, asyncio.Future[Job | Stop]] = OrderedDict()
@@ -171,8 +174,8 @@ class CoordinatorProcess(RoleProcess):
             self._shards_changed,
         )
 
-    async def stop(self, reason: str) -> None:
-        self._coordinator.stop(reason)
+    async def stop(self, reason: str, hurried: bool = True) -> None:
+        self._coordinator.stop(reason, hurried)
         self._announce()
 
     async def is_stopping(self, hurried: bool) -> bool:

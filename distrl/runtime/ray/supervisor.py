@@ -80,6 +80,8 @@ class Supervisor:
 
     def _supervise(self) -> None:
         while not self._recorder.stop_request:
+            if self._recorder.callbacks.has_stopped:
+                self._group.coordinator.handle.stop.remote("callback", hurried=False)
             self._watch()
             is_idle = not self._working()
             if is_idle or self._recorder.due:
@@ -185,11 +187,9 @@ class Supervisor:
         self._recorder.rescaled(self.plan)
 
     def _fill_places(self) -> None:
-        """The evaluator starts last, so that learning begins sooner."""
         group, latest = self._group, self._latest
         group.fit_actors(0 if latest.stop_reason else self.plan.coordinator.actors)
-        is_needed = self.plan.has_evaluator_process and (latest.env_steps or latest.stop_reason)
-        if is_needed and not group.get("evaluator", 0):
+        if self.plan.has_evaluator_process and not group.get("evaluator", 0):
             group.start("evaluator", 0)
 
     def _ask_coordinator(self, method: str, *arguments: Any) -> Any:

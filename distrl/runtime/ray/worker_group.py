@@ -12,6 +12,7 @@ from distrl.errors import RunError
 from distrl.runtime.driver.recorder import Process, Recorder
 from distrl.runtime.plan import Plan
 from distrl.runtime.ray import loops, services
+from distrl.runtime.ray.links import ObjectStore
 from distrl.runtime.ray.services import Parcel
 from distrl.runtime.ray.sites import Site
 from distrl.runtime.ray.worker import Worker
@@ -19,8 +20,9 @@ from distrl.runtime.ray.worker import Worker
 SECONDS_TO_MENTION_WAITING = 15.0
 LEAST_PATIENCE = 60.0
 """Seconds. A step or update has as long as an env's step, and at least this."""
-NICENESS = {"learner": 0, "coordinator": 5, "replay": 5, "actor": 10, "evaluator": 15}
-"""When cores are short the learner goes first, since the others wait for it."""
+NICENESS = {"learner": 0, "coordinator": 5, "replay": 5, "actor": 10, "evaluator": 5}
+"""When cores are short the learner goes first, since the others wait for it. The evaluator goes
+before the actors, so that they cannot run far ahead of it."""
 
 
 class WorkerGroup:
@@ -47,6 +49,7 @@ class WorkerGroup:
             plan.coordinator,
             counts,
             recorder.callbacks.env_attributes,
+            recorder.stored_best(ObjectStore()),
         )
         for index in range(plan.coordinator.shards):
             self.start("replay", index)
@@ -154,7 +157,7 @@ class WorkerGroup:
         is_awaited = (
             self._plan.config.replay.samples_per_insert or not self._plan.coordinator.shards
         )
-        return NICENESS[role] if is_awaited or role == "evaluator" else 0
+        return NICENESS[role] if is_awaited else 0
 
     def _options(self, role: str) -> dict[str, Any]:
         options = self._site.options(role, self._plan)

@@ -59,7 +59,7 @@ def write_pack(checkpoints: Path, chunks: list[Chunk], masses: Array, end: int) 
 
 def read_pack(checkpoints: Path, pack: Pack) -> tuple[list[Chunk], Array]:
     """Its chunks, and the masses of their transitions."""
-    table = pa.ipc.open_file(files.read(pack.file(checkpoints), Path.read_bytes)).read_all()
+    table = pa.ipc.open_file(files.read(pack.file(checkpoints), files.arrow_buffer)).read_all()
     rows: list[dict[str, Array]] = [{} for _ in range(len(table))]
     for field, column in zip(table.schema, table.columns, strict=True):
         lists, shape = column.chunk(0), json.loads(field.metadata[b"shape"])

@@ -11,7 +11,7 @@ from distrl.arrays import Array, State
 from distrl.errors import InputError
 from distrl.storage import files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, ARRAYS = "checkpoint.json", "arrays.safetensors"
 _ARRAY = "$array"
 

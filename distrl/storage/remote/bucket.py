@@ -8,7 +8,8 @@ from typing import Any
 
 import fsspec
 
-from distrl.errors import InputError, first_line, without_login
+from distrl.errors import InputError, first_line
+from distrl.redaction import scrubbed
 from distrl.storage import files
 
 
@@ -18,9 +19,14 @@ class StoreError(InputError):
 
 class Bucket:
     def __init__(self, url: str) -> None:
-        self.url = without_login(url).rstrip("/")
+        self.url = scrubbed(url).rstrip("/")
         if url.lower().startswith(("http://", "https://")):
             raise InputError(f"{self.url} is a web address, which cannot hold a run. Use s3://…")
+        if url.lower().startswith(("sftp://", "ssh://", "ftp://")):
+            raise InputError(
+                f"{self.url} cannot hold a run, since its one connection cannot be shared. Use an "
+                "object store (s3://, gs:// or az://), or mount the server and use file://."
+            )
         try:
             fresh = {"skip_instance_cache": True, "use_listings_cache": False}
             self._system, root = fsspec.url_to_fs(url, **fresh)
@@ -70,6 +76,25 @@ class Bucket:
                 system.put_file(os.fspath(source), first)
             if first != path:
                 system.mv(first, path)
+
+    def create(self, name: str, data: bytes) -> bool:
+        """False if it exists. Of two that try at once, one fails, if the store can tell."""
+        system, path = self._system, self._path(name)
+        with self._asking():
+            try:
+                if system.async_impl:
+                    system.pipe_file(path, data, mode="create")
+                else:
+                    system.makedirs(self._root, exist_ok=True)
+                    with system.open(path, "xb") as file:
+                        file.write(data)
+            except FileExistsError:
+                return False
+            except (NotImplementedError, TypeError, ValueError):  # It has no exclusive write.
+                if system.exists(path):
+                    return False
+                self.upload(name, data)
+        return True
 
     def remove(self, name: str) -> None:
         with self._asking(), contextlib.suppress(FileNotFoundError):

@@ -1,10 +1,12 @@
 """Which driver writes to a URL.
 
 Stores have no locks in common. So a driver names itself in a file, which it rewrites every few
-seconds, and another takes over only once that file has stood still.
+seconds, and another takes over only once that file has stood still. It does so by creating the file
+with the next number, which only one can do.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -17,7 +19,6 @@ import psutil
 from distrl.errors import InputError
 from distrl.storage.remote.bucket import Bucket
 
-NAME = ".lease"
 SECONDS_BETWEEN_BEATS, SECONDS_TO_EXPIRE, SECONDS_TO_SETTLE = 2.0, 15.0, 1.0
 
 
@@ -46,30 +47,42 @@ class Holder(NamedTuple):
         return not self.is_known_dead and time.time() - self.beat < 4 * SECONDS_TO_EXPIRE
 
 
+def name_of(number: int) -> str:
+    """Formats 1 and 2 have only the first."""
+    return f".lease-{number}" if number else ".lease"
+
+
 def holder(bucket: Bucket) -> Holder | None:
-    data = bucket.read(NAME)
+    return _newest(bucket)[1]
+
+
+def _newest(bucket: Bucket, known: int = 0) -> tuple[int, Holder | None]:
+    number = next(n for n in itertools.count(known) if bucket.read(name_of(n + 1)) is None)
     with contextlib.suppress(TypeError, ValueError):
-        return Holder(**json.loads(data or b""))
-    return None
+        return number, Holder(**json.loads(bucket.read(name_of(number)) or b""))
+    return number, None
 
 
 class Lease:
     def __init__(self, bucket: Bucket) -> None:
         """Waits for an earlier lease to expire. Raises `InputError` if its driver is at work."""
-        self._bucket, self.previous = bucket, holder(bucket)
+        self._bucket, (self._number, self.previous) = bucket, _newest(bucket)
         started = psutil.Process().create_time()
         self._me = Holder(secrets.token_hex(8), _host(), os.getpid(), started, 0)
         deadline = time.monotonic() + SECONDS_TO_EXPIRE
         while self.previous and not self.previous.is_known_dead and time.monotonic() < deadline:
             time.sleep(SECONDS_BETWEEN_BEATS / 4)
-            if (now := holder(bucket)) != self.previous and now and now.beat:
+            self._number, now = _newest(bucket, self._number)
+            if now != self.previous and now and now.beat:
                 raise self._taken(now)
             self.previous = now
 
     def take(self) -> None:
-        self._write(time.time())
-        time.sleep(SECONDS_TO_SETTLE)  # Of two that start at once, the later write stands.
-        if (now := holder(self._bucket)) and now.token != self.token:
+        self._number += 1
+        if self._bucket.create(name_of(self._number), self._beating(time.time())):
+            time.sleep(SECONDS_TO_SETTLE)  # Where no write is exclusive, the later one stands.
+        now = _newest(self._bucket, self._number)[1]
+        if now is None or now.token != self.token:
             raise self._taken(now)
 
     @property
@@ -77,21 +90,22 @@ class Lease:
         return self._me.token
 
     def is_held(self) -> bool:
-        return (now := holder(self._bucket)) is None or now.token == self.token
+        number, now = _newest(self._bucket, self._number)
+        return number == self._number and (now is None or now.token == self.token)
 
     def renew(self, lets_go: bool = False) -> bool:
         """False if another driver has taken over."""
         if is_held := self.is_held():
-            self._write(0 if lets_go else time.time())
+            self._bucket.upload(name_of(self._number), self._beating(0 if lets_go else time.time()))
         return is_held
 
-    def _write(self, beat: float) -> None:
-        self._bucket.upload(NAME, json.dumps(self._me._replace(beat=beat)._asdict()).encode())
+    def _beating(self, beat: float) -> bytes:
+        return json.dumps(self._me._replace(beat=beat)._asdict()).encode()
 
-    def _taken(self, by: Holder) -> InputError:
+    def _taken(self, by: Holder | None) -> InputError:
+        user = f"process {by.pid} on {by.host.partition(' ')[0]}" if by else "another driver"
         return InputError(
-            f"{self._bucket.url} is in use by process {by.pid} on {by.host.partition(' ')[0]}. "
-            "Stop that run first, or set another run_dir."
+            f"{self._bucket.url} is in use by {user}. Stop that run first, or set another run_dir."
         )
 
 

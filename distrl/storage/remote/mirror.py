@@ -12,11 +12,12 @@ from distrl.errors import InputError, RunError, warn
 from distrl.storage import files, lock
 from distrl.storage.checkpoints.packs import FOLDER as PACKS
 from distrl.storage.checkpoints.statefile import MANIFEST
-from distrl.storage.filenames import BEST, CHECKPOINTS, CONFIG, LOG, SUMMARY, is_of_run
+from distrl.storage.filenames import BEST, CHECKPOINTS, CONFIG, LOG, SUMMARY, TENSORBOARD, is_of_run
 from distrl.storage.remote import lease
 from distrl.storage.remote.bucket import Bucket, StoreError
 
 SECONDS_BETWEEN_PASSES, SECONDS_TO_MENTION, SECONDS_TO_GIVE_UP = 5.0, 60.0, 120.0
+GROWTH = 1.5
 TOKEN, STAGE = ".mirrored-by", ".mirror"
 
 Stamp = tuple[int, int, int]
@@ -134,7 +135,7 @@ class Mirror:
         while self._may_write():
             is_last = self._ending.is_set()
             try:
-                self._pass()
+                self._pass(is_last)
             except (StoreError, OSError) as error:
                 if not self._is_away:
                     self.alert(f"{error} Training goes on, and the store catches up when it can.")
@@ -148,14 +149,15 @@ class Mirror:
                 return
             self._ending.wait(SECONDS_BETWEEN_PASSES)
 
-    def _pass(self) -> None:
+    def _pass(self, is_last: bool) -> None:
         """At every moment the store holds a whole checkpoint, if it ever did."""
         staged = self._stage()
         try:
             if not self._may_write(asks=True):
                 return
             for name in sorted(staged, key=_turn):
-                if self._sent.get(name) != (stamp := _stamp(staged[name])):
+                sent, stamp = self._sent.get(name), _stamp(staged[name])
+                if sent != stamp and (is_last or not _may_wait(name, sent, stamp, staged)):
                     if not self._may_write(asks=_is_manifest(name) or name == SUMMARY):
                         return
                     self._sent[name] = None
@@ -191,6 +193,13 @@ class Mirror:
 def _names(folder: Path) -> list[str]:
     found = (Path(top, name) for top, _, names in os.walk(folder) for name in names)
     return [name for file in found if is_of_run(name := file.relative_to(folder).as_posix())]
+
+
+def _may_wait(name: str, sent: Stamp | None, now: Stamp, names: Collection[str]) -> bool:
+    """TensorBoard's newest file only grows, and has nothing that the metrics lack."""
+    if not name.startswith(f"{TENSORBOARD}/") or sent is None or now[1] >= GROWTH * sent[1]:
+        return False
+    return name == max(one for one in names if one.startswith(f"{TENSORBOARD}/"))
 
 
 def _is_pack(name: str) -> bool:

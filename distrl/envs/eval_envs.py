@@ -1,0 +1,199 @@
+"""The envs of an evaluation, in which an episode depends on its seed and its index alone."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distrl import seeds
+from distrl.arrays import MASK, Array, Observation
+from distrl.envs.batch import EnvBatch, EnvRecipe
+from distrl.envs.records import Episode
+from distrl.errors import UserCodeError
+
+Act = Callable[[Observation, Array, Array, Array], Array]
+"""Takes the observations of some envs; and for all envs, which those are, which have just begun an
+episode, and their last rewards. Gives the actions of those."""
+Acting = Callable[[list[np.random.Generator]], Act]
+"""Starts acting in as many envs as there are generators, each with its own for any draws."""
+
+FEWEST_TRIAL_STEPS, MOST_TRIAL_STEPS, TRIAL_SECONDS = 20, 1000, 1.0
+
+
+class EpisodeSet(NamedTuple):
+    seed: int
+    series: int
+    """Tells the sets of one seed apart."""
+    indices: range
+
+    def rng(self, index: int) -> np.random.Generator:
+        return seeds.stream(self.seed, seeds.Role.EPISODE, self.series, index)
+
+
+class Interruption(Exception):
+    """The episodes were not all played."""
+
+
+class EvalEnvs:
+    """Episodes that follow their seeds are played side by side. Others take turns in one env.
+
+    An env may instead go through its cases in order, whatever the seed. Episode i is then the one
+    that follows i resets of a new instance.
+    """
+
+    def __init__(self, recipe: EnvRecipe, envs: EnvBatch) -> None:
+        """It plays in the first of these envs alone, and never closes them."""
+        self._recipe, self._envs, self.at_once = recipe, envs, 1
+        self._open: Callable[[int], EnvBatch] | None = None
+        self._goes_in_order, self._resets = False, 0.0
+        self.faults: list[str] = []
+        """What the envs have raised. The caller may empty it."""
+
+    @classmethod
+    def opened(cls, recipe: EnvRecipe, most: int, make: Callable[[int], EnvBatch]) -> "EvalEnvs":
+        """Tries how the env's episodes come about, and opens up to `most` envs."""
+        is_known = recipe.source.is_stock
+        self = cls(recipe, make(most if is_known else 1))
+        self._open, self.at_once = make, self._envs.count
+        try:
+            if not is_known:
+                self._try(most)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def play(
+        self,
+        acting: Acting | None,
+        episodes: EpisodeSet,
+        cutoff: int,
+        epsilon: float = 0.0,
+        interrupted: Callable[[], bool] = lambda: False,
+    ) -> list[Episode]:
+        """In the order of their indices. With no `acting`, every action is random.
+
+        If the env has no time limit, they are cut after `cutoff` steps. One in which the env raises
+        is played again, and the second time counts.
+        """
+        played, waiting = dict[int, Episode](), list(episodes.indices)
+        limit = math.inf if self._recipe.has_limit else cutoff
+        while waiting:
+            some, waiting = waiting[: self.at_once], waiting[self.at_once :]
+            self._wind_to(some[0])
+            found = self._together(
+                acting, list(map(episodes.rng, some)), limit, epsilon, interrupted
+            )
+            self.faults += self._envs.take_faults()
+            again = [i for i, one in zip(some, found, strict=True) if one.has_failed]
+            waiting = [index for index in again if index not in played] + waiting
+            played |= zip(some, found, strict=True)
+        if not any(one.length for one in played.values()):
+            raise UserCodeError(f"{self.faults[-1]}\nNo episode of the evaluation took a step.")
+        return [played[index] for index in episodes.indices]
+
+    def close(self) -> None:
+        if self._open is not None:
+            self._open = None
+            self._envs.close()
+
+    def _try(self, most: int) -> None:
+        """Plays the start of one episode at random: again, in a new env, and in company."""
+        first = self._trace(0)
+        if not all(self._trace(0) == first for _ in range(2)):
+            self._reopen(1)
+            self._goes_in_order = self._trace(0) == first
+        elif most > 1:
+            self._reopen(most)
+            indices = (0, 1, 0) if most > 2 else (0, 0)
+            traces = self._trace(*indices)
+            if traces[0] == traces[-1] == first[0]:
+                self.at_once = most
+            else:
+                self._reopen(1)
+
+    def _trace(self, *indices: int) -> list[bytes]:
+        steps = TRIAL_SECONDS / max(self._recipe.step_seconds, TRIAL_SECONDS / MOST_TRIAL_STEPS)
+        rngs = [seeds.stream(0, seeds.Role.PLAYER, 2, index) for index in indices]
+        digests = [hashlib.sha256() for _ in indices]
+        ends = self._together(None, rngs, max(FEWEST_TRIAL_STEPS, steps), digests=digests)
+        self._envs.take_faults()
+        return [
+            one.digest() + repr(end.score).encode() for one, end in zip(digests, ends, strict=True)
+        ]
+
+    def _reopen(self, count: int) -> None:
+        make = self._open
+        assert make is not None
+        self.close()
+        self._envs, self._resets, self._open = make(count), 0, make
+
+    def _wind_to(self, index: int) -> None:
+        if self._goes_in_order:
+            if self._resets > index:
+                self._reopen(1)
+            for skipped in range(int(self._resets), index):
+                self._envs.reset([skipped])
+            self._resets = index
+
+    def _together(
+        self,
+        acting: Acting | None,
+        rngs: list[np.random.Generator],
+        limit: float,
+        epsilon: float = 0.0,
+        interrupted: Callable[[], bool] = lambda: False,
+        digests: Sequence[Any] = (),
+    ) -> list[Episode]:
+        """One episode in each of the first envs. All are played out, short or long."""
+        envs, ended, steps = self._envs, dict[int, Episode](), 0
+        playing, epsilon = np.arange(envs.count) < len(rngs), epsilon if acting else 1.0
+        act = acting(rngs + rngs[:1] * (envs.count - len(rngs))) if acting else None
+        action = envs.codec.actions.random(np.random.default_rng(0), envs.count)
+        with seeds.global_streams(rngs[0].spawn(1)[0]):
+            envs.forgive()
+            envs.reset([seeds.draw_seed(rng) for rng in rngs])
+            self._resets += 1
+            over = envs.lost
+            while True:
+                for episode in over:
+                    if playing[episode.env_index]:
+                        ended[episode.env_index], playing[episode.env_index] = episode, False
+                        self._resets += math.inf if episode.has_failed else 0
+                if not playing.any():
+                    return [ended[index] for index in range(len(rngs))]
+                if interrupted():
+                    raise Interruption
+                self._choose(action, act, playing, epsilon, rngs)
+                for index in playing.nonzero()[0].tolist() if digests else ():
+                    for frames in (*envs.frames.values(), envs.reward * (steps > 0)):
+                        digests[index].update(frames[index].tobytes())
+                outcome, steps = envs.step(action, playing), steps + 1
+                over = envs.lost + outcome.episodes
+                if steps >= limit:
+                    over = [
+                        one._replace(is_cut=bool(outcome.truncated[one.env_index])) for one in over
+                    ]
+                    over += [envs.so_far(i)._replace(is_cut=True) for i in range(len(rngs))]
+
+    def _choose(
+        self,
+        action: Array,
+        act: Act | None,
+        playing: Array,
+        epsilon: float,
+        rngs: list[np.random.Generator],
+    ) -> None:
+        envs = self._envs
+        actions, mask = envs.codec.actions, envs.observation.get(MASK)
+        if mask is not None and envs.is_native:  # It steps the envs that do not play, too.
+            action[:] = actions.random(np.random.default_rng(0), envs.count, mask)
+        if act is not None and epsilon < 1:
+            seen = {key: values[playing] for key, values in envs.observation.items()}
+            action[playing] = act(seen, playing, envs.first, envs.reward)
+        for index in playing.nonzero()[0].tolist() if epsilon else ():
+            if rngs[index].random() < epsilon:
+                own = None if mask is None else mask[index : index + 1]
+                action[index] = actions.random(rngs[index], 1, own)[0]
