@@ -10,7 +10,7 @@ MARK = "${secret}"
 """Stands where a secret was."""
 VARIABLE = re.compile(r"\$\{env:(\w+)\}")
 SHORTEST_SOUGHT = 6
-"""A shorter secret cannot be told from the other words of a message."""
+"""A shorter secret, like a short word, cannot be told from the other words of a message."""
 
 _NAME = re.compile(
     r"passw(or)?d|passphrase|pwd$|token(?!i[sz])|secret(?!ar)|credential|authorization"
@@ -18,8 +18,16 @@ _NAME = re.compile(
 )
 _NUMBER_NAME = re.compile(r"(passw(or)?d|(api|access)key)$")
 _PARAMETER_NAME = re.compile(r"^(key|sig)$|signature$")
-_LOGIN = re.compile(r"(?i)(https?://|://(?=[^\s/?#@]*:))([^\s/?#]+)@")
-_PARAMETER = re.compile(r"""(?<![^\s?&;"'])([\w.-]+)=([^\s&;#"']+)""")
+_LOGIN = re.compile(
+    r"(?i)(https?://|://(?=[^\s/?#@]*:))([^\s/?#]+|[^\s/?#@:\[]+:(?!\d+[/?#])[^\s@]+)@"
+)
+_PARAMETER = re.compile(
+    r"""(?<![^\s?&;#,{"'])(?P<name>[\w.-]+)(?P<sign>=|["']?: *(?=["'])|: +)"""
+    r"""(?P<value>"[^"]*"|'[^']*'|(?:Bearer |Basic )?[^\s&;#"']+)"""
+)
+_NOT_HIDDEN = re.compile(
+    rf"""(?i)["']?(bearer |basic |token )?({VARIABLE.pattern}|\$\{{secret\}})*["']?"""
+)
 _known: set[str] = set()
 
 
@@ -29,19 +37,25 @@ def masked(tree: Any, exempt: Collection[str] = (), path: str = "") -> tuple[Any
     `exempt` are keys, or the ends of paths. Messages leave these secrets out from now on.
     """
     found: dict[str, Any] = {}
+    texts = leaves(tree, path)
 
     def mask(place: str, value: Any) -> Any:
         names = place.split(".")
         is_exempt = any(f".{one}." in f".{place}." for one in (*exempt, "not_secret"))
         # A wrapper's name is no key.
         keys = re.sub(r"wrappers\.\d+\.(.*:)?\w+", "", place).split(".")
-        if is_exempt or value in ("", MARK):
+        if is_exempt:
             return value
+        # In a list, as in a command or a pair, a name may stand just before its value.
+        if names[-1].isdecimal():
+            before = str(texts.get(".".join([*names[:-1], str(int(names[-1]) - 1)])))
+            is_name = re.fullmatch(r"(?i)--?[\w-]+|authorization|x-[\w-]+", before)
+            keys += [before] if is_name and before.lstrip("-") not in exempt else []
         if type(value) is int and _NUMBER_NAME.search(_folded(names[-1])):
             result = _hidden(str(value))
-        elif not isinstance(value, str):
+        elif not isinstance(value, str) or _NOT_HIDDEN.fullmatch(value):
             return value
-        elif any(_NAME.search(_folded(key)) for key in keys) and not VARIABLE.search(value):
+        elif any(_NAME.search(_folded(key)) for key in keys):
             result = _hidden(value)
         else:
             result = _within(value, exempt, _hidden)
@@ -84,21 +98,22 @@ def _within(text: str, exempt: Collection[str], hide: Callable[[str], str]) -> s
     """Logins, and parameters as a URL, a connection string or a command has them."""
 
     def login(found: re.Match[str]) -> str:
-        last = found[2].rpartition(":")[2] if "${" not in found[2] else ""
-        return f"{found[1]}{hide(last)}@" if last else found[0]
+        parts = re.split(r"(?<!\$\{env):", found[2], maxsplit=1)
+        last = parts[-1] or parts[0]
+        return found[0] if _NOT_HIDDEN.fullmatch(last) else f"{found[1]}{hide(last)}@"
 
     def parameter(found: re.Match[str]) -> str:
         name, is_in_url = _folded(found[1]), "://" in text
         is_secret = _NAME.search(name) or (is_in_url and _PARAMETER_NAME.search(name))
-        if not is_secret or found[1].lstrip("-") in exempt or found[2].startswith("${"):
+        if not is_secret or found[1].lstrip("-") in exempt or _NOT_HIDDEN.fullmatch(found["value"]):
             return found[0]
-        return f"{found[1]}={hide(found[2])}"
+        return found["name"] + found["sign"] + hide(found["value"].strip("\"'"))
 
     return _PARAMETER.sub(parameter, _LOGIN.sub(login, text))
 
 
 def _hidden(secret: str) -> str:
-    if len(secret) >= SHORTEST_SOUGHT:
+    if len(secret) >= SHORTEST_SOUGHT and not re.fullmatch("[a-z]{,7}", secret):
         escaped = repr(secret)[1:-1], json.dumps(secret)[1:-1]
         _known.update((secret, *escaped, unquote(secret), quote(secret.encode(errors="replace"))))
     return MARK

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from distrl.agents import registry
 from distrl.config import usercode
+from distrl.config.edits import Saved
 from distrl.config.entries import Overrides, Source, is_url, names_agent, override_layer
 from distrl.config.settings import Config, dotted
 from distrl.envs.catalog import EnvFactory
@@ -130,6 +131,8 @@ class _Call(NamedTuple):
     callbacks: Callbacks
     progress: bool
     mirror: Mirror | None = None
+    distrusted: Sequence[str] = ()
+    """Settings that the run at the mirror's URL has no say in."""
 
 
 def _mirrored(
@@ -138,10 +141,8 @@ def _mirrored(
     """`own` are the settings that vouch for the run's code, or None to trust it all."""
     folder = cleanup.enter_context((mirror := Mirror(url)).working(resumes))
     if own is not None and (folder / filenames.CONFIG).exists():
-        trust.vouch(
-            folder / filenames.CONFIG,
-            own | ({"env.id": usercode.name_of(call.env)} if call.env else {}),
-        )
+        own = own | ({"env.id": usercode.name_of(call.env)} if call.env else {})
+        call = call._replace(distrusted=trust.vouch(folder / filenames.CONFIG, own))
     return call._replace(mirror=mirror)
 
 
@@ -161,9 +162,11 @@ def _resume(
     path: Path, home: Path, call: _Call, source: Source | None = None, own: Config | None = None
 ) -> Run:
     """`own` are the settings that `source` and the overrides would give a new run."""
-    overrides, env, agent, _, progress, mirror = call
+    overrides, env, agent, _, progress, mirror, distrusted = call
     with directory.reclaim(home / path) as path:
-        settings = registry.read_config(source, overrides, agent, path / filenames.CONFIG)
+        settings = registry.read_config(
+            source, overrides, agent, Saved(path / filenames.CONFIG, distrusted)
+        )
         if own is not None:
             changes.require_known_edits(own, settings, path)
         saved = registry.read_saved(path / filenames.CONFIG, settings.agent.name, agent)
@@ -206,6 +209,10 @@ def _resume(
             return Run(path)
         files.remove_partial(path)
         notices = [Notice(f"{key} changes from {a} to {b}") for key, (a, b) in changed.items()]
+        old, new = saved.secrets(), plan.config.secrets()
+        notices += [
+            Notice(f"{key} has a new secret") for key in new if old.get(key, new[key]) != new[key]
+        ]
         if progress:
             print(*(f"{notice.text}\n" for notice in notices), sep="", end="")
         notices += [Notice(warning, is_warning=True) for warning in warnings]

@@ -19,6 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import distrl
 from distrl.agents import registry
 from distrl.errors import InputError, RunError
+from distrl.policies.policy_file import read_policy
 from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.plan import make_plan
 from distrl.storage import files
@@ -346,7 +347,8 @@ def test_after_sigkill_the_steps_agree_with_the_replay_and_an_envs_child_holds_n
             command.process.wait()
             assert command.survivors()
             assert distrl.load_run("run").summary["status"] == "failed"
-            summary = resume({"stop.steps": 1}, env=tiny.Counter).summary
+            changes = {"stop.steps": 1, "replay.keep_on_change": True}
+            summary = resume(changes, env=tiny.Counter).summary
             assert 0 <= summary["env_steps"] - summary["replay_size"] <= 4 < summary["env_steps"]
         finally:
             for child in command.survivors():
@@ -588,3 +590,16 @@ def test_init_from_goes_on_exploring_where_its_policy_ended(train):
     assert set(
         curve(train({"init_from": whole, "stop.steps": 60}, quirks.Lamp), "train/score")
     ) == {5}
+
+
+def test_editing_one_part_of_a_schedule_keeps_the_override_of_another(train):
+    settings = {k: v for k, v in QUICK.items() if k != "learner.lr"} | {"run_dir": "run"}
+    for steps, more in ((100, {"learner.lr.start": 0.02}), (200, {})):
+        Path("own.yaml").write_text(
+            f"extends: dqn\nlearner.lr: {{start: 0.01, end: 0, steps: {steps}}}"
+        )
+        distrl.train(
+            "own.yaml", settings | more | {"stop.steps": steps}, env=tiny.Noise, resume=True
+        )
+    lr = make_plan("run/config.yaml").config.learner.lr
+    assert (lr.start, lr.steps) == (0.02, 200)

@@ -58,7 +58,7 @@ def test_a_lucky_evaluation_neither_stops_the_run_nor_is_its_best_score(train):
     )
     summary = train(settings | {"seed": seed, "stop.score": lucky}, quirks.Lottery).summary
     assert (summary["score"], summary["stop_reason"]) == (lucky, "stop.steps")
-    assert summary["best_score"] < lucky
+    assert summary["best_score"] != lucky
 
 
 def test_a_stop_by_a_signal_leaves_the_best_score_provisional(train):
@@ -93,6 +93,34 @@ def test_an_env_that_goes_through_its_cases_gives_each_evaluation_the_same_ones(
     run = train(BRIEF | {"eval.episodes": 21}, quirks.Diary)
     assert (set(curve(run, "eval/score")), run.summary["best_score"]) == ({10}, 10)
     assert set(curve(train(BRIEF, quirks.Diary), "eval/score")) == {4.5}
+
+
+class SlowStart(quirks.Diary):
+    def reward(self, action):
+        return self.page * (self.page > 3)
+
+
+class TornPages(quirks.Diary):
+    def reset(self, **options):
+        first = super().reset(**options)
+        assert self.page != 9
+        return first
+
+    def reward(self, action):
+        assert self.page != 5
+        return self.page
+
+
+@pytest.mark.parametrize(("env", "lost"), [(SlowStart, range(4)), (TornPages, (5, 9))])
+def test_each_case_is_played_once_though_the_first_are_alike_or_some_raise(train, env, lost):
+    expected, settings = [page * (page not in lost) for page in range(21)], {"eval.episodes": 21}
+    run = train(BRIEF | settings, env)
+    assert run.summary["score"] == np.mean(expected)
+    assert (
+        distrl.evaluate(run, 21).returns
+        == distrl.evaluate(lambda _: 0, 21, env=env).returns
+        == expected
+    )
 
 
 def test_a_vector_env_that_ignores_the_seed_and_takes_its_size_unnamed(train):

@@ -38,6 +38,17 @@ def given_to_env(policy, **options):
         ("https://host/p?sig=a", f"https://host/p?sig={MARK}"),
         ("Server=db;Password=a;", f"Server=db;Password={MARK};"),
         (["sim", "--token=a"], ["sim", f"--token={MARK}"]),
+        (["sim", "--password", "a"], ["sim", "--password", MARK]),
+        ("https://${env:USER}:a@host", f"https://{MARK}@host"),
+        ("postgres://me:a/b@host/db", f"postgres://{MARK}@host/db"),
+        ({"password": "a${env:REST}"}, {"password": MARK}),
+        (
+            "Password='a b';https://host#access_token=c",
+            f"Password={MARK};https://host#access_token={MARK}",
+        ),
+        ("Authorization: Bearer a", f"Authorization: {MARK}"),
+        ('{"api_key": "a"}', f'{{"api_key": {MARK}}}'),
+        ("http://host:80/users/me@host", None),
         ({"max_tokens": 9, "tokenizer": "bpe", "key": "north", "secretary": "no"}, None),
         ({"token": "${env:TOKEN}", "url": "https://me:${env:WORD}@host"}, None),
         ("ssh://git@host/repo", None),
@@ -87,6 +98,8 @@ def test_a_variable_is_read_when_it_is_needed_and_never_stored(train, monkeypatc
     untrusted = distrl.load_policy(run.path / "best.safetensors", env=quirks.Shop)
     with pytest.raises(InputError, match=r"would read .* from your environment"):
         untrusted.make_env()
+    with pytest.raises(InputError, match=r"changes env\.kwargs\.place"):
+        distrl.resume(run, {"stop.steps": 200})
     monkeypatch.delenv("PLACE")
     for needs_it in (policy.make_env, lambda: distrl.resume(run), lambda: distrl.evaluate(run)):
         with pytest.raises(InputError, match="needs the environment variable PLACE"):
@@ -104,6 +117,8 @@ def test_a_run_at_a_url_gets_its_secrets_from_the_command_and_reads_no_variable(
         run = train(settings | {"stop.steps": steps}, preset="shop.yaml", resume=True)
         assert given_to_env(distrl.load_policy(run.path))["password"] == "w-marker"
     assert (run.summary["replay_size"], holding("w-marker", "store")) == (200, [])
+    with pytest.raises(InputError, match=r"changes env\.kwargs\.place"):
+        train(settings | {"env.kwargs.place": "there"}, preset="shop.yaml", resume=True)
     with pytest.raises(InputError, match=r"would read \$\{env:PLACE\}"):
         distrl.resume(settings["run_dir"], {"env.id": SHOP["env.id"]})
 

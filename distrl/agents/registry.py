@@ -15,6 +15,7 @@ from distrl.agents.episodic.mfec import Mfec
 from distrl.agents.episodic.nec import Nec
 from distrl.arrays import Array
 from distrl.config import reader, usercode, yamltext
+from distrl.config.edits import Saved
 from distrl.config.entries import Overrides, Source
 from distrl.config.settings import Config
 from distrl.errors import InputError
@@ -43,7 +44,7 @@ def read_config(
     source: Source | None,
     overrides: Overrides = (),
     agent: AgentClass = None,
-    saved: Path | None = None,
+    saved: Saved | None = None,
     is_needed: bool = True,
 ) -> Config:
     name = None if agent is None else name_of(agent)

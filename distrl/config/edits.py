@@ -2,21 +2,29 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from distrl.config import references
-from distrl.config.entries import Entries, Entry
+from distrl.config.entries import Entries, Entry, file_layers
 from distrl.config.filenames import SOURCE
 from distrl.config.yamltext import KeyPath
 from distrl.errors import InputError
+from distrl.redaction import MARK
 
 _MAPPINGS = ("kwargs", "encoder_kwargs", "stable_resources", "stable_labels")
 """Settings whose keys change one by one."""
 
 Settings = dict[str, Entries]
 """By a setting's dotted key, or that of one item of a mapping: the entries that make it up."""
+
+
+class Saved(NamedTuple):
+    file: Path
+    """A run's `config.yaml`."""
+    distrusted: Sequence[str] = ()
+    """The dotted paths of settings that must not be taken from it."""
 
 
 def by_setting(entries: Entries) -> Settings:
@@ -59,11 +67,37 @@ def read_source(run_dir: Path) -> dict[str, Any]:
     return found | {"settings": references.with_secrets(found.get("settings"), secrets)}
 
 
-def edited(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    def text(record: dict[str, Any], name: str) -> str:
-        return json.dumps(record.get(name), sort_keys=True, default=repr)
+def resumed(saved: Saved, own: Settings, record: dict[str, Any] | None) -> list[Entries]:
+    """A run's settings, and then those of its `own` config that have been edited."""
+    kept = by_setting([entry for layer in file_layers(saved.file) for entry in layer])
+    before, parts = read_source(saved.file.parent).get("settings"), list[Entry]()
+    if before is None or record is None:  # Without both records, no edit can be told.
+        before, record = {}, {}
+    changed = {"ray_address", "replay.keep_on_change"}  # These are never saved.
+    for name in before | record:
+        old, new = before.get(name), record.get(name)
+        if (some := _edited_parts(old, new, kept.get(name), own.get(name))) is not None:
+            parts += some
+        elif json.dumps(old, sort_keys=True) != json.dumps(new, sort_keys=True, default=repr):
+            changed.add(name)
+    for name, some in kept.items():
+        is_distrusted = any(f"{path}.".startswith(f"{name}.") for path in saved.distrusted)
+        if is_distrusted or (name in own and MARK in repr(some[-1].value)):
+            changed.add(name)
+    return [
+        [entry for name, some in kept.items() if name not in changed for entry in some],
+        [entry for name, some in own.items() if name in changed for entry in some] + parts,
+    ]
 
-    return [name for name in before | after if text(before, name) != text(after, name)]
+
+def _edited_parts(old: Any, new: Any, kept: Entries | None, own: Entries | None) -> Entries | None:
+    """The parts of a schedule that differ, if both records and the run have the same parts."""
+    match old, new, kept, own:
+        case [["", dict(then)]], [["", dict(now)]], [Entry(value=dict(held))], [entry] if (
+            then.keys() == now.keys() == held.keys()
+        ):
+            return [one for one in _opened(entry) if then[(k := one.key[len(entry.key)])] != now[k]]
+    return None
 
 
 def _opened(entry: Entry) -> Entries:

@@ -15,7 +15,7 @@ from distrl.config.explain import explain
 from distrl.config.settings import AgentSettings, Config, EnvSettings, Origin
 from distrl.config.values import Section
 from distrl.errors import InputError, did_you_mean, first_line
-from distrl.redaction import MARK, leaves, masked
+from distrl.redaction import leaves, masked
 
 _NAME = ("agent", "name")
 
@@ -26,7 +26,7 @@ def read_config(
     built_in: Mapping[str, Any],
     find: Callable[[str], Any],
     agent: str | None = None,
-    saved: Path | None = None,
+    saved: edits.Saved | None = None,
     is_needed: bool = True,
 ) -> Config:
     """The settings of a preset, a file or an agent, with `overrides` on top.
@@ -41,7 +41,7 @@ def read_config(
     own = edits.by_setting([entry for layer in layers for entry in layer])
     record = None if source is None else edits.record_of(own, _with_absolute_files)
     if saved is not None:
-        layers = _resumed(saved, own, record)
+        layers = edits.resumed(saved, own, record)
     layers = [list(map(_with_variables, layer)) for layer in (*layers, last)]
     named = [entry for layer in layers for entry in layer if entry.key == _NAME]
     if not named:
@@ -98,20 +98,6 @@ def _layers(
     first = Entry(_NAME, str(source), "the config", Path())
     *layers, own = entries.agent_layers(find(_agent_name(first, built_in)).preset, str(source))
     return [*layers, [first, *own]]
-
-
-def _resumed(saved: Path, own: edits.Settings, record: dict[str, Any] | None) -> list[Entries]:
-    """The run's settings, and then those of its config that have been edited."""
-    kept = edits.by_setting([entry for layer in entries.file_layers(saved) for entry in layer])
-    before = edits.read_source(saved.parent).get("settings")
-    changed = [] if before is None or record is None else edits.edited(before, record)
-    # These are never saved, so they always come from the config.
-    changed += ["ray_address", "replay.keep_on_change"]
-    changed += [name for name, some in kept.items() if MARK in repr(some[-1].value) and name in own]
-    return [
-        [entry for name, some in kept.items() if name not in changed for entry in some],
-        [entry for name, some in own.items() if name in changed for entry in some],
-    ]
 
 
 def _with_variables(entry: Entry) -> Entry:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,10 @@ def read_secrets(folder: Path) -> dict[str, dict[str, Any]]:
 
 def with_secrets(tree: Any, secrets: dict[str, Any], path: str = "") -> Any:
     def fill(place: str, value: Any) -> Any:
-        return secrets.get(place, value) if isinstance(value, str) and MARK in value else value
+        if not (isinstance(value, str) and MARK in value and place in secrets):
+            return value
+        around = ".*".join(map(re.escape, value.split(MARK)))  # That may have been edited.
+        return secrets[place] if re.fullmatch(around, str(secrets[place]), re.DOTALL) else value
 
     return mapped(fill, tree, path)
 
@@ -43,6 +47,8 @@ def is_whole(value: Any) -> bool:
 
 def require_whole(tree: Any, path: str = "", remedy: str = "") -> None:
     """`remedy` is a sentence, for where a setting cannot be given as on a command line."""
+    if found := re.search(r"'[^']*\$\{env:[^']*': ", repr(tree)):
+        raise InputError(f"{found[0][:-2]} is a key, which cannot name a variable. Write it out.")
     for place, value in leaves(tree, path).items():
         if is_whole(value):
             continue

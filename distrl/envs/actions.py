@@ -106,8 +106,8 @@ class Choices:
 
     def encode_mask(self, mask: Any) -> Array:
         """[size] bools, from one flag per action, or one per value of each element."""
-        mask, is_nested = ordered(mask, self.nest)
-        layout, flags = masks.read(mask, self.sizes, self.mask_layout, is_nested)
+        mask = self.nest.in_order(mask) if self.nest else mask
+        layout, flags = masks.read(mask, self.sizes, self.mask_layout)
         if layout == "joint" or len(self.sizes) == 1:
             return flags
         allowed: Array = flags[self._indices + np.cumsum((0, *self.sizes[:-1]))].all(axis=1)
@@ -224,8 +224,8 @@ class Factors:
         return np.hstack([indices, self._bounds.encode(rest) if self.low else rest]).astype("f4")
 
     def encode_mask(self, mask: Any) -> Array:
-        mask, is_nested = ordered(mask, self.nest)
-        layout, flags = masks.read(mask, self.sizes, self.mask_layout, is_nested)
+        mask = self.nest.in_order(mask) if self.nest else mask
+        layout, flags = masks.read(mask, self.sizes, self.mask_layout)
         if layout == "joint":
             raise InputError(
                 f"the action mask has {len(flags)} entries. Give one flag for each value of each "
@@ -253,8 +253,3 @@ def _indices(given: Array, starts: tuple[int, ...], sizes: tuple[int, ...]) -> A
     if (outside := (indices < 0) | (indices >= sizes) | (indices % 1 != 0)).any():
         raise InputError(f"{given[outside][0]} is not in the env's action space.")
     return np.asarray(indices, np.int64)
-
-
-def ordered(mask: Any, nest: Nest | None) -> tuple[Any, bool]:
-    """The mask in the order of the elements, and whether it was nested as they are."""
-    return (nest.in_order(mask), isinstance(mask, Mapping | tuple)) if nest else (mask, False)

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -199,6 +199,10 @@ class EnvBatch:
         if raw.reset_frames is not None:
             self._begin_again(raw, raw.reset_frames)
         return Outcome(stepped, reward, terminated, truncated, life_lost, episodes)
+
+    def skip(self, seed: int) -> None:
+        """Resets the first of some single envs, only so that it moves on to its next case."""
+        cast(Loop, self._stepper).skip(seed)
 
     def so_far(self, index: int) -> Episode:
         """An episode that is under way."""

@@ -58,9 +58,10 @@ def parameters(maker: EnvSpec | EnvFactory) -> set[str]:
     return set(_declared(maker) or ())
 
 
-def text_parameters(maker: EnvSpec | EnvFactory) -> set[str]:
-    """Those of them whose default is text."""
-    return {name for name, one in (_declared(maker) or {}).items() if isinstance(one.default, str)}
+def defaults(maker: EnvSpec | EnvFactory) -> dict[str, Any]:
+    """Of those of them that have one."""
+    declared = (_declared(maker) or {}).items()
+    return {name: one.default for name, one in declared if one.default is not one.empty}
 
 
 def takes(maker: EnvSpec | EnvFactory, argument: str) -> bool:

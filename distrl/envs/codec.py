@@ -163,10 +163,8 @@ class Codec:
     actions: Actions
     stack: int = 1
     mask_source: Literal["observation", "info", "method"] | None = None
-    # These two say how the envs of the run were made, and so how to make one for its policy.
     bypasses_normalizers: bool = field(default=False, compare=False)
-    envs_each: int = field(default=1, compare=False)
-    """How many instances a process is known to hold."""
+    """It says how the envs of the run were made, and so how to make one for its policy."""
 
     def encode_stacked(self, observations: Any, count: int | None = None) -> Observation:
         """From so many observations of the env that `Policy.make_env` gives; None is a lone one."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ Acting = Callable[[list[np.random.Generator]], Act]
 """Starts acting in as many envs as there are generators, each with its own for any draws."""
 
 FEWEST_TRIAL_STEPS, MOST_TRIAL_STEPS, TRIAL_SECONDS = 20, 1000, 1.0
+TRIAL_RESETS = (0, 4, 10, 12)
+"""Between its repeats, since an env's first cases may be alike."""
 
 
 class EpisodeSet(NamedTuple):
@@ -50,6 +53,13 @@ class EvalEnvs:
         self._goes_in_order, self._resets = False, 0.0
         self.faults: list[str] = []
         """What the envs have raised. The caller may empty it."""
+
+    @classmethod
+    def in_turn(cls, recipe: EnvRecipe, make: Callable[[int], EnvBatch]) -> "EvalEnvs":
+        """For one set of episodes from the first on. It is right for any env, and tries nothing."""
+        self = cls(recipe, make(1))
+        self._open, self._goes_in_order = make, True
+        return self
 
     @classmethod
     def opened(cls, recipe: EnvRecipe, most: int, make: Callable[[int], EnvBatch]) -> "EvalEnvs":
@@ -102,7 +112,7 @@ class EvalEnvs:
     def _try(self, most: int) -> None:
         """Plays the start of one episode at random: again, in a new env, and in company."""
         first = self._trace(0)
-        if not all(self._trace(0) == first for _ in range(2)):
+        if not all(self._after(resets) == first for resets in TRIAL_RESETS):
             self._reopen(1)
             self._goes_in_order = self._trace(0) == first
         elif most > 1:
@@ -113,6 +123,13 @@ class EvalEnvs:
                 self.at_once = most
             else:
                 self._reopen(1)
+
+    def _after(self, resets: int) -> list[bytes]:
+        deadline = time.monotonic() + TRIAL_SECONDS
+        for skipped in range(resets):
+            if time.monotonic() < deadline:
+                self._envs.skip(skipped)
+        return self._trace(0)
 
     def _trace(self, *indices: int) -> list[bytes]:
         steps = TRIAL_SECONDS / max(self._recipe.step_seconds, TRIAL_SECONDS / MOST_TRIAL_STEPS)
@@ -135,7 +152,7 @@ class EvalEnvs:
             if self._resets > index:
                 self._reopen(1)
             for skipped in range(int(self._resets), index):
-                self._envs.reset([skipped])
+                self._envs.skip(skipped)
             self._resets = index
 
     def _together(

@@ -19,6 +19,7 @@ from distrl.envs.source import Env, EnvSource
 from distrl.envs.steppers import as_reward
 from distrl.errors import InputError
 
+ROUNDING = 1e-6
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
 
@@ -157,9 +158,20 @@ class Relabeler(gym.Wrapper[Any, Any, Any, Any]):
                 raise _disagreement("compute_terminated", True, False)
             is_there |= bool(ends)
         has_failed = terminated and not is_there
-        if not (has_failed or _is_close(rewards[own], reward)):
+        is_cost = has_failed and reward < rewards[own]
+        if not (
+            is_cost
+            or _is_close(rewards[own], reward)
+            or self._is_rounded(achieved, goals[own], info, reward)
+        ):
             raise _disagreement("compute_reward", f"{rewards[own]:.6g}", f"{reward:.6g}")
         self._steps.append(_Step(achieved, info, has_failed * (reward - rewards[own]), has_failed))
+
+    def _is_rounded(self, achieved: Any, goal: Any, info: Any, reward: float) -> bool:
+        """Whether rounding the goals, as to float32, could account for the env's reward."""
+        nudged = [_nudged(achieved, goal, way * ROUNDING) for way in (-1, 0, 1)]
+        rewards = self._compute_reward(nudged, [goal] * 3, [info] * 3)
+        return bool(rewards.min() <= reward <= rewards.max())
 
     def _copies(self) -> Copies:
         (count, n_step), total = self._hindsight, len(self._steps)
@@ -221,6 +233,18 @@ def _stacked(items: list[Any]) -> Any:
     if isinstance(items[0], tuple):
         return tuple(_stacked(list(some)) for some in zip(*items, strict=True))
     return np.array(items)
+
+
+def _nudged(achieved: Any, goal: Any, share: float) -> Any:
+    """Towards the goal, by this share of their size."""
+    if isinstance(achieved, dict):
+        return {key: _nudged(one, goal[key], share) for key, one in achieved.items()}
+    if isinstance(achieved, tuple):
+        return tuple(_nudged(*pair, share) for pair in zip(achieved, goal, strict=True))
+    if np.asarray(achieved).dtype.kind != "f":
+        return achieved
+    gap, size = np.subtract(goal, achieved), np.maximum(np.abs(achieved), np.abs(goal))
+    return achieved + np.where(gap < 0, -share, share) * size
 
 
 def _leaves(goal: Any) -> list[Any]:

@@ -7,6 +7,7 @@ has a flag for each value of each element: end to end, nested, or in rows that a
 import functools
 import math
 import operator
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -18,29 +19,33 @@ from distrl.errors import InputError
 Layout = Literal["joint", "per_element"]
 
 
-def readings(mask: Any, sizes: tuple[int, ...], is_nested: bool = False) -> dict[Layout, Array]:
+def readings(mask: Any, sizes: tuple[int, ...]) -> dict[Layout, Array]:
     """The flat flags, for each layout that fits. `sizes` are those of the discrete elements."""
-    array = as_numbers(mask)
-    if array is None or (len(sizes) > 1 and (is_nested or _holds_arrays(mask))):
+    array, found = as_numbers(mask), dict[Layout, Array]()
+    if array is not None:
+        flags = array.ravel().astype(bool)
+        found = {layout: flags[places] for layout, places in _places(array.shape, sizes).items()}
+    if array is None or (not found and _holds_arrays(mask)):
         pieces = _pieces(mask)
         ends, wanted = list(accumulate(map(len, pieces))), list(accumulate(sizes))
         if ends[-1:] == wanted[-1:] and (len(sizes) == 1 or set(ends) <= {0, *wanted}):
-            return {"per_element": np.concatenate(pieces)}
-    if array is None:
-        return {}
-    flags = array.ravel().astype(bool)
-    return {layout: flags[places] for layout, places in _places(array.shape, sizes).items()}
+            found["per_element"] = np.concatenate(pieces)
+    return found
 
 
-def read(
-    mask: Any, sizes: tuple[int, ...], layout: Layout | None, is_nested: bool = False
-) -> tuple[Layout, Array]:
+def names_elements(mask: Any) -> bool:
+    """Whether it is a mapping, or a tuple of arrays as Gymnasium has one for each element."""
+    is_tuple = isinstance(mask, tuple) and all(isinstance(one, np.ndarray) for one in mask)
+    return is_tuple or isinstance(mask, Mapping)
+
+
+def read(mask: Any, sizes: tuple[int, ...], layout: Layout | None) -> tuple[Layout, Array]:
     """`layout` decides where both fit. With None, as in formats 1 and 2, the flags' number does."""
     if layout is None:
         flags = np.concatenate(_pieces(mask))
         if len(flags) in (sum(sizes), math.prod(sizes)):
             return "per_element" if len(flags) == sum(sizes) else "joint", flags
-    if not (found := readings(mask, sizes, is_nested)):
+    if not (found := readings(mask, sizes)):
         raise misfit(mask, sizes)
     return (layout, found[layout]) if layout in found else next(iter(found.items()))
 
@@ -81,8 +86,7 @@ def _products(sizes: tuple[int, ...]) -> set[int]:
 
 
 def _holds_arrays(mask: Any) -> bool:
-    """Gymnasium gives a tuple with an array for each element."""
-    kinds = (np.ndarray, list, tuple) if isinstance(mask, tuple) else np.ndarray
+    kinds = np.ndarray, list, tuple
     return isinstance(mask, tuple | list) and any(isinstance(one, kinds) for one in mask)
 
 

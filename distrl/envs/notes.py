@@ -10,7 +10,7 @@ from distrl.arrays import Array, Observation
 from distrl.envs.codec import Codec, Part
 from distrl.envs.infos import metric_name
 from distrl.envs.source import EnvSource
-from distrl.errors import did_you_mean
+from distrl.errors import InputError, did_you_mean
 
 ONE_EACH = (
     "If a process can hold only one, set actors.envs_each=1 (with runtime=inline, also "
@@ -26,20 +26,31 @@ _MEANT = {
 
 
 def on_arguments(source: EnvSource) -> list[str]:
-    """Words that other languages read as values, and YAML 1.2 as text."""
-    texts = source.text_parameters
-    given = {key: value for key, value in source.settings.kwargs.items() if key not in texts}
+    """Words that other languages read as values, and YAML 1.2 as text.
+
+    Where the parameter's default shows that no text is meant, a new run is refused.
+    """
+    defaults = {f"env.kwargs.{key}": value for key, value in source.defaults.items()}
+    given = source.settings.kwargs
     wrappers = [one for one in source.settings.wrappers if not isinstance(one, str)]
     notes = []
     for name, text in (*_texts(given, "env.kwargs"), *_texts(wrappers, "env.wrappers")):
         meant = _MEANT.get(text.lower())
         if re.fullmatch(r"\([-\d., ]+\)", text):
             meant = f"[{text[1:-1].replace(' ', '').rstrip(',')}]"
-        if meant:
-            notes.append(
-                f"{name} reaches the env as the text {text!r}. Unless text is meant, write {meant}"
-                f"{', without quotes' * (text.lower() == meant)}."
+        if not meant or isinstance(default := defaults.get(name, ...), str):
+            continue
+        is_no_text = isinstance(default, int | float | tuple | list)
+        is_no_text |= default is None and text == "None"
+        if is_no_text and source.earlier is None:
+            raise InputError(
+                f"{name} is the text {text!r}, and that parameter's default is {default!r}. Write "
+                f"{meant}, without quotes."
             )
+        notes.append(
+            f"{name} reaches the env as the text {text!r}. Unless text is meant, write {meant}"
+            f"{', without quotes' * (text.lower() == meant)}."
+        )
     return notes
 
 

@@ -86,8 +86,8 @@ class EnvSource:
         return super().__reduce_ex__(protocol)
 
     @property
-    def text_parameters(self) -> set[str]:
-        return catalog.text_parameters(self._maker)
+    def defaults(self) -> dict[str, Any]:
+        return catalog.defaults(self._maker)
 
     @property
     def is_stock(self) -> bool:

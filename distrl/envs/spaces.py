@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from distrl.arrays import MASK, Shape
 from distrl.envs import masks
-from distrl.envs.actions import Actions, Bounds, Choices, Factors, Nest, ordered
+from distrl.envs.actions import Actions, Bounds, Choices, Factors, Nest
 from distrl.envs.codec import Channels, Part
 from distrl.errors import InputError
 
@@ -119,11 +119,11 @@ def masked_actions(
     actions = action_codec(space, kinds)
     assert actions.kind != "continuous"
     require_clear_order(space, mask)
-    (mask, is_nested), sizes = ordered(mask, actions.nest), actions.sizes
-    found = masks.readings(mask, sizes, is_nested)
+    is_named, sizes = masks.names_elements(mask), actions.sizes
+    found = masks.readings(mask := actions.nest.in_order(mask) if actions.nest else mask, sizes)
     layout: masks.Layout
     if asked == "auto" and earlier is not None and earlier.kind != "continuous":
-        layout = masks.read(mask, sizes, earlier.mask_layout, is_nested)[0]
+        layout = masks.read(mask, sizes, earlier.mask_layout)[0]
         if layout not in found:  # It goes on being read by its number of flags.
             return earlier
     elif not found:
@@ -134,6 +134,8 @@ def masked_actions(
                 f"env.action_mask_layout is {asked}, and the mask's shape fits only "
                 f"{next(iter(found))}. Set it to auto."
             )
+    elif is_named and "per_element" in found:
+        layout = "per_element"
     elif len(found) == 1 or found["joint"].sum() > found["per_element"].sum():
         layout = next(iter(found))  # Padding holds no flag that is true.
     else:

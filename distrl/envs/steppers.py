@@ -106,6 +106,11 @@ class Loop:
             for env in self._envs:
                 all_of_them.callback(self._stopwatch.timing()(env.close))
 
+    def skip(self, seed: int) -> None:
+        """A case that raises is passed over too, and must not have the env made anew."""
+        with contextlib.suppress(Exception, SystemExit), self._stopwatch.timing():
+            self._envs[0].reset(seed=seed)
+
     def _call(self, index: int, action: Any, seed: int | None = None) -> tuple[float, bool, bool]:
         """Steps one env, or with no action resets it."""
         try:

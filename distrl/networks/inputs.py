@@ -73,7 +73,7 @@ class Standardizer(nn.Module):
         # A column that has never varied, but by rounding, has no scale other than its own size.
         deviation, size = self.variance.sqrt(), self.mean.abs()
         varying = deviation + 1e-6 * size + 1e-8
-        self.deviation.copy_(varying.where(deviation > ROUNDING * size, size.clamp(min=1)))
+        self.deviation.copy_(varying.where(deviation > ROUNDING * (size + 0.01), size.clamp(min=1)))
 
 
 class NormalizedVector(Vector):

@@ -113,26 +113,21 @@ def evaluate(
         )
         cleanup.enter_context(confined())
         cleanup.enter_context(torch_state(threads=1, seed=seed))
-        acting, room = None, 1
+
+        def lone() -> Env:
+            with seeds.global_streams(copy.deepcopy(rng)):
+                env = _watched(recipe, film, render)
+            return env if isinstance(policy, Policy) else Driven(env, policy, recipe.codec)
+
+        acting = None
         if isinstance(policy, Policy):
             acting = functools.partial(acting_by, policy._model, policy._samples)
-            room = min(episodes, recipe.source.most_at_once(policy._codec.envs_each))
-        if acting and not (film or render):
-            envs = EvalEnvs.opened(
-                recipe, room, lambda n: recipe.open(n, copy.deepcopy(rng), singly=True)
-            )
-            cleanup.callback(envs.close)
+        if acting and recipe.source.is_stock and not (film or render):
+            room = min(episodes, recipe.source.most_at_once(1))
+            envs = EvalEnvs.opened(recipe, room, lambda n: recipe.open(n, rng, singly=True))
         else:
-
-            def make() -> Env:
-                with seeds.global_streams(rng.spawn(1)[0]):
-                    lone = _watched(recipe, film, render)
-                return lone if isinstance(policy, Policy) else Driven(lone, policy, recipe.codec)
-
-            batch = cleanup.enter_context(
-                contextlib.closing(recipe.around(make(), rng, remake=make))
-            )
-            envs = EvalEnvs(recipe, batch)
+            envs = EvalEnvs.in_turn(recipe, lambda _: recipe.around(lone(), rng, remake=lone))
+        cleanup.callback(envs.close)
         settings, wanted = recipe.source.settings, EpisodeSet(seed, Series.LOADED, range(episodes))
         played = envs.play(acting, wanted, settings.cutoff_steps)
         if envs.faults:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from distrl.config import usercode
 from distrl.config.filenames import SECRETS
 from distrl.errors import InputError
 from distrl.storage import files, lock
@@ -30,6 +31,11 @@ def claim(run_dir: str | None, name: str, home: Path) -> Iterator[Path]:
 
     `home` is the absolute folder from which a relative `run_dir` starts.
     """
+    if usercode.JOB_FOLDER.search(f"{home / Path(run_dir or '').expanduser()}/"):
+        raise InputError(
+            "this run would be in the job's temporary folder, which Ray deletes. Set run_dir to an "
+            "absolute path or a URL."
+        )
     try:
         path = home / Path(run_dir).expanduser() if run_dir else _new_folder(home / "runs", name)
         path.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from distrl.config import edits, references, usercode, yamltext
 from distrl.config.filenames import SECRETS, SOURCE
 from distrl.config.settings import Config
-from distrl.redaction import masked
+from distrl.redaction import leaves, masked
 from distrl.storage import filenames, files
 
 CODE_FILE = re.compile(r'(?<=")/[^"]*\.py(?=:)')
@@ -15,16 +15,23 @@ CODE_FILE = re.compile(r'(?<=")/[^"]*\.py(?=:)')
 
 
 def save_settings(config: Config, run_dir: Path) -> None:
-    secrets, source = references.read_secrets(run_dir), edits.read_source(run_dir).get("settings")
-    source, secrets["source"] = masked(config.origin.source or source, config.env.not_secret)
-    secrets["settings"] |= config.secrets()
-    if any(secrets.values()):
+    source = config.origin.source or edits.read_source(run_dir).get("settings")
+    source, of_source = masked(source, config.env.not_secret)
+    secrets = {"settings": config.secrets(), "source": of_source}
+    if any(secrets.values()) or any(references.read_secrets(run_dir).values()):
         files.write_text(run_dir / SECRETS, json.dumps(secrets, indent=2), mode=0o600)
     files.write_text(run_dir / filenames.CONFIG, yamltext.dump(saved := config.saved()))
     named = CODE_FILE.findall(json.dumps(saved, ensure_ascii=False))
     code = {name: checksum for name in named if (checksum := checksum_of(name))}
-    record = json.dumps({"settings": source, "code": code}, indent=2, default=repr)
-    files.write_text(run_dir / SOURCE, record)
+    record = {"settings": source, "code": code, "variables": variables_of(config)}
+    files.write_text(run_dir / SOURCE, json.dumps(record, indent=2, default=repr))
+
+
+def variables_of(config: Config) -> dict[str, str]:
+    """Checksums of what the env's settings took from environment variables, less its secrets."""
+    values = leaves(masked(config.plain(), config.env.not_secret)[0])
+    paths = (path for path in config.origin.variables if path.startswith("env."))
+    return {path: files.checksum(ascii(values.get(path)).encode())[:8] for path in paths}
 
 
 def checksum_of(name: str) -> str | None:

@@ -101,7 +101,7 @@ def test_in_bf16_the_rounded_weights_follow_every_change(target):
     assert torch.equal(first.update(batch, 0), second.update(batch, 0))
 
 
-def test_a_soft_step_moves_weights_and_buffers():
+def test_a_soft_step_moves_weights_and_copies_the_inputs_statistics():
     model, trainer = make_trainer(tau=0.25)
     trainer.update(batch := make_batch(), 0)
     trainer.observe(batch.observation)
@@ -110,7 +110,8 @@ def test_a_soft_step_moves_weights_and_buffers():
     online = model.module.state_dict()
     assert online["network.encoder.inputs.0.norm.mean"].any()
     for name, after in trainer.module.target.module.state_dict().items():
-        torch.testing.assert_close(after, 0.75 * before[name] + 0.25 * online[name])
+        tau = 1.0 if ".norm." in name else 0.25
+        torch.testing.assert_close(after, (1 - tau) * before[name] + tau * online[name])
 
 
 def test_the_learning_rate_follows_its_schedule():

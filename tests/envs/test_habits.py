@@ -391,19 +391,20 @@ def test_an_env_that_cannot_be_used_gets_the_hint_that_helps(monkeypatch, name, 
         make_plan("dqn", {"env.id": name})
 
 
-def test_a_word_that_reaches_the_env_as_text_gets_a_note():
-    def plan(word):
-        return make_plan("dqn", ["env.id=FrozenLake-v1", f"env.kwargs.{word}"]).env.notes
+@pytest.mark.parametrize(
+    ("word", "meant"), [("is_slippery=no", "false"), ("success_rate=None", "null")]
+)
+def test_a_word_that_would_reach_a_parameter_for_no_text_is_refused(word, meant):
+    with pytest.raises(InputError, match=f"env.kwargs.{word.split('=')[0]} is the text .*{meant},"):
+        make_plan("dqn", ["env.id=FrozenLake-v1", f"env.kwargs.{word}"])
 
-    assert plan("is_slippery=no") == [
-        "env.kwargs.is_slippery reaches the env as the text 'no'. "
-        "Unless text is meant, write false."
-    ]
-    assert plan("is_slippery=false") == []
-    with pytest.raises(distrl.DistrlError, match=r"text 'None'.*write null"):
-        plan("success_rate=None")
-    arguments = [f"env.id={TINY}:Faulty", "env.kwargs.fault=None", *words(QUICK)]
-    assert "write null" in distrl_in_process("check", "dqn", *arguments).stdout
+
+def test_a_word_that_may_be_meant_as_text_gets_a_note():
+    assert (
+        make_plan("dqn", ["env.id=FrozenLake-v1", "env.kwargs.is_slippery=false"]).env.notes == []
+    )
+    arguments = [f"env.id={TINY}:Faulty", "env.kwargs.fault=off", *words(QUICK)]
+    assert "write false" in distrl_in_process("check", "dqn", *arguments).stdout
 
 
 @pytest.mark.parametrize("data", [np.ones(2), pd.DataFrame({"a": [1]}), [torch.ones(2)]])

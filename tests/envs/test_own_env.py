@@ -380,7 +380,7 @@ def test_a_metric_that_only_a_success_reports_may_come_late_but_not_never(train)
     assert run.summary["best_score"] > 0
     assert (set(curve(run, "eval/length")), set(curve(run, "eval/info_length"))) == ({3}, {99})
     with pytest.raises(InputError, match="won, which no episode"):
-        train(settings | {"stop.steps": 100, "run_dir": "never"}, Late)
+        train(settings | {"stop.steps": 100, "run_dir": "never"}, tiny.Counter)
     assert distrl.load_policy("never").act([0, 0, 0]) in (0, 1)
 
 

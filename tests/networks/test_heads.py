@@ -131,7 +131,7 @@ def test_a_mask_over_combinations_has_them_enumerated():
         action_space = MultiDiscrete([2, 3])
 
         def action_masks(self):
-            return np.eye(2, 3, 1)
+            return np.eye(2, 3)[:, ::-1]
 
     assert make_plan("ppo", {}, Joint).env.recipe.codec.actions.kind == "discrete"
 

@@ -179,6 +179,25 @@ def halved(env):
     return gym.wrappers.TransformObservation(env, halve, env.observation_space)
 
 
+def shifted(env):
+    def shift(seen):
+        return seen | {"desired_goal": seen["desired_goal"] + 10}
+
+    return gym.wrappers.TransformObservation(env, shift, env.observation_space)
+
+
+def test_goals_that_are_rounded_to_float32_are_no_disagreement():
+    class Close(Line):
+        def step(self, action):
+            exact = 9 + 1e-3 / 3
+            return self.seen | {"achieved_goal": np.float32([exact])}, 9 - exact, False, True, {}
+
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return -np.linalg.norm(achieved_goal - desired_goal, axis=-1)
+
+    assert make_plan("dqn", {"replay.hindsight": 1}, Close).env.has_goals
+
+
 class Bonus(Line):
     def step(self, action):
         seen, reward, *rest = super().step(action)
@@ -194,6 +213,7 @@ class Overeager(Line):
     ("env", "cause"),
     [
         (lambda: halved(OnlyBatches()), "compute_reward gives -0 and the env gave -1"),
+        (lambda: shifted(Line(goal=2, ends_at_goal=True)), "gives -1 and the env gave -0"),
         (lambda: Bonus(goal=2), "compute_reward gives -0 and the env gave 10"),
         (lambda: Overeager(goal=2), "compute_terminated gives True and the env gave False"),
     ],

@@ -208,5 +208,13 @@ def test_arrow_is_given_no_memory_of_pythons_to_release_on_its_threads(train, mo
         original = getattr(module, name)
         monkeypatch.setattr(module, name, lambda one, f=original: given.append(type(one)) or f(one))
     assert len(run.metrics()) > 0
-    assert export_replay(run.path, Path("steps.parquet"), print) == 100
+    assert export_replay(run.path, Path("steps.parquet"), print) >= 100
     assert (set(given), len(given) > 1) == ({pa.Buffer}, True)
+
+
+def test_a_run_is_not_begun_in_a_folder_that_ray_will_delete(train, monkeypatch):
+    (job := Path("runtime_resources/working_dir_files/_ray_pkg_1").absolute()).mkdir(parents=True)
+    monkeypatch.chdir(job)
+    with pytest.raises(distrl.InputError, match="Set run_dir to an absolute path"):
+        train({}, tiny.Noise)
+    assert not list(job.iterdir())

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distrl.agents.registry import read_config
+from distrl.config import edits
 from distrl.config.entries import override_layer
 from distrl.config.settings import Config, dotted
 from distrl.errors import InputError
 from distrl.experiments.reports.groups import as_text
-from distrl.redaction import masked
+from distrl.redaction import MARK, masked
 from distrl.storage import directory, filenames, files
 
 MOST_RUNS = 10_000
@@ -83,7 +84,10 @@ def jobs_of(words: list[str], seeds: int, out: Path) -> list[Job]:
             if kept := _kept_defaults(config, overrides, folder):
                 config = read_config(source, overrides := (*overrides, *kept))
             if (text := json.dumps(config.saved(), sort_keys=True)) in seen:
-                raise InputError(f"{' '.join([source, *varied])} repeats another variant. Drop it.")
+                remedy = "Drop it" + ", or set env.not_secret" * any(MARK in one for one in varied)
+                raise InputError(
+                    f"{' '.join([source, *varied])} repeats another variant. {remedy}."
+                )
             seen.add(text)
             variants.append(Variant(source, list(overrides), config, folder))
     jobs = [Job(one, one.config.seed + index) for index in range(seeds) for one in variants]
@@ -149,9 +153,12 @@ def _changes(job: Job) -> tuple[str, ...]:
     wanted = dotted(job.variant.config.saved() | {"seed": job.seed})
     changed = {key: as_text(value) for key, value in wanted.items() if saved.get(key) != value}
     if (config := job.variant.config).init_from:  # Its exploration went on from that policy's.
-        changed = {
-            k: v for k, v in changed.items() if k in config.origin.given or k[:6] != "agent."
+        record = edits.read_source(job.run_dir).get("settings") or {}
+        given = {
+            *config.origin.given,
+            *(k for k, some in record.items() if "preset" not in some[-1]),
         }
+        changed = {k: v for k, v in changed.items() if k in given or not k.startswith("agent.")}
     for key, value in changed.items():
         if not key.startswith(_MAY_CHANGE):
             raise InputError(

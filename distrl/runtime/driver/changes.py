@@ -3,19 +3,20 @@
 import itertools
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 from typing import Any
 
 from distrl.config import edits, usercode
-from distrl.config.settings import Config
+from distrl.config.settings import Config, dotted
 from distrl.errors import InputError, RunError, first_line, warn
-from distrl.redaction import VARIABLE, mapped, masked
+from distrl.redaction import MARK, VARIABLE, mapped, masked
 from distrl.runtime.plan import Plan
 from distrl.storage import files
 from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
 from distrl.storage.filenames import BEST, CHECKPOINTS, CONFIG, OUTDATED
-from distrl.storage.settings import CODE_FILE, checksum_of
+from distrl.storage.settings import CODE_FILE, checksum_of, variables_of
 
 _SCORING = (
     "env.",
@@ -27,6 +28,8 @@ _SCORING = (
     "eval.missing",
 )
 _NOT_SCORING = ("step_timeout_seconds", "exclusive", "not_secret")
+_SCALED = ("actors.count", "actors.envs_each", "actors.envs_total")
+"""`distrl scale` sets these."""
 _TEACHING = re.compile(r"env\.(id$|kwargs\b|wrappers$)")
 
 Changes = dict[str, tuple[str, str]]
@@ -46,7 +49,7 @@ def refuse(before: Config, after: Config) -> None:
 
 def between(before: Config, after: Config, run_dir: Path) -> Changes:
     """A new secret is no change, nor is the same file at a new path."""
-    exempt, checksums = after.env.not_secret, edits.read_source(run_dir).get("code", {})
+    exempt, record = after.env.not_secret, edits.read_source(run_dir)
 
     def meant(config: Config) -> dict[str, str]:
         """A secret's variable may no longer be set."""
@@ -54,23 +57,34 @@ def between(before: Config, after: Config, run_dir: Path) -> Changes:
         return _flat(masked(filled, exempt)[0])
 
     old, new, shown = meant(before), meant(after), [_flat(one.saved()) for one in (before, after)]
-    return {
-        key: (shown[0].get(key, "unset"), shown[1].get(key, "unset"))
-        for key in old | new
-        if key != "init_from" and not _is_same(old.get(key, ""), new.get(key, ""), checksums)
-    }
+    sums, now = record.get("variables", {}), variables_of(after)
+    varied = [path for path in now if sums.get(path, now[path]) != now[path]]
+    found = {}
+    for key in sorted((old | new).keys() - {"init_from"}):
+        pair = old.get(key, "null"), new.get(key, "null")
+        is_secret = set(pair) <= {"null", json.dumps(MARK)} and json.dumps(MARK) in pair
+        if any(f"{path}.".startswith(f"{key}.") for path in varied):
+            found[key] = "what its variable held", "what it holds now"
+        elif not is_secret and not (
+            (key in old) == (key in new) and _is_same(*pair, record.get("code", {}))
+        ):
+            found[key] = shown[0].get(key, "unset"), shown[1].get(key, "unset")
+    return found
 
 
 def require_known_edits(own: Config, resumed: Config, run_dir: Path) -> None:
     """An earlier release kept no record of a run's config, so an edit looks like an override."""
     if edits.read_source(run_dir).get("settings") is not None:
         return
-    for key, (old, new) in between(resumed, own, run_dir).items():
-        is_given = any(f"{key}.".startswith(f"{one}.") for one in own.origin.given)
-        if is_given and new != "unset" and not key.startswith("actors."):  # `scale` sets those.
+    old, new = dotted(resumed.saved()), dotted(own.saved())
+    for key in (
+        ".".join(edits.setting_of(tuple(one.split(".")))) for one in between(resumed, own, run_dir)
+    ):
+        if key in own.origin.given and key not in _SCALED:
+            theirs, ours = (shlex.quote(f"{key}={json.dumps(one.get(key))}") for one in (new, old))
             raise InputError(
-                f"the config has {key}={new}, and the run has {old}, perhaps from an override. "
-                f"Say which holds: add {key}={new}, or {key}={old}."
+                f"the config and the run differ in {key}, by an edit or by an override. Say which "
+                f"holds: add {theirs}, or {ours}."
             )
 
 

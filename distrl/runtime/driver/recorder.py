@@ -142,7 +142,14 @@ class Recorder:
         """A run that played to its budget, and never saw its metric, has no best policy."""
         metric, latest = self._plan.config.eval.metric, self._summarizer.latest
         is_cut_short = self.stop_request or self.callbacks.has_stopped
-        if metric != "score" and not (self._has_scored or latest.best or is_cut_short):
+        if metric == "score" or self._has_scored or latest.best or is_cut_short:
+            return
+        if len(read_curve(self.path, f"train/{metric}")):
+            self.log.alert(
+                f"no evaluated episode gave {metric}, so only the last policy was kept. Train for "
+                "longer, or set eval.missing."
+            )
+        else:
             raise InputError(
                 f"eval.metric is {metric}, which no episode's last info has held, so only the last "
                 "policy was kept. Give it at each episode's end, or set eval.metric=score."

@@ -7,8 +7,7 @@ from distrl.config import references, usercode, yamltext
 from distrl.config.settings import Config, EnvSettings, dotted
 from distrl.envs.source import names_code
 from distrl.errors import InputError
-from distrl.redaction import leaves, mapped
-from distrl.storage import files
+from distrl.redaction import leaves
 
 _KEYS = (
     "env.id",
@@ -20,39 +19,33 @@ _KEYS = (
 )
 
 
-def vouch(file: Path, own: dict[str, Any]) -> None:
-    """Makes a run's saved settings name the caller's code, or raises. It imports nothing.
+def vouch(file: Path, own: dict[str, Any]) -> list[str]:
+    """The settings of a run that have to be the caller's, by dotted path. It imports nothing.
 
-    `own` are the caller's, by dotted key. They must name the same classes, wherever those lie here.
+    `own` are the caller's. They must name the same classes, wherever those lie here.
     """
     tree = yamltext.read_file(file).value
     if not isinstance(tree, dict) or not _is_as_written(tree):
         raise InputError(f"this run's {file.name} is not as distrl writes it. Restore it.")
-    saved = dotted(tree)
-    for key in _KEYS:
-        if names := _code_in(key, saved.get(key)):
-            mine = _code_in(key, own.get(key))
-            if not all(any(usercode.same_class(one, other) for other in mine) for one in names):
-                raise InputError(
-                    f"this run would import {', '.join(names)}, which runs that code. Set {key} "
-                    "yourself or, if you trust the run, pass --trust-code (in Python, "
-                    "trust_code=True)."
-                )
-            *sections, name = key.split(".")
-            section = tree
-            for one in sections:
-                section = section[one]
-            section[name] = own[key]
-    given = leaves(own)
-    for place, text in references.variables_in(tree).items():
+    saved, given, variables = dotted(tree), leaves(own), references.variables_in(tree)
+    code = {key: names for key in _KEYS if (names := _code_in(key, saved.get(key)))}
+    for key, names in code.items():
+        mine = _code_in(key, own.get(key))
+        if not all(
+            any(one == other or usercode.same_class(one, other) for other in mine) for one in names
+        ):
+            raise _untrusted(f"import {', '.join(names)}, which runs that code", key)
+    for place, text in variables.items():
         if place not in given:
-            raise InputError(
-                f"this run would read {text} from your environment. Set {place} yourself or, if "
-                "you trust the run, pass --trust-code (in Python, trust_code=True)."
-            )
-    tree = mapped(lambda path, old: given[path] if references.variables_in(old) else old, tree)
-    if dotted(tree) != saved:
-        files.write_text(file, yamltext.dump(tree))
+            raise _untrusted(f"read {text} from your environment", place)
+    return [*code, *variables]
+
+
+def _untrusted(deed: str, key: str) -> InputError:
+    return InputError(
+        f"this run would {deed}. Set {key} yourself or, if you trust the run, pass --trust-code "
+        "(in Python, trust_code=True)."
+    )
 
 
 def _is_as_written(tree: dict[Any, Any]) -> bool:

@@ -93,8 +93,7 @@ def plan_for(
             in_company=in_company,
             relabels=config.replay.hindsight > 0,
         )
-    codec = dataclasses.replace(found.recipe.codec, envs_each=envs_each if is_known else 1)
-    recipe = dataclasses.replace(found.recipe, codec=codec, max_restarts=config.max_restarts)
+    recipe = dataclasses.replace(found.recipe, max_restarts=config.max_restarts)
     spec = AgentSpec(config.agent, config.network, recipe.codec, config.learner)
     agent = registry.build(spec, kind, recipe.source.name, found.action_space)
     if (continued := with_exploration(config, agent)) is not config:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from distrl.config import usercode
 from distrl.errors import DistrlError, InputError
 from distrl.runtime.contract import Runner, TakeStart
 from distrl.runtime.driver import starts
@@ -66,11 +65,6 @@ def _run_on_cluster(
         recorder.log.info("%s", note)
     for warning in cluster.warnings:
         recorder.log.alert(warning)
-    if usercode.JOB_FOLDER.search(str(recorder.path)):
-        recorder.log.alert(
-            "this run is in the job's temporary folder, which Ray will delete. "
-            "To keep it, give an absolute run_dir."
-        )
     try:
         _run(cluster, plan, recorder, take_start)
     except DistrlError as error:
