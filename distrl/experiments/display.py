@@ -38,6 +38,7 @@ class Lines:
     def __init__(self, path: Path, title: str) -> None:
         self._path, self._printed = path, -math.inf
         self._first_steps: int | None = None
+        self._had_score = False
         _print(f"Training {title}, in {path}")
 
     def show(self, summary: Summary, curve: Curve) -> None:
@@ -45,10 +46,12 @@ class Lines:
             self._first_steps = summary["env_steps"]
         # Until a resumed run steps, its replay is still loading, and would look lost.
         has_stepped = summary["env_steps"] != self._first_steps
+        has_score = summary["score"] is not None
+        is_due = time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES
         if summary["status"] not in LIVE:
             _print("\n".join(formatting.closing_lines(self._path, summary)))
-        elif has_stepped and time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES:
-            self._printed = time.monotonic()
+        elif has_stepped and (is_due or has_score > self._had_score):
+            self._printed, self._had_score = time.monotonic(), has_score
             _print(formatting.one_line(summary))
 
 

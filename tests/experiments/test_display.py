@@ -41,6 +41,13 @@ def test_lines_begin_once_a_resumed_run_steps(tmp_path, capsys):
     assert re.findall(r"([\d,]+) steps ", capsys.readouterr().out) == ["1,200"]
 
 
+def test_the_first_score_gets_a_line_at_once(tmp_path, capsys):
+    lines, summary = Lines(tmp_path, "dqn"), summary_after((1, 1, 2))
+    for steps, score in [(0, None), (100, None), (200, None), (300, 9.0), (400, 12.0)]:
+        lines.show(summary | {"env_steps": steps, "score": score}, [])
+    assert re.findall(r"([\d,]+) steps ", capsys.readouterr().out) == ["100", "300"]
+
+
 def test_rates_leave_out_the_warm_up():
     line = formatting.one_line(summary_after((1, 1, 2), episodes=0))
     assert "1,000 steps (25%) | at most 0:30 left | 100 steps/s, 5 updates/s" in line

@@ -20,9 +20,9 @@ from distrl.runtime.ray.worker import Worker
 SECONDS_TO_MENTION_WAITING = 15.0
 LEAST_PATIENCE = 60.0
 """Seconds. A step or update has as long as an env's step, and at least this."""
-NICENESS = {"learner": 0, "coordinator": 5, "replay": 5, "actor": 10, "evaluator": 5}
-"""When cores are short the learner goes first, since the others wait for it. The evaluator goes
-before the actors, so that they cannot run far ahead of it."""
+NICENESS = {"learner": 0, "coordinator": 5, "replay": 5, "actor": 10, "evaluator": 0}
+"""When cores are short the learner goes first, since the others wait for it. The evaluator is its
+equal, or a run would train on for long after it had reached its score."""
 
 
 class WorkerGroup:
