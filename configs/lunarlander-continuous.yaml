@@ -14,7 +14,7 @@ learner:
   lr: 2e-3
 eval:
   every_steps: 25_000
-  episodes: 32
+  episodes: 16
 stop:
   steps: 700_000
   score: 240

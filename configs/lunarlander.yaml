@@ -12,6 +12,6 @@ learner:
   lr: 2e-3
 eval:
   every_steps: 25_000
-  episodes: 32
+  episodes: 16
 stop:
   score: 240

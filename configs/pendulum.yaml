@@ -16,6 +16,6 @@ learner:
   lr: {start: 3e-3, end: 3e-4, steps: 24_000}
 eval:
   every_steps: 8000
-  episodes: 64
+  episodes: 32
 stop:
   steps: 24_000

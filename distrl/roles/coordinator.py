@@ -254,7 +254,9 @@ class Coordinator:
         if self.stop_reason not in DECIDED and self._final == "due":
             due = self._scheduler.evaluation(self._weights, env_steps, is_last)
             if due is not None:
-                return self._scores.evaluation(*due, self._spec.stop.score)
+                job = self._scores.evaluation(*due, self._spec.stop.score)
+                is_last &= job.weights.serial == self._weights.serial
+                return dataclasses.replace(job, is_last=is_last)
         if not is_last or self._final != "due":
             return Stop.STOP if is_last else None
         self._final = "open"

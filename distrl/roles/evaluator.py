@@ -107,7 +107,7 @@ class Evaluator:
         new = Best(job.weights, samples, score, curve=(self._cutoff, episodes))
         if best is None:
             best = None if score.mean is None else new
-        elif confirmed is None:  # Or the run stops at once, and its last evaluation compares them.
+        elif confirmed is None and not job.is_last:  # Otherwise the final evaluation compares them.
             if best.curve is None or best.curve[0] != self._cutoff:
                 played = self._play(best.weights, best.samples, curve)
                 best = dataclasses.replace(best, curve=(self._cutoff, played))

@@ -136,6 +136,8 @@ class Evaluation:
     """What training, which samples, scores."""
     random_indices: range = range(0)
     """Of episodes to play at random too."""
+    is_last: bool = False
+    """Whether the final evaluation follows, and compares these weights with the best."""
 
 
 @dataclass(frozen=True)
