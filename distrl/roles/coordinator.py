@@ -260,7 +260,8 @@ class Coordinator:
         if not is_last or self._final != "due":
             return Stop.STOP if is_last else None
         self._final = "open"
-        return self._scores.final_evaluation(self._weights, env_steps / self._spec.shares.envs)
+        steps_each = env_steps / self._spec.shares.envs
+        return self._scores.final_evaluation(self._weights, steps_each, self._spec.stop.score)
 
     def finish_evaluation(self, report: EvaluationReport) -> None:
         self._counters.busy["evaluator"] += report.seconds

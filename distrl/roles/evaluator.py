@@ -134,7 +134,7 @@ class Evaluator:
         room = job.episodes_each * self._envs.at_once / (len(rivals) * len(self._ways) + 1)
         count = max(usual, int(min(room, MOST_FINAL_EPISODES)))
         shared = EpisodeSet(0, Series.SHARED, range(count))
-        results = [(one, *self._better_way(one, shared)) for one in rivals.values()]
+        results = [(one, *self._better_way(one, shared, mark=job.mark)) for one in rivals.values()]
         merits = tally.merits(*(episodes for *_, episodes in results))
         weights, samples, episodes = results[max(range(len(merits)), key=lambda i: (merits[i], i))]
         first = max(count, usual * (1 + FRESH_SETS))

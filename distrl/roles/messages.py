@@ -151,6 +151,7 @@ class FinalEvaluation:
     cutoff_steps: int
     episodes_each: float
     """How many episodes there is time for in each env."""
+    mark: float | None = None
 
 
 @dataclass(frozen=True)

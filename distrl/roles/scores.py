@@ -92,12 +92,14 @@ class Scores:
             range(first, first + count),
         )
 
-    def final_evaluation(self, last: Weights, steps_each: float) -> FinalEvaluation:
+    def final_evaluation(
+        self, last: Weights, steps_each: float, mark: float | None
+    ) -> FinalEvaluation:
         """`steps_each` are those that one env has taken in training."""
         length = (self._longest_evaluation or self.cutoff_steps) + STEPS_PER_RESET
         others, tally = [*self._confirmed_weights, last], copy.deepcopy(self._tally)
         episodes = FINAL_SHARE * steps_each / length
-        return FinalEvaluation(self.best, others, tally, self.cutoff_steps, episodes)
+        return FinalEvaluation(self.best, others, tally, self.cutoff_steps, episodes, mark)
 
     def evaluated(self, report: EvaluationReport) -> dict[str, float]:
         """Returns the metrics of its episodes."""
