@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from distrl.config.settings import LearnerSettings, NetworkSettings
-from distrl.envs.actions import Choices
-from distrl.envs.codec import Codec, Part
+from distrl.envs.spaces.actions import Choices
+from distrl.envs.spaces.codec import Codec, Part
 from distrl.networks.fused.passes import FusedNetwork
 from distrl.networks.network import Network
 from distrl.networks.optimizer import Optimizer

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from distrl.agents import registry
+from distrl import registry
 from distrl.config import usercode
 from distrl.config.edits import Saved
 from distrl.config.entries import Overrides, Source, is_url, names_agent, override_layer
@@ -17,7 +17,7 @@ from distrl.envs.catalog import EnvFactory
 from distrl.errors import InputError
 from distrl.experiments import display
 from distrl.experiments.run import Run
-from distrl.roles.coordinator import Coordinator
+from distrl.roles.coordinator.coordinator import Coordinator
 from distrl.roles.messages import Notice
 from distrl.runtime import signals
 from distrl.runtime.contract import Runner
@@ -27,7 +27,7 @@ from distrl.runtime.driver.prefill import prefilled
 from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.driver.trackers import require_installed
 from distrl.runtime.plan import Plan, plan_for, with_on_eval
-from distrl.runtime.ray.startup import granted_cores
+from distrl.runtime.ray.launch.startup import granted_cores
 from distrl.storage import directory, filenames, files
 from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
 from distrl.storage.remote import views

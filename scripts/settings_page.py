@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-from distrl.agents import registry
+from distrl import registry
 from distrl.config.entries import SECTIONS
 from distrl.config.settings import AgentSettings, Config, EvalEnvSettings, dotted
 from distrl.config.values import Section, options_of

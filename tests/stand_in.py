@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from distrl.agents.trainer import ModuleTrainer
+from distrl.agent.trainer import ModuleTrainer
 from distrl.networks import devices, graphs
-from distrl.roles import loader
+from distrl.roles.learner import loader
 from distrl.runtime.plan import layout
 from tests.tape import Tape
 

@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from distrl import cli
-from distrl.envs.records import Outcome
+from distrl.envs.stepping.records import Outcome
 from distrl.experiments.display import Silent
 from distrl.replay.writer import ChunkLayout, ChunkWriter
 from distrl.runtime.driver.recorder import Recorder

@@ -25,14 +25,14 @@ from distrl.agent import (
     Update,
     value_at,
 )
+from distrl.agent.acting import Greedy, carries_state
 from distrl.agents import Dqn, Naf, Reinforce, dqn
-from distrl.agents.acting import Greedy, carries_state
 from distrl.agents.fused import fused_work
-from distrl.agents.registry import read_config
 from distrl.cli.findings import in_words
 from distrl.errors import InputError, RunError
 from distrl.experiments.sweeps.grid import jobs_of
 from distrl.policies.onnx_graph import export_onnx
+from distrl.registry import read_config
 from distrl.runtime.checking import check
 from tests import tiny
 from tests.agents.making import bounded, builder_of, make_batch, trained_by

@@ -14,8 +14,8 @@ import pytest
 from ruamel.yaml import YAML
 
 import distrl
-from distrl.agents.registry import read_config
 from distrl.config import yamltext
+from distrl.registry import read_config
 from tests import namespaces
 from tests.support import QUICK, ROOT, TINY, wait_until, words
 

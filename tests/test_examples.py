@@ -43,7 +43,7 @@ def test_optuna_prunes_trials_whose_runs_are_saved(capsys):
 IN_A_PRIVATE_RAY = f"""
 import runpy
 import distrl
-from distrl.runtime.ray import startup
+from distrl.runtime.ray.launch import startup
 
 with startup.private_ray(2, None, 2**28):
     import ray

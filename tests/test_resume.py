@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import distrl
-from distrl.agents import registry
+from distrl import registry
 from distrl.errors import InputError, RunError
 from distrl.policies.policy_file import read_policy
 from distrl.runtime.driver.recorder import Recorder

@@ -10,7 +10,7 @@ import pytest
 
 import distrl
 from distrl.config.settings import EvalSettings
-from distrl.envs.records import Episode
+from distrl.envs.stepping.records import Episode
 from distrl.errors import InputError
 from distrl.experiments import formatting
 from distrl.experiments.reports import groups, ranking

@@ -10,8 +10,8 @@ import numpy as np
 
 from distrl import seeds
 from distrl.arrays import MASK, Array, Observation
-from distrl.envs.batch import EnvBatch, EnvRecipe
-from distrl.envs.records import Episode
+from distrl.envs.stepping.batch import EnvBatch, EnvRecipe
+from distrl.envs.stepping.records import Episode
 from distrl.errors import UserCodeError
 
 Act = Callable[[Observation, Array, Array, Array], Array]

@@ -13,10 +13,10 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 from distrl.arrays import Array
-from distrl.envs.codec import Codec, Part
-from distrl.envs.records import COPIES, Copies
 from distrl.envs.source import Env, EnvSource
-from distrl.envs.steppers import as_reward
+from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.stepping.records import COPIES, Copies
+from distrl.envs.stepping.steppers import as_reward
 from distrl.errors import InputError
 
 ROUNDING = 1e-6

@@ -15,9 +15,9 @@ from distrl.config import usercode
 from distrl.config.settings import EnvSettings
 from distrl.envs import atari, catalog, normalizers
 from distrl.envs.catalog import EnvFactory
-from distrl.envs.codec import Codec
 from distrl.envs.confinement import Folder, Within, confined, muted
 from distrl.envs.images import PrepareImages
+from distrl.envs.spaces.codec import Codec
 from distrl.envs.vectors import Single, Vector
 from distrl.errors import InputError, did_you_mean
 

@@ -13,8 +13,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from distrl.arrays import MASK
-from distrl.envs.masks import Layout
-from distrl.envs.spaces import action_codec
+from distrl.envs.spaces.masks import Layout
+from distrl.envs.spaces.reading import action_codec
 from distrl.errors import InputError
 
 Vector = VectorEnv[Any, Any, Any]

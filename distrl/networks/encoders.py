@@ -13,7 +13,7 @@ from distrl import machine
 from distrl.arrays import Shape
 from distrl.config import usercode
 from distrl.config.settings import NetworkSettings
-from distrl.envs.codec import Codec
+from distrl.envs.spaces.codec import Codec
 from distrl.errors import InputError
 from distrl.networks.impala import impala
 from distrl.networks.inputs import SMALLEST_PICTURE, Image, Input, input_for

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from distrl.arrays import MASK
-from distrl.envs.actions import Actions
+from distrl.envs.spaces.actions import Actions
 from distrl.networks.encoders import Tensors
 
 FORBIDDEN = -1e9

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from distrl.config.settings import NetworkSettings
-from distrl.envs.codec import Codec
+from distrl.envs.spaces.codec import Codec
 from distrl.networks.encoders import Encoder, Tensors, require_memory
 from distrl.networks.precision import MixedPrecision
 

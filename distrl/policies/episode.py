@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distrl.agents.acting import acting_by
+from distrl.agent.acting import acting_by
 from distrl.arrays import LAST_REWARD, MASK, Array, Observation
 from distrl.config.settings import EnvSettings
-from distrl.envs.codec import Codec, Part
 from distrl.envs.images import prepared
+from distrl.envs.spaces.codec import Codec, Part
 from distrl.errors import InputError
 from distrl.redaction import masked
 

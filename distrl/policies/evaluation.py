@@ -14,21 +14,21 @@ import gymnasium as gym
 import numpy as np
 
 from distrl import seeds
-from distrl.agents.acting import acting_by
+from distrl.agent.acting import acting_by
 from distrl.arrays import MASK
 from distrl.config import usercode
 from distrl.config.entries import Overrides
 from distrl.config.reader import changed_env
 from distrl.config.settings import EnvSettings, EvalSettings
-from distrl.envs.batch import EnvRecipe
 from distrl.envs.catalog import EnvFactory, parameters
-from distrl.envs.codec import Codec
 from distrl.envs.confinement import confined
 from distrl.envs.eval_envs import EpisodeSet, EvalEnvs
-from distrl.envs.probe import probe
-from distrl.envs.records import Episode
 from distrl.envs.source import Env, EnvSource
-from distrl.envs.steppers import mask_of
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.stepping.batch import EnvRecipe
+from distrl.envs.stepping.records import Episode
+from distrl.envs.stepping.steppers import mask_of
+from distrl.envs.trial.probe import probe
 from distrl.errors import InputError, RunError, UserCodeError, warn
 from distrl.networks.devices import torch_state
 from distrl.policies.policy import Policy, load_policy

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl.agents.acting import carries_state
-from distrl.agents.distributions import parameters
+from distrl.agent.acting import carries_state
+from distrl.agent.distributions import parameters
 from distrl.arrays import LAST_REWARD, MASK
 from distrl.config import extras
-from distrl.envs.actions import Actions, Bounds, Choices, Factors
-from distrl.envs.codec import Codec, Part
+from distrl.envs.spaces.actions import Actions, Bounds, Choices, Factors
+from distrl.envs.spaces.codec import Codec, Part
 from distrl.errors import DistrlError, InputError
 from distrl.networks.devices import as_dtype
 from distrl.networks.encoders import Tensors

@@ -9,18 +9,18 @@ import gymnasium as gym
 import numpy as np
 from pydantic import ValidationError
 
+from distrl import registry
 from distrl.agent import AgentSpec
-from distrl.agents import registry
-from distrl.agents.acting import PolicyModel
-from distrl.agents.builder import Builder, Model
+from distrl.agent.acting import PolicyModel
+from distrl.agent.builder import Builder, Model
 from distrl.arrays import MASK, Array, Observation, as_numbers
 from distrl.config import references
 from distrl.config.entries import Overrides, is_url
 from distrl.config.reader import changed_env
 from distrl.config.settings import EnvSettings, EvalEnvSettings, NetworkSettings
 from distrl.envs.catalog import EnvFactory
-from distrl.envs.codec import Codec
 from distrl.envs.source import EnvSource, names_code
+from distrl.envs.spaces.codec import Codec
 from distrl.envs.vectors import row_of
 from distrl.errors import InputError
 from distrl.policies.episode import PolicyEpisode

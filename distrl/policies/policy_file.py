@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import safetensors
 import safetensors.numpy
 
-from distrl.agents.builder import Builder
-from distrl.agents.migrations import policy_from_1
+from distrl.agent.builder import Builder
 from distrl.arrays import Array
 from distrl.config import entries
 from distrl.config.settings import Config
@@ -19,6 +18,7 @@ from distrl.errors import InputError
 from distrl.redaction import masked
 from distrl.storage import files
 from distrl.storage.filenames import BEST, LAST
+from distrl.storage.migrations import policy_from_1
 from distrl.storage.remote import views
 
 FORMAT_VERSION = 3
@@ -85,7 +85,7 @@ def read_policy(place: Place, last: bool = False, arrays: bool = True) -> Stored
         )
     if not is_url:
         return _read(path, str(path), arrays)
-    from distrl.policies import downloads
+    from distrl.storage import downloads
 
     name = downloads.shown(str(place))
     return _read(downloads.fetch(str(place), lambda new: _read(new, name, False)), name, arrays)

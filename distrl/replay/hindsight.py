@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from distrl.arrays import Array, Observation
-from distrl.envs.codec import Part
-from distrl.envs.records import Copies
+from distrl.envs.spaces.codec import Part
+from distrl.envs.stepping.records import Copies
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.writer import ChunkLayout
 

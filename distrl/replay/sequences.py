@@ -11,7 +11,7 @@ from collections import deque
 import numpy as np
 
 from distrl.arrays import EXTRAS, LAST_REWARD, Array, Observation, prefixed
-from distrl.envs.records import Outcome
+from distrl.envs.stepping.records import Outcome
 from distrl.replay.chunk import STARTS, STATE, STEP_COLUMNS, Chunk, ChunkId, ReturnRule
 from distrl.replay.storage import Storage
 from distrl.replay.writer import ChunkLayout, ChunkWriter

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrl.arrays import Array, Observation
-from distrl.envs.records import Outcome
+from distrl.envs.stepping.records import Outcome
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.data_spec import Sequences
 from distrl.replay.frames import Blocks

@@ -8,23 +8,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrl import seeds
-from distrl.agents.builder import Q_BEST, Q_TAKEN, Builder
-from distrl.agents.reward_scale import RewardScale
+from distrl.agent.builder import Q_BEST, Q_TAKEN, Builder
 from distrl.arrays import EXTRAS, Array
-from distrl.envs.batch import EnvRecipe
 from distrl.envs.goals import goal_parts
-from distrl.envs.records import COPIES, Episode, Outcome
-from distrl.envs.watchdog import Stopwatch
+from distrl.envs.stepping.batch import EnvRecipe
+from distrl.envs.stepping.records import COPIES, Episode, Outcome
 from distrl.networks.devices import acting_device, arithmetic
 from distrl.replay.chunk import STARTS, Chunk, ChunkId, ReturnRule
 from distrl.replay.data_spec import Episodes
 from distrl.replay.hindsight import CopyWriter
+from distrl.replay.reward_scale import RewardScale
 from distrl.replay.samples import ShardStatus
 from distrl.replay.sequences import SequenceWriter
 from distrl.replay.writer import ChunkLayout, ChunkWriter
 from distrl.roles.messages import Interrupted, RolloutJob, RolloutReport
 from distrl.roles.shares import EnvShares
 from distrl.roles.weights import Follower, Store
+from distrl.watchdog import Stopwatch
 
 Insert = Callable[[Chunk, Array | None], ShardStatus | None]
 """Puts a chunk, with its first priorities, into a shard. None if that has died at the run's end."""

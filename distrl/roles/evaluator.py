@@ -7,16 +7,16 @@ import time
 from dataclasses import dataclass
 
 from distrl import seeds
-from distrl.agents.acting import acting_by
-from distrl.agents.builder import Builder
+from distrl.agent.acting import acting_by
+from distrl.agent.builder import Builder
 from distrl.config.settings import EvalSettings
-from distrl.envs.batch import EnvBatch, EnvRecipe
 from distrl.envs.eval_envs import EpisodeSet, EvalEnvs, Interruption
-from distrl.envs.records import Episode
-from distrl.envs.watchdog import Stopwatch
+from distrl.envs.stepping.batch import EnvBatch, EnvRecipe
+from distrl.envs.stepping.records import Episode
 from distrl.networks.devices import acting_device, arithmetic
 from distrl.roles.messages import Best, Evaluation, EvaluationReport, FinalEvaluation, Interrupted
 from distrl.roles.weights import Follower, Store, Weights
+from distrl.watchdog import Stopwatch
 
 MOST_FINAL_EPISODES = 200
 FRESH_SETS = 8

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from distrl.arrays import State
 from distrl.config.values import Position
-from distrl.envs.records import Episode
+from distrl.envs.stepping.records import Episode
 from distrl.replay.chunk import Chunk
 from distrl.replay.samples import ShardStatus
 from distrl.roles.tally import Score, Tally

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from distrl.config.settings import EvalSettings
-from distrl.envs.infos import metric_name
-from distrl.envs.records import Episode
+from distrl.envs.stepping.infos import metric_name
+from distrl.envs.stepping.records import Episode
 
 MOST_INFO_KEYS = 200
 CLEAR_ERRORS, FEWEST_PAIRS = 3.0, 3

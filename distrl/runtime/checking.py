@@ -6,19 +6,19 @@ from typing import Any
 
 from distrl import machine, seeds
 from distrl.config.entries import Overrides, Source
-from distrl.envs.codec import Part
 from distrl.envs.confinement import confined
-from distrl.envs.probe import Trial, play_randomly
-from distrl.envs.watchdog import interrupting
+from distrl.envs.spaces.codec import Part
+from distrl.envs.trial.probe import Trial, play_randomly
 from distrl.networks.devices import acting_device, torch_state
 from distrl.redaction import masked, scrubbed
 from distrl.replay.data_spec import Episodes
-from distrl.roles.placement import Placement
+from distrl.roles.learner.placement import Placement
 from distrl.runtime.driver.starts import first_checkpoint
 from distrl.runtime.driver.trackers import require_installed
 from distrl.runtime.dry_run import dry_run
 from distrl.runtime.plan import Plan, make_plan
-from distrl.runtime.ray.own_files import travelling
+from distrl.runtime.ray.launch.own_files import travelling
+from distrl.watchdog import interrupting
 
 TRIAL_EPISODES = 64
 TRIAL_SECONDS = 3.0

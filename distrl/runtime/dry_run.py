@@ -6,10 +6,10 @@ from typing import cast
 
 import numpy as np
 
-from distrl.agents.adapter import ModuleBuilder
+from distrl.agent.adapter import ModuleBuilder
 from distrl.networks.devices import CPU, torch_state
 from distrl.replay.episodes import EpisodeRows
-from distrl.roles import rehearsal
+from distrl.roles.learner import rehearsal
 from distrl.runtime.plan import Plan
 from distrl.storage.checkpoints.statefile import read_state, write_state
 

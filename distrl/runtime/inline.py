@@ -10,16 +10,15 @@ from typing import Any
 from distrl import seeds
 from distrl.arrays import Array
 from distrl.envs.confinement import Handlers, confined
-from distrl.envs.watchdog import Stopwatch
 from distrl.errors import DistrlError
 from distrl.networks.devices import torch_state
 from distrl.replay.chunk import Chunk
 from distrl.replay.samples import Sample, SampleRequest, ShardStatus, shard_for
 from distrl.replay.shard import Shard
 from distrl.roles.actor import Actor
-from distrl.roles.coordinator import Coordinator
+from distrl.roles.coordinator.coordinator import Coordinator
 from distrl.roles.evaluator import Evaluator
-from distrl.roles.learner import Learner
+from distrl.roles.learner.learner import Learner
 from distrl.roles.messages import Evaluation, FinalEvaluation, RolloutJob, Stop, TrainJob
 from distrl.roles.weights import LocalStore
 from distrl.runtime import scaling
@@ -28,6 +27,7 @@ from distrl.runtime.driver.recorder import Process, Recorder
 from distrl.runtime.driver.saver import Saver
 from distrl.runtime.plan import Plan, scaled
 from distrl.storage.checkpoints.manager import Checkpoint
+from distrl.watchdog import Stopwatch
 
 
 @contextmanager

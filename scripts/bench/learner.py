@@ -16,15 +16,15 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
+from distrl import registry
 from distrl.agent import AgentSpec, Batch
-from distrl.agents import registry
-from distrl.agents.builder import Builder
-from distrl.agents.registry import read_config
+from distrl.agent.builder import Builder
 from distrl.config.settings import Config
-from distrl.envs.actions import Bounds, Choices
-from distrl.envs.codec import Codec, Part
+from distrl.envs.spaces.actions import Bounds, Choices
+from distrl.envs.spaces.codec import Codec, Part
 from distrl.networks import devices
-from distrl.roles.capture import capture
+from distrl.registry import read_config
+from distrl.roles.learner.capture import capture
 
 SPACES = {
     "CartPole-v1": Codec((Part((), "vector", (4,), "float32"),), Choices((), "int64", (0,), (2,))),

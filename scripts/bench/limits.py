@@ -21,20 +21,20 @@ import psutil
 import torch
 
 from distrl.config.values import Position
-from distrl.envs.watchdog import Stopwatch
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.samples import ShardStatus
 from distrl.roles.actor import Actor
 from distrl.roles.messages import RolloutJob, RolloutReport, TrainReport
 from distrl.roles.weights import Follower, LocalStore, Weights
 from distrl.runtime.plan import Plan, make_plan
-from distrl.runtime.ray import startup
-from distrl.runtime.ray.arrival import Arrival
+from distrl.runtime.ray.launch import startup
+from distrl.runtime.ray.launch.worker_setup import Arrival
 from distrl.storage.checkpoints.archive import Archive, Holding
+from distrl.watchdog import Stopwatch
 
 ray = startup.import_ray()
-from distrl.runtime.ray.links import ObjectStore  # noqa: E402
-from distrl.runtime.ray.services import CoordinatorProcess, Orders, ShardProcess  # noqa: E402
+from distrl.runtime.ray.workers.links import ObjectStore  # noqa: E402
+from distrl.runtime.ray.workers.services import CoordinatorProcess, Orders, ShardProcess  # noqa: E402
 
 SETTINGS = {"env.id": "MsPacmanNoFrameskip-v4", "actors.count": 1, "actors.envs_each": 1}
 SETTINGS |= {"replay.capacity": 200_000, "eval.every_steps": None}

@@ -20,11 +20,11 @@ import torch
 from limits import SETTINGS, ShardProcess, played, ray, start
 
 from distrl.replay.chunk import Chunk, ChunkId
-from distrl.roles.loader import Loader
+from distrl.roles.learner.loader import Loader
+from distrl.roles.learner.placement import Placement
 from distrl.roles.messages import TrainJob
-from distrl.roles.placement import Placement
 from distrl.runtime.plan import make_plan
-from distrl.runtime.ray import startup
+from distrl.runtime.ray.launch import startup
 
 SAMPLES_PER_INSERT, ROUNDS, SECONDS = 8, 5, 2.0
 

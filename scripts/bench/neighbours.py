@@ -17,9 +17,9 @@ import numpy as np
 import torch
 
 import distrl
-from distrl.agents.episodic.dictionary import Dictionary
-from distrl.agents.episodic.mfec import MfecSettings, highest_return
-from distrl.agents.episodic.writer import DictionaryWriter, Visits
+from distrl.agents.mfec import MfecSettings, highest_return
+from distrl.networks.dictionary.dictionary import Dictionary
+from distrl.networks.dictionary.writer import DictionaryWriter, Visits
 from distrl.roles.weights import Follower, LocalStore, Weights
 
 BATCH, WRITE, ROUND = 8, 512, 6144

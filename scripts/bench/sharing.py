@@ -13,14 +13,14 @@ import frames
 import numpy as np
 import psutil
 
-from distrl.agents.episodic.dictionary import Dictionary
-from distrl.agents.episodic.mfec import MfecSettings, highest_return, match_or_mean
-from distrl.agents.episodic.writer import DictionaryWriter, Visits
+from distrl.agents.mfec import MfecSettings, highest_return, match_or_mean
+from distrl.networks.dictionary.dictionary import Dictionary
+from distrl.networks.dictionary.writer import DictionaryWriter, Visits
 from distrl.roles.weights import Follower, Weights
-from distrl.runtime.ray import startup
+from distrl.runtime.ray.launch import startup
 
 ray = startup.import_ray()
-from distrl.runtime.ray.links import ObjectStore  # noqa: E402
+from distrl.runtime.ray.workers.links import ObjectStore  # noqa: E402
 
 WRITE, WRITES = 512, 36
 SETTINGS = MfecSettings(name="mfec")

@@ -12,19 +12,18 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from distrl import machine
-from distrl.agents import registry
+from distrl import machine, registry
 from distrl.envs.eval_envs import EpisodeSet, EvalEnvs
-from distrl.envs.watchdog import Stopwatch
 from distrl.networks import devices, graphs
 from distrl.replay.shard import Shard
 from distrl.roles.actor import Actor
-from distrl.roles.coordinator import Coordinator
-from distrl.roles.learner import Learner
+from distrl.roles.coordinator.coordinator import Coordinator
+from distrl.roles.learner.learner import Learner
+from distrl.roles.learner.publisher import Publisher
 from distrl.roles.messages import RolloutJob, TrainJob
-from distrl.roles.publisher import Publisher
 from distrl.roles.weights import LocalStore
 from distrl.runtime.plan import Plan, make_plan
+from distrl.watchdog import Stopwatch
 from scripts.gpu_check.table import Failed, Rate, Table
 from tests import tiny
 from tests.tape import Tape

@@ -2,11 +2,11 @@
 
 import torch
 
+from distrl import registry
 from distrl.agent import AgentSpec, Batch
-from distrl.agents import registry
 from distrl.config.settings import LearnerSettings, NetworkSettings
-from distrl.envs.actions import Bounds, Choices
-from distrl.envs.codec import Codec, Part
+from distrl.envs.spaces.actions import Bounds, Choices
+from distrl.envs.spaces.codec import Codec, Part
 
 VECTOR = (Part((), "vector", (5,), "float32"),)
 CHOICES = Codec(VECTOR, Choices((), "int64", (0,), (3,)))

@@ -5,7 +5,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 
 import distrl
-from distrl.agents import registry
+from distrl import registry
 from tests import tiny
 from tests.support import curve
 

@@ -6,8 +6,8 @@ import torch
 
 import distrl
 from distrl.agent import Position
+from distrl.agent.builder import Q_TAKEN
 from distrl.agents import Naf
-from distrl.agents.builder import Q_TAKEN
 from distrl.agents.naf import naf_q
 from distrl.errors import InputError
 from tests import tiny

@@ -10,10 +10,10 @@ import distrl
 from distrl.agent import Minibatch
 from distrl.agents import Ppo
 from distrl.agents.ppo import PpoLearner, vtrace_advantage
-from distrl.envs.records import Outcome
+from distrl.envs.stepping.records import Outcome
 from distrl.replay.episodes import EpisodeRows
 from distrl.replay.writer import ChunkLayout, ChunkWriter
-from distrl.roles.capture import capture
+from distrl.roles.learner.capture import capture
 from tests import tiny
 from tests.agents.making import builder_of, shake, trained_by
 from tests.support import curve

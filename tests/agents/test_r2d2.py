@@ -19,8 +19,8 @@ from distrl.agents.r2d2 import (
 )
 from distrl.errors import InputError
 from distrl.policies.onnx_graph import export_onnx
-from distrl.roles import rehearsal
-from distrl.roles.capture import capture
+from distrl.roles.learner import rehearsal
+from distrl.roles.learner.capture import capture
 from distrl.runtime.dry_run import dry_run
 from distrl.runtime.plan import make_plan
 from distrl.storage.transitions.export import export_replay

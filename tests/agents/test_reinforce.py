@@ -5,9 +5,9 @@ from gymnasium import spaces
 
 import distrl
 from distrl.agents import Reinforce
-from distrl.envs.actions import Bounds, Choices
-from distrl.envs.codec import Codec, Part
-from distrl.envs.records import Outcome
+from distrl.envs.spaces.actions import Bounds, Choices
+from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.stepping.records import Outcome
 from distrl.errors import InputError
 from distrl.networks.devices import as_tensors
 from distrl.replay.chunk import ReturnRule

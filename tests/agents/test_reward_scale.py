@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import distrl
-from distrl.agents.reward_scale import BUFFER, RewardScale
+from distrl.replay.reward_scale import BUFFER, RewardScale
 from tests import tiny
 from tests.support import curve
 

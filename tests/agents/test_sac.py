@@ -7,8 +7,8 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from torch.utils._pytree import tree_leaves
 
 import distrl
+from distrl.agent.model import WEIGHTS
 from distrl.agents import Sac
-from distrl.agents.model import WEIGHTS
 from distrl.agents.sac import pessimistic, squashed_gaussian
 from distrl.arrays import SAVED_ONLY
 from distrl.errors import InputError

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import distrl
-from distrl import cli
-from distrl.agents import registry
+from distrl import cli, registry
 from distrl.config import presets
 from tests.support import QUICK, ROOT, TINY, distrl_command, words
 

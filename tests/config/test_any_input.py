@@ -7,11 +7,11 @@ from pathlib import Path
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from distrl.agents.registry import BUILT_IN, read_config
 from distrl.config import yamltext
 from distrl.config.entries import SECTIONS
 from distrl.config.settings import Config
 from distrl.errors import InputError
+from distrl.registry import BUILT_IN, read_config
 
 GROUPS = [*SECTIONS.items(), *(("agent", kind.Settings) for kind in BUILT_IN.values())]
 NAMES = {f"{group}.{name}" for group, kind in GROUPS for name in kind.model_fields}

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from distrl.agents.registry import read_config
 from distrl.config import presets, yamltext
 from distrl.errors import InputError
+from distrl.registry import read_config
 
 SAMPLE = "extends: dqn\n# café\nagent:\n  gamma: 0.9\nreplay:\n  capacity: 5000\n"
 

@@ -3,8 +3,8 @@ import pytest
 
 import distrl
 from distrl.config.settings import EnvSettings
-from distrl.envs.probe import probe
 from distrl.envs.source import EnvSource
+from distrl.envs.trial.probe import probe
 from tests.support import curve, run_inline
 
 ACT_ONLY = {"replay.samples_per_insert": 1e-9, "network.encoder": "flat", "network.hidden": []}

@@ -12,9 +12,9 @@ from hypothesis.extra import numpy as arrays
 
 from distrl.agents import Dqn, Ppo, Reinforce
 from distrl.arrays import MASK
-from distrl.envs.actions import Choices
-from distrl.envs.codec import Codec, Part
-from distrl.envs.spaces import action_codec, observation_parts
+from distrl.envs.spaces.actions import Choices
+from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.spaces.reading import action_codec, observation_parts
 from distrl.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -31,7 +31,7 @@ import distrl
 from distrl.envs import catalog
 from distrl.errors import InputError, RunError
 from distrl.runtime.plan import make_plan
-from distrl.runtime.ray import arrival
+from distrl.runtime.ray.launch import worker_setup
 from distrl.storage.transitions.export import export_replay
 from tests import tiny
 from tests.support import QUICK, TINY, curve, distrl_in_process, run_inline, words
@@ -308,11 +308,11 @@ def test_a_loud_env_is_muted(train, capfd, say):
 
 
 def test_what_a_process_on_ray_has_printed_is_kept_short(monkeypatch):
-    monkeypatch.setattr(arrival, "MOST_OUTPUT_BYTES", 5)
+    monkeypatch.setattr(worker_setup, "MOST_OUTPUT_BYTES", 5)
     with Path("output").open("wb", buffering=0) as file:
         for text in (b"too long", b"end"):
             file.write(text)
-            arrival.empty_if_long(file.fileno())
+            worker_setup.empty_if_long(file.fileno())
     assert Path("output").read_text() == "end"
 
 

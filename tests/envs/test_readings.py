@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 import distrl
-from distrl.envs.actions import Choices
+from distrl.envs.spaces.actions import Choices
 from distrl.errors import InputError
 from distrl.policies.onnx_graph import export_onnx
 from distrl.runtime.plan import make_plan

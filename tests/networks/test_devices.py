@@ -7,8 +7,8 @@ import torch
 
 from distrl.agent import Batch
 from distrl.agents import Dqn
-from distrl.envs.actions import Choices
-from distrl.envs.codec import Codec, Part
+from distrl.envs.spaces.actions import Choices
+from distrl.envs.spaces.codec import Codec, Part
 from distrl.networks import devices
 from tests.agents.making import builder_of, trained_by
 from tests.support import ROOT

@@ -9,8 +9,8 @@ from torch.distributions import Categorical, Normal
 
 import distrl
 from distrl.agents import Ppo, Reinforce
-from distrl.envs.codec import Codec
-from distrl.envs.spaces import action_codec
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.reading import action_codec
 from distrl.errors import InputError
 from distrl.networks.heads import ActionHead
 from distrl.runtime.plan import make_plan

@@ -13,7 +13,7 @@ import fsspec
 import pytest
 
 import distrl
-from distrl.policies import downloads
+from distrl.storage import downloads
 from tests.support import TINY
 
 

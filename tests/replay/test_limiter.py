@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distrl.replay.limiter import RateLimiter
+from distrl.replay.flow.limiter import RateLimiter
 
 
 @given(

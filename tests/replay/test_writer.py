@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distrl.envs.records import Outcome
+from distrl.envs.stepping.records import Outcome
 from distrl.replay.chunk import ReturnRule, stack_rows
 from distrl.replay.writer import ChunkLayout, ChunkWriter
 

@@ -6,11 +6,11 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from distrl.config.values import Position
-from distrl.envs.watchdog import Stopwatch
 from distrl.roles.actor import Actor
 from distrl.roles.messages import RolloutJob
 from distrl.roles.weights import LocalStore, Weights
 from distrl.runtime.plan import make_plan
+from distrl.watchdog import Stopwatch
 from tests import tiny
 from tests.support import QUICK, run_inline
 

@@ -16,19 +16,19 @@ from hypothesis import strategies as st
 import distrl
 from distrl import machine
 from distrl.config.values import Position
-from distrl.envs.watchdog import Stopwatch
 from distrl.errors import InputError
 from distrl.networks import devices
 from distrl.replay.chunk import ChunkId
 from distrl.replay.shard import Shard
-from distrl.roles import cache, loader
 from distrl.roles.actor import Actor
-from distrl.roles.loader import Loader
+from distrl.roles.learner import cache, loader
+from distrl.roles.learner.loader import Loader
+from distrl.roles.learner.placement import Placement
 from distrl.roles.messages import RolloutJob, TrainJob
-from distrl.roles.placement import Placement
 from distrl.roles.weights import LocalStore, Weights
 from distrl.runtime.plan import make_plan, sizes
 from distrl.storage.transitions.export import export_replay
+from distrl.watchdog import Stopwatch
 from tests import tiny
 from tests.support import QUICK
 

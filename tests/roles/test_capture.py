@@ -14,11 +14,11 @@ import distrl
 from distrl.agent import Batch, value_at
 from distrl.agents import Dqn, Iqn, Naf, Sac
 from distrl.agents.dqn import QLearner
-from distrl.envs.actions import Bounds, Choices
-from distrl.envs.codec import Codec, Part
+from distrl.envs.spaces.actions import Bounds, Choices
+from distrl.envs.spaces.codec import Codec, Part
 from distrl.errors import InputError
 from distrl.networks import devices, graphs
-from distrl.roles.capture import NotCaptured, capture
+from distrl.roles.learner.capture import NotCaptured, capture
 from docs.examples.td3 import Td3
 from tests import tiny
 from tests.agents.making import builder_of, trained_by

@@ -6,11 +6,12 @@ import time
 import pytest
 
 from distrl.config.settings import EvalSettings, ReplaySettings, StopSettings
-from distrl.envs.records import Episode
+from distrl.envs.stepping.records import Episode
 from distrl.replay.data_spec import Episodes, Rollouts
+from distrl.replay.flow.rounds import RoundPlan
+from distrl.replay.flow.stream import StreamPlan
 from distrl.replay.samples import ShardStatus
-from distrl.roles.coordinator import Coordinator, CoordinatorSpec
-from distrl.roles.flow_control import StreamPlan
+from distrl.roles.coordinator.coordinator import Coordinator, CoordinatorSpec
 from distrl.roles.messages import (
     Best,
     EvaluationReport,
@@ -20,7 +21,6 @@ from distrl.roles.messages import (
     TrainJob,
     TrainReport,
 )
-from distrl.roles.rounds import RoundPlan
 from distrl.roles.shares import EnvShares
 from distrl.roles.tally import Score
 from distrl.roles.weights import Weights

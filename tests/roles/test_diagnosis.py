@@ -5,12 +5,12 @@ import pytest
 
 import distrl
 from distrl.config.settings import EvalSettings
-from distrl.envs.records import Episode
+from distrl.envs.stepping.records import Episode
 from distrl.experiments.formatting import facts
 from distrl.experiments.reports.report import write_report
+from distrl.roles.coordinator.scores import MOST_INFO_KEYS, Scores
 from distrl.roles.diagnosis import ValueBound
 from distrl.roles.messages import EvaluationReport
-from distrl.roles.scores import MOST_INFO_KEYS, Scores
 from distrl.roles.weights import Weights
 from tests import tiny
 

@@ -10,7 +10,7 @@ from distrl import machine
 from distrl.cli.findings import in_words
 from distrl.errors import InputError
 from distrl.networks import drivers
-from distrl.roles.placement import Placement
+from distrl.roles.learner.placement import Placement
 from distrl.runtime.checking import check
 from distrl.runtime.plan import make_plan
 from tests import tiny

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from distrl.errors import RunError
-from distrl.roles.publisher import Publisher
+from distrl.roles.learner.publisher import Publisher
 from distrl.roles.weights import LocalStore
 from distrl.runtime.plan import make_plan
 from tests import tiny

@@ -12,9 +12,9 @@ from distrl.agent import value_at
 from distrl.agents import Dqn
 from distrl.agents.dqn import QLearner, QPolicy
 from distrl.errors import InputError
-from distrl.roles import loader
-from distrl.roles.cache import DeviceCache
-from distrl.roles.comparison import disagreement
+from distrl.roles.learner import loader
+from distrl.roles.learner.cache import DeviceCache
+from distrl.roles.learner.comparison import disagreement
 from distrl.runtime.plan import make_plan
 from tests import stand_in, tiny
 from tests.agents.test_contract import KINDS, env_for

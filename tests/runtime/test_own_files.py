@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from distrl.errors import InputError, RunError
-from distrl.runtime.ray import bundle
-from distrl.runtime.ray.cluster import Cluster
-from distrl.runtime.ray.own_files import Travelling, travelling
+from distrl.runtime.ray.launch import code_archive
+from distrl.runtime.ray.launch.cluster import Cluster
+from distrl.runtime.ray.launch.own_files import Travelling, travelling
 from tests.support import distrl_command
 
 ENV = """
@@ -48,11 +48,15 @@ def test_source_travels_with_what_the_env_used_and_what_is_named(project):
 
 def test_a_node_with_the_same_code_and_older_data_uses_the_copies(project, monkeypatch):
     places, data = [], project / "data/prices.csv"
-    monkeypatch.setattr(bundle.tempfile, "tempdir", str(project))
-    monkeypatch.setattr(bundle.usercode, "relocate", lambda _, place, __: places.append(place))
+    monkeypatch.setattr(code_archive.tempfile, "tempdir", str(project))
+    monkeypatch.setattr(
+        code_archive.usercode, "relocate", lambda _, place, __: places.append(place)
+    )
     data.write_text("new")
-    packed = bundle.pack(Travelling({project: False}, [project / "plant.py", data], [], []), bytes)
-    packed = bundle.Bundle(packed.folders, project, {}, b"handle"), packed.archive
+    packed = code_archive.pack(
+        Travelling({project: False}, [project / "plant.py", data], [], []), bytes
+    )
+    packed = code_archive.Bundle(packed.folders, project, {}, b"handle"), packed.archive
     packed[0].unpack(lambda _: packed[1])
     data.write_text("old")
     os.utime(data, (0, 0))

@@ -7,7 +7,7 @@ import torch
 from distrl import machine
 from distrl.errors import InputError
 from distrl.networks import devices
-from distrl.roles.placement import Placement
+from distrl.roles.learner.placement import Placement
 from distrl.runtime.plan import make_plan
 from distrl.runtime.plan.hardware import GPU_BYTES_PER_ACTOR
 from tests import tiny

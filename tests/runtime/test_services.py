@@ -5,16 +5,16 @@ import asyncio
 import pytest
 
 from distrl.config.settings import EvalSettings, ReplaySettings, StopSettings
+from distrl.replay.flow.stream import StreamPlan
 from distrl.replay.samples import ShardStatus
-from distrl.roles.coordinator import Coordinator, CoordinatorSpec
-from distrl.roles.flow_control import StreamPlan
+from distrl.roles.coordinator.coordinator import Coordinator, CoordinatorSpec
 from distrl.roles.messages import RolloutJob, RolloutReport, Stop, TrainReport
 from distrl.roles.shares import EnvShares
 from distrl.roles.weights import Weights
-from distrl.runtime.ray import startup
+from distrl.runtime.ray.launch import startup
 
 startup.import_ray()
-from distrl.runtime.ray import services  # noqa: E402
+from distrl.runtime.ray.workers import services  # noqa: E402
 
 LEARNER = ("learner", 0, 0)
 

@@ -9,8 +9,8 @@ import pytest
 
 from distrl.errors import RunError
 from distrl.runtime.plan import Hardware, fitted, make_plan
-from distrl.runtime.ray import startup
-from distrl.runtime.ray.cluster import Cluster
+from distrl.runtime.ray.launch import startup
+from distrl.runtime.ray.launch.cluster import Cluster
 from tests.support import ROOT
 
 HEAD = {"CPU": 2, "memory": 2**34}
@@ -86,7 +86,8 @@ def test_a_ray_that_would_take_an_outward_address_is_not_started(monkeypatch):
 
 WITHOUT_PRIVATE_NAMES = """
 import psutil
-from distrl.runtime.ray import internals, startup
+from distrl.runtime.ray.launch import internals
+from distrl.runtime.ray.launch import startup
 
 internals._find = lambda ray, path: None
 with startup.private_ray(1, None, 0):

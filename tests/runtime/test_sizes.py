@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 
 from distrl import machine
-from distrl.envs import probe
+from distrl.envs.trial import probe
 from distrl.errors import InputError
 from distrl.runtime.plan import make_plan
 from tests import tiny

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import distrl
-from distrl.envs.watchdog import SECONDS_TO_MAKE, Stopwatch
 from distrl.runtime import signals
-from distrl.runtime.ray.progress import Progress
+from distrl.runtime.ray.workers.progress import Progress
+from distrl.watchdog import SECONDS_TO_MAKE, Stopwatch
 from tests.support import QUICK, TINY
 
 ENCODER = """
@@ -78,7 +78,7 @@ def train_on_ray(monkeypatch):
     """`script` is a generator that is sent each summary. Limits are short, to save time."""
     from distrl.runtime.ray.runner import Supervisor
 
-    monkeypatch.setattr("distrl.runtime.ray.worker_group.LEAST_PATIENCE", 10)
+    monkeypatch.setattr("distrl.runtime.ray.supervise.worker_group.LEAST_PATIENCE", 10)
     monkeypatch.setattr(f"{Supervisor.__module__}.SECONDS_FOR_LAST_ANSWER", 3)
     monkeypatch.setattr(signals, "_unanswered", [])
     Path("eyes.py").write_text(ENCODER)
@@ -143,12 +143,12 @@ def test_sigterm_with_a_stuck_learner_keeps_the_policy_and_says_what_is_lost(
         while (yield)["env_steps"] != (yield)["env_steps"]:
             pass
         Path("run/last.safetensors").unlink(missing_ok=True)
-        monkeypatch.setattr("distrl.runtime.ray.supervisor.SECONDS_TO_ANSWER", 5)
+        monkeypatch.setattr("distrl.runtime.ray.supervise.supervisor.SECONDS_TO_ANSWER", 5)
         signal.raise_signal(signal.SIGTERM)
         while True:
             yield
 
-    monkeypatch.setattr("distrl.runtime.ray.worker_group.LEAST_PATIENCE", 600)
+    monkeypatch.setattr("distrl.runtime.ray.supervise.worker_group.LEAST_PATIENCE", 600)
     summary = train_on_ray(script())
     assert summary["status"] == "interrupted"
     assert "the learner has not ended its call" in (errors := capsys.readouterr().err)

@@ -10,7 +10,7 @@ from distrl.experiments.display import Silent
 from distrl.replay.chunk import ReturnRule
 from distrl.replay.samples import ShardStatus
 from distrl.replay.shard import Shard, ShardSpec
-from distrl.roles.coordinator import Coordinator
+from distrl.roles.coordinator.coordinator import Coordinator
 from distrl.roles.messages import TrainReport
 from distrl.roles.weights import Weights
 from distrl.runtime.driver.recorder import Recorder

@@ -15,10 +15,10 @@ import pytest
 from torch.utils._pytree import tree_leaves
 
 import distrl
-from distrl.agents import registry
+from distrl import registry
 from distrl.experiments.reports.report import write_report
 from distrl.experiments.sweeps.grid import jobs_of
-from distrl.roles.learner import Learner
+from distrl.roles.learner.learner import Learner
 from distrl.roles.weights import LocalStore
 from distrl.runtime.driver.starts import latest_checkpoint
 from distrl.runtime.plan import make_plan

@@ -17,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distrl
-from distrl.envs.actions import Bounds, Choices
-from distrl.envs.codec import Codec, Part
+from distrl.envs.spaces.actions import Bounds, Choices
+from distrl.envs.spaces.codec import Codec, Part
 from distrl.runtime.driver.starts import first_checkpoint
 from distrl.runtime.plan import make_plan
 from distrl.storage.transitions import reading

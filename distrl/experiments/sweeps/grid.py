@@ -7,13 +7,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from distrl.agents.registry import read_config
 from distrl.config import edits
 from distrl.config.entries import override_layer
 from distrl.config.settings import Config, dotted
 from distrl.errors import InputError
 from distrl.experiments.reports.groups import as_text
 from distrl.redaction import MARK, masked
+from distrl.registry import read_config
 from distrl.storage import directory, filenames, files
 
 MOST_RUNS = 10_000

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from distrl.agents.registry import blank_model
-from distrl.envs.steppers import lacks_attribute
+from distrl.envs.stepping.steppers import lacks_attribute
 from distrl.errors import InputError, warn
 from distrl.policies.policy import Policy
+from distrl.registry import blank_model
 from distrl.roles.messages import Assignment, Evaluated, RunStatus
 from distrl.roles.weights import Follower, Store
 from distrl.runtime import signals

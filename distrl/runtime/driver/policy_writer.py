@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from distrl.agents.registry import blank_model, loaded_model
 from distrl.errors import InputError
 from distrl.policies.policy_file import Stored, header_of, read_policy, save_policy
+from distrl.registry import blank_model, loaded_model
 from distrl.roles.messages import Best, RunStatus
 from distrl.roles.tally import Score
 from distrl.roles.weights import Follower, Store, Weights

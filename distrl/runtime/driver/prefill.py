@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from distrl import seeds
-from distrl.agents.builder import EpisodeTrainer, Model
+from distrl.agent.builder import EpisodeTrainer, Model
 from distrl.errors import InputError
 from distrl.networks.devices import as_tensor, torch_state
 from distrl.replay.chunk import Chunk

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from distrl.arrays import State
 from distrl.errors import InputError, RunError
 from distrl.redaction import scrubbed
-from distrl.roles.coordinator import Coordinator
+from distrl.roles.coordinator.coordinator import Coordinator
 from distrl.roles.messages import Assignment, Best, RunStatus
 from distrl.roles.weights import Store
 from distrl.runtime.driver.callbacks import Callbacks

@@ -9,17 +9,18 @@ from typing import Any, cast
 
 import numpy as np
 
-from distrl.agents import migrations, registry
-from distrl.agents.model import TorchModel
-from distrl.agents.reward_scale import BUFFER, RewardScale
+from distrl import registry
+from distrl.agent.model import TorchModel
 from distrl.arrays import Array
 from distrl.config import references
-from distrl.envs.codec import Codec
+from distrl.envs.spaces.codec import Codec
 from distrl.errors import InputError
 from distrl.policies.policy_file import read_policy
+from distrl.replay.reward_scale import BUFFER, RewardScale
 from distrl.runtime.driver import changes
 from distrl.runtime.driver.prefill import prefilled
 from distrl.runtime.plan import Plan
+from distrl.storage import migrations
 from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
 
 

@@ -5,13 +5,13 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from distrl.agents.builder import Builder
+from distrl.agent.builder import Builder
 from distrl.config import references
 from distrl.config.entries import is_url
 from distrl.config.epsilon import Decay, epsilons
 from distrl.config.settings import Config
 from distrl.config.values import Linear, Position, value_at
-from distrl.envs.codec import Codec
+from distrl.envs.spaces.codec import Codec
 from distrl.policies.policy_file import read_policy
 from distrl.storage import directory
 

@@ -5,11 +5,11 @@ import math
 import torch
 
 from distrl import machine
-from distrl.agents.builder import Footprint
+from distrl.agent.builder import Footprint
 from distrl.config.settings import Config
 from distrl.errors import InputError
 from distrl.networks import devices, drivers
-from distrl.roles.placement import UPDATE_BYTES, cache_room
+from distrl.roles.learner.placement import UPDATE_BYTES, cache_room
 from distrl.runtime.plan.specs import Hardware, Plan
 
 MOST_THREADS = 8

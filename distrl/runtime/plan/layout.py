@@ -5,30 +5,29 @@ import math
 
 import numpy as np
 
+from distrl import registry
 from distrl.agent import AgentSpec
-from distrl.agents import registry
-from distrl.agents.builder import Builder, Footprint
+from distrl.agent.builder import Builder, Footprint
 from distrl.arrays import EXTRAS, MASK, under
 from distrl.config import usercode
 from distrl.config.entries import Overrides, Source
 from distrl.config.settings import Config
 from distrl.envs import catalog
-from distrl.envs.batch import EnvRecipe
-from distrl.envs.codec import Codec
 from distrl.envs.goals import Hindsight
-from distrl.envs.probe import Probe, probe
 from distrl.envs.source import EnvSource
-from distrl.envs.watchdog import interrupting
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.stepping.batch import EnvRecipe
+from distrl.envs.trial.probe import Probe, probe
 from distrl.errors import InputError
 from distrl.networks import graphs
 from distrl.networks.devices import torch_state
+from distrl.replay.flow.rounds import RoundPlan
+from distrl.replay.flow.stream import StreamPlan
 from distrl.replay.writer import ChunkLayout
 from distrl.roles.actor import ActorSpec
-from distrl.roles.coordinator import CoordinatorSpec
+from distrl.roles.coordinator.coordinator import CoordinatorSpec
 from distrl.roles.evaluator import EvaluatorSpec
-from distrl.roles.flow_control import StreamPlan
-from distrl.roles.placement import LearnerSpec, batches_per_call
-from distrl.roles.rounds import RoundPlan
+from distrl.roles.learner.placement import LearnerSpec, batches_per_call
 from distrl.roles.shares import EnvShares
 from distrl.runtime.plan.earlier import earlier_codec, with_exploration
 from distrl.runtime.plan.hardware import (
@@ -42,6 +41,7 @@ from distrl.runtime.plan.hardware import (
 from distrl.runtime.plan.resources import check_disk, check_memory, check_more_actors
 from distrl.runtime.plan.sizes import cache_spec, replay_bytes
 from distrl.runtime.plan.specs import Hardware, Plan
+from distrl.watchdog import interrupting
 
 ACTORS_PER_SHARD = 64
 FRAMES_TO_COMPARE = 8

@@ -2,13 +2,13 @@
 
 import math
 
-from distrl.envs.codec import Codec
-from distrl.envs.probe import Probe
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.trial.probe import Probe
+from distrl.replay.flow.stream import StreamPlan
 from distrl.replay.frames import Blocks
 from distrl.replay.shard import BYTES_PER_SLOT
 from distrl.replay.writer import ChunkLayout
-from distrl.roles.cache import CacheSpec
-from distrl.roles.flow_control import StreamPlan
+from distrl.roles.learner.cache import CacheSpec
 from distrl.roles.messages import RolloutJob
 
 BYTES_PER_ROW = 24

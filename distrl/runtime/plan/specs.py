@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from distrl.agents.builder import Builder, Footprint
+from distrl.agent.builder import Builder, Footprint
 from distrl.config.settings import Config
-from distrl.envs.probe import Probe
+from distrl.envs.trial.probe import Probe
+from distrl.replay.flow.stream import StreamPlan
 from distrl.replay.shard import ShardSpec
 from distrl.roles.actor import ActorSpec
-from distrl.roles.coordinator import CoordinatorSpec
+from distrl.roles.coordinator.coordinator import CoordinatorSpec
 from distrl.roles.evaluator import EvaluatorSpec
-from distrl.roles.flow_control import StreamPlan
-from distrl.roles.placement import LearnerSpec, batch_bytes
+from distrl.roles.learner.placement import LearnerSpec, batch_bytes
 from distrl.runtime.plan.sizes import BYTES_PER_HELD_ROW, rows_each, steps_each
 
 BYTES_PER_PROCESS = 200 * 2**20

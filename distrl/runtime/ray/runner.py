@@ -11,14 +11,14 @@ from distrl.runtime.contract import Runner, TakeStart
 from distrl.runtime.driver import starts
 from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.plan import Plan, fitted
-from distrl.runtime.ray import startup
-from distrl.runtime.ray.budget import Budget
-from distrl.runtime.ray.cluster import Cluster, joined
-from distrl.runtime.ray.sites import CallersRay, Site, ThisMachine
+from distrl.runtime.ray.launch import startup
+from distrl.runtime.ray.launch.cluster import Cluster, joined
+from distrl.runtime.ray.launch.deployments import CallersRay, Site, ThisMachine
+from distrl.runtime.ray.supervise.budget import Budget
 from distrl.storage.checkpoints.manager import Checkpoint
 
 ray = startup.import_ray()
-from distrl.runtime.ray.supervisor import Supervisor  # noqa: E402
+from distrl.runtime.ray.supervise.supervisor import Supervisor  # noqa: E402
 
 
 @contextmanager

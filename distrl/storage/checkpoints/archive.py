@@ -15,7 +15,7 @@ import numpy as np
 from distrl.arrays import Array, State
 from distrl.replay.chunk import Chunk
 from distrl.replay.samples import Backlog
-from distrl.storage.checkpoints.packs import Pack, read_pack, write_pack
+from distrl.storage.checkpoints.chunk_files import Pack, read_pack, write_pack
 
 Call = Callable[..., Any]
 """`call(shard, method, *arguments)` calls a `Shard`'s method, or raises `ShardGone`."""

@@ -11,9 +11,9 @@ from distrl.arrays import Array, State
 from distrl.errors import InputError
 from distrl.replay.chunk import Chunk
 from distrl.storage import files
-from distrl.storage.checkpoints import packs
+from distrl.storage.checkpoints import chunk_files
 from distrl.storage.checkpoints.archive import Holding
-from distrl.storage.checkpoints.packs import Pack
+from distrl.storage.checkpoints.chunk_files import Pack
 from distrl.storage.checkpoints.statefile import (
     FORMAT_VERSION,
     MANIFEST,
@@ -117,7 +117,7 @@ class CheckpointManager:
             else:
                 files.patiently(functools.partial((folder / MANIFEST).unlink, missing_ok=True))
                 shutil.rmtree(folder, ignore_errors=True)
-        for file in files.listed(self.folder / packs.FOLDER, r"[0-9a-f]{64}\.arrow"):
+        for file in files.listed(self.folder / chunk_files.FOLDER, r"[0-9a-f]{64}\.arrow"):
             if file.stem not in needed:
                 files.patiently(file.unlink)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from distrl.errors import InputError, RunError, warn
 from distrl.storage import files, lock
-from distrl.storage.checkpoints.packs import FOLDER as PACKS
+from distrl.storage.checkpoints.chunk_files import FOLDER as PACKS
 from distrl.storage.checkpoints.statefile import MANIFEST
 from distrl.storage.filenames import BEST, CHECKPOINTS, CONFIG, LOG, SUMMARY, TENSORBOARD, is_of_run
 from distrl.storage.remote import lease

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from distrl.arrays import Array
-from distrl.envs.codec import Codec
+from distrl.envs.spaces.codec import Codec
 from distrl.errors import InputError, RunError
 from distrl.replay.chunk import Chunk
 from distrl.storage import directory, files
 from distrl.storage.checkpoints.archive import Holding
+from distrl.storage.checkpoints.chunk_files import read_pack
 from distrl.storage.checkpoints.manager import CheckpointManager
-from distrl.storage.checkpoints.packs import read_pack
 from distrl.storage.transitions.writing import write_transitions
 
 

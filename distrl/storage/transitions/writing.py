@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distrl.arrays import MASK, Array
-from distrl.envs.codec import Codec
+from distrl.envs.spaces.codec import Codec
 from distrl.replay.chunk import Chunk, stack_rows
 from distrl.storage import files
 from distrl.storage.transitions.columns import (

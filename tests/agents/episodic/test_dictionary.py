@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distrl.agents.episodic import columns
-from distrl.agents.episodic.dictionary import Dictionary
-from distrl.agents.episodic.mfec import highest_return, match_or_mean
-from distrl.agents.episodic.nec import running_return
-from distrl.agents.episodic.segment import Segment
-from distrl.agents.episodic.writer import DictionaryWriter, Visits
+from distrl.agents.mfec import highest_return, match_or_mean
+from distrl.agents.nec import running_return
 from distrl.arrays import under
+from distrl.networks.dictionary import columns
+from distrl.networks.dictionary.dictionary import Dictionary
+from distrl.networks.dictionary.segment import Segment
+from distrl.networks.dictionary.writer import DictionaryWriter, Visits
 from distrl.roles.weights import Follower, LocalStore, Weights
 
 KEYS = np.random.default_rng(0).standard_normal((30_000, 4), np.float32)

@@ -10,10 +10,10 @@ from gymnasium.spaces import Box
 import distrl
 from distrl import machine
 from distrl.agent import Batch
-from distrl.agents.episodic.mfec import highest_return
-from distrl.agents.episodic.model import best_action, hashes_of
-from distrl.agents.episodic.writer import Visits
+from distrl.agent.episodic import best_action, hashes_of
+from distrl.agents.mfec import highest_return
 from distrl.errors import InputError
+from distrl.networks.dictionary.writer import Visits
 from distrl.roles.weights import Follower, LocalStore
 from distrl.runtime.plan import make_plan
 from tests import tiny

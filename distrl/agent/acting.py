@@ -1,0 +1,230 @@
+"""Acting through a `PolicyModule`: arrays in and out, and each env's state between steps."""
+
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distrl import seeds
+from distrl.agent import Agent, AgentSpec, PolicyModule, Position, Step, Tensors, distributions
+from distrl.agent.builder import Q_BEST, Q_TAKEN, Decision, GreedyPolicy, Model
+from distrl.agent.checks import call, described, mistake, named, require_rows
+from distrl.agent.model import TorchModel
+from distrl.arrays import EXTRAS, LAST_REWARD, MASK, Array, Observation, prefixed
+from distrl.envs.spaces.actions import Factors
+from distrl.errors import InputError, RunError
+from distrl.networks import devices
+from distrl.networks.devices import as_tensors
+from distrl.networks.graphs import unvalidated_distributions
+from distrl.networks.state import to_arrays
+
+
+class PolicyModel(TorchModel[PolicyModule]):
+    def __init__(self, policy: PolicyModule, device: torch.device, spec: AgentSpec) -> None:
+        super().__init__(policy, device, spec.settings, policy.saved_only)
+        self._name, self._actions = spec.settings.name, spec.codec.actions
+
+    @torch.inference_mode()
+    def greedy(self, observation: Observation) -> Array:
+        first = self.initial_state(len(next(iter(observation.values()))))
+        action, after = Greedy(self.module)(as_tensors(observation, self.device), first)
+        if carries_state(first, after):
+            raise InputError(
+                "this policy carries a state from step to step, so one observation does not decide "
+                "its action. Play it with policy.new_episode()."
+            )
+        return self._action(action, observation)
+
+    def greedy_policy(self, envs: int) -> GreedyPolicy:
+        state = self.initial_state(envs)
+
+        @torch.inference_mode()
+        def act(observation: Observation, playing: Array, first: Array, reward: Array) -> Array:
+            self.move_on(state, first, reward)
+            rows = self._rows(playing) if state else None
+            some = {name: values[rows] for name, values in state.items()}
+            _, action = self.step(observation, some, None)
+            for name, values in some.items():
+                state[name] = state[name].to(values.dtype)
+                state[name][rows] = values
+            return action
+
+        return act
+
+    @property
+    def can_sample(self) -> bool:
+        """A state would be left behind by actions that `forward` did not choose."""
+        return hasattr(self.module, "distribution") and not self.initial_state(1)
+
+    @torch.inference_mode()
+    def distribution(self, observation: Observation) -> dict[str, Array]:
+        return to_arrays(
+            distributions.parameters(self.module, as_tensors(observation, self.device))
+        )
+
+    def sampled(self, observation: Observation, rngs: list[np.random.Generator]) -> Array:
+        """Each row's action is drawn from its own generator."""
+        action = distributions.drawn(self.distribution(observation), self._actions, rngs)
+        return self._action(torch.from_numpy(action), observation)
+
+    def values(self, observation: Observation) -> Array:
+        return self._optional("value", observation)
+
+    def q_values(self, observation: Observation) -> Array:
+        if self._actions.kind != "discrete" and not hasattr(self.module, "q_values"):
+            raise InputError("q_values is for discrete actions. Use value, or act.")
+        return self._optional("q_values", observation)
+
+    def exportable(self) -> nn.Module:
+        return Greedy(self.module)
+
+    def initial_state(self, envs: int) -> Tensors:
+        state = call(self.module.initial_state, envs, returns=dict)
+        for name, values in state.items():
+            require_rows(self.module.initial_state, name, values, envs)
+        return {name: values.to(self.device, copy=True) for name, values in state.items()}
+
+    def move_on(self, state: Tensors, first: Array, reward: Array | None) -> None:
+        """Writes the last rewards in, and resets the state of the envs that begin an episode."""
+        if LAST_REWARD in state and reward is not None:
+            state[LAST_REWARD] = torch.tensor(reward, dtype=torch.float32, device=self.device)
+        if state and first.any():
+            rows = self._rows(first)
+            for name, values in self.initial_state(len(first)).items():
+                kept = state[name].clone()
+                kept[rows] = values[rows].to(kept.dtype)
+                state[name] = kept
+
+    def step(
+        self, observation: Observation, state: Tensors, explore: Tensor | None
+    ) -> tuple[Step, Array]:
+        """Also gives the action as an array, and moves `state` on."""
+        policy, names = self.module, set(state)
+        step = call(policy, as_tensors(observation, self.device), state, explore, returns=Step)
+        action = self._action(step.action, observation)
+        if step.state is not None:
+            if not isinstance(step.state, dict) or step.state.keys() != names:
+                remedy = "Give a dict with the keys that initial_state gives."
+                raise mistake(policy, f"gave {described(step.state)} as the state", remedy)
+            for name, values in step.state.items():
+                require_rows(policy, f"state[{name!r}]", values, len(action))
+            state.update(step.state)
+        return step, action
+
+    def _rows(self, flags: Array) -> Tensor:
+        return torch.from_numpy(flags.nonzero()[0]).to(self.device)
+
+    def _action(self, tensor: Any, observation: Observation) -> Array:
+        policy, size = self.module, self._actions.size
+        count, is_index = len(next(iter(observation.values()))), self._actions.kind == "discrete"
+        shape = (count,) if is_index else (count, size)
+        fits = isinstance(tensor, Tensor) and tensor.shape == shape
+        if not fits or tensor.is_floating_point() == is_index:
+            remedy = f"Give {'integers' if is_index else 'floats'} of shape {list(shape)}."
+            raise mistake(policy, f"gave {described(tensor)} as the action", remedy)
+        action: Array = tensor.to("cpu", torch.int64 if is_index else torch.float32).numpy()
+        if not is_index:
+            if np.isnan(action).any():
+                raise RunError("the policy gave NaN as an action. Lower learner.lr.")
+            if self._actions.kind == "factored":
+                self._check_elements(self._actions, action, observation.get(MASK))
+        elif action.view(np.uint64).max() >= size:
+            raise mistake(policy, "chose an action that the env lacks", f"Give 0 to {size - 1}.")
+        elif MASK in observation and not observation[MASK][np.arange(count), action].all():
+            remedy = "Pass its scores through distrl.agent.masked."
+            raise mistake(policy, "chose an action that the mask forbids", remedy)
+        return action
+
+    def _check_elements(self, actions: Factors, action: Array, mask: Array | None) -> None:
+        given = action[:, : len(actions.sizes)]
+        indices = given.clip(0, np.array(actions.sizes) - 1).astype(int)
+        if (indices != given).any():
+            remedy = "Give each discrete element a whole number from 0, below its size."
+            raise mistake(self.module, "chose an action that the env lacks", remedy)
+        if mask is not None and not np.take_along_axis(mask, indices + actions.offsets, 1).all():
+            remedy = "Draw it from the agent's action_head."
+            raise mistake(self.module, "chose an action that the mask forbids", remedy)
+
+    @torch.inference_mode()
+    def _optional(self, method: str, observation: Observation) -> Array:
+        if not hasattr(self.module, method):
+            raise InputError(f"the policy of {self._name} has no values for {method}. Use act.")
+        values = call(bound := getattr(self.module, method), as_tensors(observation, self.device))
+        require_rows(
+            bound, "its result", values, len(next(iter(observation.values()))), method == "value"
+        )
+        return self.reward_scale.in_env_units(to_arrays({method: values})[method])
+
+
+def acting_by(model: Model, samples: bool, rngs: list[np.random.Generator]) -> GreedyPolicy:
+    """For as many envs as there are generators."""
+    if not samples:
+        return model.greedy_policy(len(rngs))
+    sampled = cast(PolicyModel, model).sampled
+    return lambda seen, playing, *_: sampled(seen, [rngs[i] for i in playing.nonzero()[0]])
+
+
+class Greedy(nn.Module):
+    """From observations and a state to the best actions and the next state."""
+
+    def __init__(self, policy: PolicyModule) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, observation: Tensors, state: Tensors | None) -> tuple[Tensor, Tensors]:
+        """With no `state`, it starts from the initial one."""
+        if state is None:
+            state = call(self.policy.initial_state, next(iter(observation.values())).shape[0])
+        with unvalidated_distributions():
+            step: Step = call(self.policy, observation, given := dict(state), None, returns=Step)
+        return step.action, step.state or given
+
+
+def carries_state(before: Tensors, after: Tensors) -> bool:
+    """Whether acting greedily depends on earlier steps. A state may serve exploration alone."""
+    return LAST_REWARD in before or any(one is not before.get(name) for name, one in after.items())
+
+
+class Behaviour:
+    def __init__(
+        self,
+        agent: Agent,
+        model: PolicyModel,
+        envs: int,
+        rng: np.random.Generator,
+        records_state: bool = False,
+    ) -> None:
+        self._records_state = records_state
+        self._agent, self._model, self._state = agent, model, model.initial_state(envs)
+        self._explore = torch.zeros(envs, device=model.device)
+        devices.seed(seeds.draw_seed(rng), model.device)
+
+    def follow(self, position: Position) -> None:
+        given = call(self._agent.exploration, position)
+        numbers = np.asarray(given)
+        if numbers.shape not in ((), (1,), self._explore.shape) or numbers.dtype.kind not in "biuf":
+            remedy = "Give a number, or one for each of position.ranks."
+            raise mistake(self._agent.exploration, f"gave {given!r:.60}", remedy)
+        self._explore = torch.empty_like(self._explore).copy_(torch.tensor(numbers))
+
+    def peek(self, observation: Observation, reward: Array) -> dict[str, Array]:
+        state, self._state = self._state, dict(self._state)
+        columns = self.act(observation, np.zeros(len(self._explore), bool), reward).columns
+        self._state = state
+        return columns
+
+    @torch.inference_mode()
+    def act(self, observation: Observation, first: Array, reward: Array | None = None) -> Decision:
+        model, columns = self._model, {}
+        model.move_on(self._state, first, reward)
+        before = to_arrays(self._state) if self._records_state else {}
+        step, action = model.step(observation, self._state, self._explore)
+        extras = named(model.module, "extras", step.extras)
+        for name, values in extras.items():
+            require_rows(model.module, f"extras[{name!r}]", values, len(action))
+        if step.q is not None and step.value is not None:
+            for name, column, values in (("q", Q_TAKEN, step.q), ("value", Q_BEST, step.value)):
+                require_rows(model.module, name, values, len(action), is_flat=True)
+                columns[column] = values.to("cpu", torch.float32).numpy()
+        return Decision(action, columns | prefixed(EXTRAS, to_arrays(extras)), before)

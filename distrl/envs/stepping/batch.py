@@ -1,0 +1,283 @@
+"""Several envs as one, in the terms of the rest of distrl."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from distrl import seeds
+from distrl.arrays import MASK, Array, Observation
+from distrl.envs.confinement import confined
+from distrl.envs.goals import Hindsight, Relabeler
+from distrl.envs.source import Env, EnvSource
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.stepping import infos
+from distrl.envs.stepping.records import Episode, Outcome
+from distrl.envs.stepping.restarts import Restarter
+from distrl.envs.stepping.steppers import Loop, Raw, Stepper
+from distrl.envs.stepping.vectorized import Native
+from distrl.envs.trial.notes import ONE_EACH
+from distrl.errors import InputError, RunError, UserCodeError
+from distrl.watchdog import SECONDS_TO_MAKE, Stopwatch
+
+STEPS_TO_FORGIVE = 100
+"""An env's faults are forgiven when it ends an episode or, if it need not, lasts this long."""
+LARGEST_REWARD = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class EnvRecipe:
+    """All that a process needs to make its own envs."""
+
+    source: EnvSource
+    codec: Codec
+    max_restarts: int = 0
+    """How often in a row an env that raises is made anew."""
+    hindsight: Hindsight | None = None
+    has_limit: bool = False
+    """Whether the env declares a time limit."""
+    step_seconds: float = 0.0
+
+    def open(
+        self,
+        count: int,
+        rng: np.random.Generator,
+        *,
+        actor_index: int = 0,
+        must_end: bool = False,
+        stopwatch: Stopwatch | None = None,
+        singly: bool = False,
+    ) -> "EnvBatch":
+        """With `singly` it does without the env's vector form, so that each takes its own seed."""
+        stopwatch = stopwatch or Stopwatch()
+        restarter = Restarter(count, self.max_restarts, rng.spawn(1)[0])
+        # An env that seeds a global stream as it is made would give every process the same.
+        making_rng = rng.spawn(1)[0]
+
+        def make_vector() -> Any:
+            with confined(), seeds.global_streams(making_rng):
+                return self.source.make_vector(count, must_end, actor_index)
+
+        def make(index: int) -> Env:
+            with stopwatch.timing(SECONDS_TO_MAKE), seeds.global_streams(making_rng):
+                env = self.source.make(actor_index, index, must_end=must_end)
+                return Relabeler(env, self.hindsight) if self.hindsight else env
+
+        stepper: Stepper
+        is_plain = not (self.codec.mask_source or self.codec.actions.nest)
+        needs_loop = singly or self.hindsight or not (is_plain or self.source.is_vector)
+        if not needs_loop and (vector := make_vector()) is not None:
+            stepper = Native(vector, self.codec, stopwatch, restarter, make_vector)
+        else:
+            with contextlib.ExitStack() as unless_all_are_made:
+                envs = []
+                for index in range(count):
+                    try:
+                        envs.append(make(index))
+                    except UserCodeError as error:
+                        advice = f"\nThis process already had an instance. {ONE_EACH}"
+                        raise UserCodeError(f"{error}{advice if index else ''}") from None
+                    unless_all_are_made.callback(envs[-1].close)
+                unless_all_are_made.pop_all()
+            stepper = Loop(envs, self.codec, stopwatch, restarter, make)
+        return EnvBatch(stepper, self.codec, count, rng, must_end, self.source.settings.summed_info)
+
+    def around(
+        self,
+        env: Env,
+        rng: np.random.Generator,
+        stopwatch: Stopwatch | None = None,
+        remake: Callable[[], Env] | None = None,
+    ) -> "EnvBatch":
+        """A batch of one env that is already made. Only `remake` replaces it if it raises."""
+        restarter = Restarter(1, self.max_restarts if remake else 0, rng)
+        make = (lambda _: remake()) if remake else (lambda _: env)
+        loop = Loop([env], self.codec, stopwatch or Stopwatch(), restarter, make)
+        return EnvBatch(loop, self.codec, 1, rng, summed=self.source.settings.summed_info)
+
+
+class Last(NamedTuple):
+    envs: Array
+    """Which envs it is for. The arrays have a row for all."""
+    frames: Observation
+    observation: Observation
+
+
+class EnvBatch:
+    """Call `reset`, then `step` with an action for each row of `observation`.
+
+    Where `ended` is set, the row is an episode's last observation. Its action is ignored, and the
+    env starts a new episode instead. An env that raises is made anew, and its row counts as such a
+    one: the episode is cut, but not terminated, and has no score.
+
+    A vector env may instead have reset at once. Then `ended` is never set, and `last` holds the
+    last observations of the episodes that the latest step ended.
+    """
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        codec: Codec,
+        count: int,
+        rng: np.random.Generator,
+        must_end: bool = False,
+        summed: Sequence[str] = (),
+    ) -> None:
+        self._sums = {key: np.full(count, np.nan) for key in summed}
+        """Of keys of `info`, over each env's episode. NaN until it has given one."""
+        self.last: Last | None = None
+        self.count, self.codec, self._must_end = count, codec, must_end
+        self.frames: Observation = {}
+        """The newest frame of each env."""
+        self.observation: Observation = {}
+        """The stack of frames of each env, padded with an episode's first."""
+        self.info: Callable[[int], dict[str, Any]]
+        """The newest of one env."""
+        self.ended = np.ones(count, bool)
+        self.first = np.ones(count, bool)
+        self.reward = np.zeros(count)
+        """Of the latest step."""
+        self._stepper = stepper
+        self.lost: list[Episode] = []
+        """What the latest call had played of the episodes whose envs raised in it."""
+        self._rng, self._is_seeded = rng, False
+        self._everyone = np.ones(count, bool)
+        self._scores = np.zeros(count)
+        self._lengths = np.zeros(count, int)
+        self._lives = np.zeros(count, int)
+
+    @property
+    def is_native(self) -> bool:
+        return isinstance(self._stepper, Native)
+
+    def reset(self, given: Sequence[int] = ()) -> None:
+        """Starts a new episode in every env, or in as many as there are `given` seeds.
+
+        Without those, it seeds the envs only if they do not go on from seeds of its own.
+        """
+        own = (None if self._is_seeded else seeds.draw_seed(self._rng) for _ in range(self.count))
+        raw, self._is_seeded = self._stepper.reset(given or list(own)), not given
+        self._forget(slice(None))
+        self._note_lost(raw)
+        self.first, self.ended = self._everyone, ~self._everyone
+        self._show(raw)
+
+    def step(self, actions: Array, playing: Array | None = None) -> Outcome:
+        """An env that is left out of `playing` is of no more use until the next `reset`."""
+        playing = self._everyone if playing is None else playing
+        raw = self._stepper.step(actions, self.ended, playing)
+        self._note_lost(raw)
+        if raw.remade is not None:
+            self.ended = self.ended | raw.remade
+            self._forget(raw.remade)
+        stepped = playing & ~self.ended
+        reward = np.where(stepped, raw.reward, 0.0)
+        if not (largest := np.abs(reward).max()) <= LARGEST_REWARD:
+            if not math.isfinite(largest):
+                raise _not_finite("reward", reward)
+            raise InputError(
+                f"the env gave a reward of {reward[np.abs(reward).argmax()]:.3g}, which float32 "
+                "cannot hold. Scale it down in the env."
+            )
+        terminated = raw.terminated & stepped
+        truncated = raw.truncated & stepped & ~terminated
+        life_lost = (raw.lives < self._lives) & stepped
+        self._scores, self.reward = self._scores + reward, reward
+        self._lengths += stepped
+        for key, sums in self._sums.items():
+            adds = stepped & np.isfinite(values := raw.numbers(key))
+            sums[adds] = np.nan_to_num(sums[adds]) + values[adds]
+        self.first, self.ended = self.ended, terminated | truncated
+        episodes = [self._finish(index, raw) for index in self.ended.nonzero()[0].tolist()]
+        if self._stepper.restarter.has_streaks:
+            has_lasted = (self._lengths >= STEPS_TO_FORGIVE) & (not self._must_end)
+            self._stepper.restarter.forgive(self.ended | has_lasted)
+        self._show(raw)
+        if raw.reset_frames is not None:
+            self._begin_again(raw, raw.reset_frames)
+        return Outcome(stepped, reward, terminated, truncated, life_lost, episodes)
+
+    def skip(self, seed: int) -> None:
+        """Resets the first of some single envs, only so that it moves on to its next case."""
+        cast(Loop, self._stepper).skip(seed)
+
+    def so_far(self, index: int) -> Episode:
+        """An episode that is under way."""
+        return self._episode(index, self.info(index))
+
+    def forgive(self) -> None:
+        self._stepper.restarter.forgive(self._everyone)
+
+    def set_attributes(self, attributes: dict[str, Any]) -> None:
+        self._stepper.set_attributes(attributes)
+
+    def take_faults(self) -> list[str]:
+        """What the envs that were made anew have raised since the last call."""
+        return self._stepper.restarter.take_faults()
+
+    def close(self) -> None:
+        self._stepper.close()
+
+    def _finish(self, index: int, raw: Raw) -> Episode:
+        episode = self._episode(index, raw.info(index))
+        self._forget(index)
+        return episode
+
+    def _note_lost(self, raw: Raw) -> None:
+        remade = () if raw.remade is None else raw.remade.nonzero()[0].tolist()
+        self.lost = [self._episode(index, {})._replace(has_failed=True) for index in remade]
+
+    def _episode(self, index: int, last_info: dict[str, Any]) -> Episode:
+        score, length = float(self._scores[index]), int(self._lengths[index])
+        info = infos.numbers(last_info)
+        for key, sums in self._sums.items():
+            if not math.isnan(sums[index]):
+                info[infos.metric_name(key)] = float(sums[index])
+        return Episode(index, score, length, info)
+
+    def _forget(self, envs: int | slice | Array) -> None:
+        self._scores[envs], self._lengths[envs] = 0, 0
+        for sums in self._sums.values():
+            sums[envs] = np.nan
+
+    def _begin_again(self, raw: Raw, frames: Observation) -> None:
+        """Shows the first observations of the envs that have already been reset."""
+        last, again = (
+            Last(self.ended, self.frames, self.observation),
+            raw.terminated | raw.truncated,
+        )
+        self.observation = {key: values.copy() for key, values in last.observation.items()}
+        for key, values in frames.items():
+            _require_finite(key, values)
+            self.observation[key][again] = values[again] if key == MASK else values[again, None]
+        self.frames, self.first, self.ended, self.last = frames, again, ~self._everyone, last
+
+    def _show(self, raw: Raw) -> None:
+        observation = {}
+        for key, frames in raw.frames.items():
+            _require_finite(key, frames)
+            observation[key] = frames if key == MASK else self._stacked(key, frames[:, None])
+        self.frames, self.observation, self._lives = raw.frames, observation, raw.lives
+        self.info, self.last = raw.info, None
+
+    def _stacked(self, key: str, newest: Array) -> Array:
+        if self.codec.stack == 1:
+            return newest
+        if key not in self.observation:
+            return newest.repeat(self.codec.stack, axis=1)
+        stack = np.concatenate([self.observation[key][:, 1:], newest], axis=1)
+        stack[self.first] = newest[self.first]
+        return stack
+
+
+def _require_finite(key: str, frames: Array) -> None:
+    if frames.dtype.kind == "f" and not np.isfinite(frames).all():
+        raise _not_finite(key if key == "observation" else f"observation `{key}`", frames)
+
+
+def _not_finite(what: str, values: Array) -> RunError:
+    worst = values.flat[np.argmax(np.nan_to_num(np.abs(values), nan=np.inf, posinf=np.inf))]
+    return RunError(f"the env gave {worst} in its {what}. Make it return finite numbers only.")

@@ -1,0 +1,232 @@
+"""A first look at an env: its spaces, its mask, and whether it keeps the API."""
+
+import contextlib
+import os
+import statistics
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from distrl import seeds
+from distrl.arrays import MASK, Observation
+from distrl.config import usercode
+from distrl.envs import goals, normalizers
+from distrl.envs.confinement import Within, confined, counting_output, muted
+from distrl.envs.source import Env, EnvSource
+from distrl.envs.spaces.codec import Codec, converted
+from distrl.envs.spaces.reading import (
+    PLAIN_KINDS,
+    Kinds,
+    action_codec,
+    masked_actions,
+    observation_parts,
+)
+from distrl.envs.stepping import steppers
+from distrl.envs.stepping.batch import EnvBatch, EnvRecipe
+from distrl.envs.stepping.infos import numbers
+from distrl.envs.stepping.records import Episode
+from distrl.envs.trial import neighbours, notes
+from distrl.envs.vectors import attribute_names
+from distrl.errors import DistrlError, InputError, UserCodeError
+from distrl.watchdog import SECONDS_TO_MAKE, Stopwatch
+
+SLOW_STEP = 0.002
+GOAL_TRIAL = 20, 0.5
+"""The episodes and the seconds in which `compute_reward` is compared with the env's rewards."""
+LOUD_BYTES, LOUD_STEPS = 10_000, 3
+"""An env that prints so much in each of so many steps is muted."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    recipe: EnvRecipe
+    observation_space: str
+    action_space: str
+    frames: Observation
+    """Some consecutive frames."""
+    longest_episode: int
+    """In steps, where episodes have to end."""
+    notes: list[str] = field(default_factory=list)
+    """Likely mistakes that do not stop a run, each in whole sentences with its remedy."""
+    has_normalizers: bool = False
+    has_goals: bool = False
+    attributes: frozenset[str] | None = None
+    """The names of the env's, if they can be listed."""
+    eval_recipe: EnvRecipe | None = None
+    """If evaluation has an env of its own."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What random actions gave."""
+
+    steps: int
+    seconds: float
+    episodes: list[Episode]
+
+
+def probe(
+    source: EnvSource,
+    seed: int,
+    stopwatch: Stopwatch | None = None,
+    *,
+    kinds: Kinds = PLAIN_KINDS,
+    in_company: bool = False,
+    relabels: bool = False,
+) -> Probe:
+    """Makes one env, takes a few random steps in it, and closes it. It mutes a loud `source`.
+
+    `kinds` is as for `action_codec`. With `in_company`, a second env is tried beside it.
+    With `relabels`, it must be fit for hindsight.
+    """
+    rng, stopwatch = seeds.stream(seed, seeds.Role.PLAYER), stopwatch or Stopwatch()
+    remarks = notes.on_arguments(source)
+    try:
+        with confined(), seeds.global_streams(rng.spawn(1)[0]), contextlib.ExitStack() as cleanup:
+            with stopwatch.timing(SECONDS_TO_MAKE):
+                env = source.make()
+            cleanup.callback(_close, env, stopwatch)
+            tried = goals.Relabeler(env, goals.Hindsight(1, 1)) if relabels else env
+            found = _examine(source, tried, rng, stopwatch, kinds)
+            remarks += found.notes
+            if isinstance(tried, goals.Relabeler):
+                goals.require_fitting_parts(found.recipe.codec, source)
+                with contextlib.suppress(UserCodeError):  # It may raise only now and then.
+                    play_randomly(found.recipe.around(tried, rng, stopwatch), rng, *GOAL_TRIAL)
+            if in_company:
+                first = Within(env, muted) if source.is_muted else env
+                if trouble := neighbours.on_a_second(found.recipe, first, stopwatch):
+                    cleanup.pop_all()
+                    with contextlib.suppress(DistrlError):  # The second may have closed them both.
+                        _close(env, stopwatch)
+                    raise InputError(trouble)
+    except DistrlError as error:
+        if remarks:  # One of them may be the cause.
+            raise type(error)("\n".join([str(error), *remarks])) from None
+        raise
+    return replace(found, notes=remarks)
+
+
+def _examine(
+    source: EnvSource, env: Env, rng: np.random.Generator, stopwatch: Stopwatch, kinds: Kinds
+) -> Probe:
+    parts = observation_parts(env.observation_space, source.settings.image_layout)
+    actions = action_codec(env.action_space, kinds)
+    pid = os.getpid()
+    try:
+        with stopwatch.timing():
+            first, info = steppers.reset(env, seeds.draw_seed(rng))
+    except (Exception, SystemExit) as error:
+        usercode.end_if_forked(error, pid)
+        raise steppers.explain(error, "reset") from None
+    masked = source.settings.use_action_mask and actions.mask_size > 0
+    mask_source = _mask_source(env, info) if masked else None
+    if mask_source:
+        with usercode.running("reading the action mask"):
+            mask = steppers.mask_of(env, mask_source, first, info)
+        layout, earlier = source.settings.action_mask_layout, source.earlier
+        known = earlier.actions if earlier and earlier.mask_source else None
+        actions = masked_actions(env.action_space, kinds, mask, layout, known)
+    names = normalizers.found_in(env)
+    codec = Codec(
+        parts, actions, source.stack, mask_source, not (names and source.keeps_normalizers)
+    )
+    # Vectors are sampled as float64, to show what float32 loses.
+    wide = tuple(
+        replace(part, dtype="float64") if (part.kind, part.dtype) == ("vector", "float32") else part
+        for part in parts
+    )
+    envs = EnvRecipe(source, replace(codec, parts=wide)).around(env, rng, stopwatch)
+    exact, printed, seconds = _sample_frames(envs, rng)
+    frames = exact | {part.key: converted(exact[part.key], part.dtype, part.name) for part in parts}
+    remarks = notes.on_normalizers(names, source.keeps_normalizers) + notes.on_values(codec, exact)
+    remarks += notes.on_summed_info(source.settings.summed_info, list(numbers(envs.info(0))))
+    if printed:
+        source.is_muted = True
+        remarks.append(
+            f"The env prints about {printed / 1000:,.0f} kB a step, so what it prints is dropped. "
+            f"To see it, print less than {LOUD_BYTES // 1000} kB a step."
+        )
+    shown = _brief(env.observation_space), _brief(env.action_space)
+    recipe = EnvRecipe(source, codec, has_limit=source.has_limit(env), step_seconds=seconds)
+    found = Probe(recipe, *shown, frames, source.longest_episode(env), remarks, bool(names))
+    return replace(found, has_goals=not goals.why_no_goals(env), attributes=attribute_names(env))
+
+
+def _close(env: Env, stopwatch: Stopwatch) -> None:
+    with stopwatch.timing(), usercode.running("closing the env"):
+        env.close()
+
+
+def play_randomly(envs: EnvBatch, rng: np.random.Generator, episodes: int, seconds: float) -> Trial:
+    """Plays until each env has ended its share of `episodes`, or `seconds` have passed."""
+    envs.reset()
+    steps, started = 0, time.perf_counter()
+    ended: list[Episode] = []
+    wanted = np.full(envs.count, -(-episodes // envs.count))
+    while True:
+        outcome = envs.step(envs.codec.actions.random(rng, envs.count, envs.observation.get(MASK)))
+        steps += int(outcome.stepped.sum())
+        for episode in outcome.episodes:
+            if wanted[episode.env_index]:
+                wanted[episode.env_index] -= 1
+                ended.append(episode)
+        if (elapsed := time.perf_counter() - started) >= seconds or not wanted.any():
+            return Trial(steps, elapsed, ended)
+
+
+def _sample_frames(envs: EnvBatch, rng: np.random.Generator) -> tuple[Observation, int, float]:
+    """Consecutive frames; the bytes that a loud env prints in a step, or else 0; a step's seconds.
+
+    One step shows whether the env keeps the API. Images take more, to show how they compress, and
+    so does whatever is still in doubt.
+    """
+    has_image = any(part.kind == "image" for part in envs.codec.parts)
+    vectors = [part.key for part in envs.codec.parts if part.kind == "vector"]
+    envs.reset()
+    frames, printed, deadline = envs.frames, list[int](), time.monotonic() + 0.5
+    seconds: list[float] = []
+    for _ in range(63 if has_image else 15):
+        try:
+            with counting_output(printed):
+                started = time.monotonic()
+                envs.step(envs.codec.actions.random(rng, 1, envs.observation.get(MASK)))
+                seconds.append(time.monotonic() - started)
+        except UserCodeError:
+            if not printed:
+                raise
+            break  # An env that raises only now and then can be trained on.
+        frames = {key: np.concatenate([old, envs.frames[key]]) for key, old in frames.items()}
+        loud = [count for count in printed if count >= LOUD_BYTES]
+        if len(loud) >= LOUD_STEPS:
+            return frames, min(loud), statistics.median_low(seconds)
+        # A step after an episode's end is a reset, which may well be quiet.
+        if max(printed[-2:]) >= LOUD_BYTES:
+            continue
+        if len(seconds) == 1 and seconds[0] >= SLOW_STEP:  # A first step may compile code.
+            continue
+        if time.monotonic() > deadline:
+            break
+        if not (has_image or any(notes.doubtful_columns(frames[key]) for key in vectors)):
+            break
+    return frames, 0, statistics.median_low(seconds)
+
+
+def _mask_source(env: Env, info: dict[str, Any]) -> Literal["observation", "info", "method"] | None:
+    if isinstance(env.observation_space, spaces.Dict) and MASK in env.observation_space.spaces:
+        return "observation"
+    if MASK in info:
+        return "info"
+    return "method" if env.has_wrapper_attr("action_masks") else None
+
+
+def _brief(space: spaces.Space[Any]) -> str:
+    """A space on one short line: a Box without its bounds."""
+    if isinstance(space, spaces.Dict):
+        return f"Dict({', '.join(f'{key}: {_brief(inner)}' for key, inner in space.items())})"
+    if isinstance(space, spaces.Tuple):
+        return f"Tuple({', '.join(map(_brief, space.spaces))})"
+    return f"Box({space.shape}, {space.dtype})" if isinstance(space, spaces.Box) else str(space)

@@ -1,0 +1,1 @@
+"""The coordinator, with the counters, schedules and scores that it keeps."""

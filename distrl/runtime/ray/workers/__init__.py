@@ -1,0 +1,1 @@
+"""What runs inside Ray's processes, and how those reach each other."""
