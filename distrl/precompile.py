@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from distrl.config.settings import LearnerSettings, NetworkSettings
-from distrl.envs.spaces.actions import Choices
+from distrl.envs.spaces.actions import DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
 from distrl.networks.fused.passes import FusedNetwork
 from distrl.networks.network import Network
@@ -25,7 +25,7 @@ def main() -> None:
         (PICTURE, False, False),
         (PICTURE, False, True),
     ]:
-        codec = Codec((part,), Choices((), "int64", (0,), (2,)), STACK)
+        codec = Codec((part,), DiscreteActions((), "int64", (0,), (2,)), STACK)
         network = Network(codec, NetworkSettings(layer_norm=layer_norm), outputs=2)
         network.bf16 = bf16
         optimizer = Optimizer(network.parameters(), LearnerSettings())

@@ -21,7 +21,7 @@ from tests.tape import Tape
 
 aten = torch.ops.aten
 META, CPU = torch.device("meta"), torch.device("cpu")
-COPIES = {aten._to_copy, aten.copy_}
+RELABELED = {aten._to_copy, aten.copy_}
 READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
@@ -77,9 +77,9 @@ class StandIn(TorchDispatchMode):
         are_numbers = all(one.ndim == 0 for one in hosts) and torch.Tag.pointwise in function.tags
         is_indexed = kind in INDEXING and tensors[0].is_meta
         is_allowed = (are_numbers and not is_written) or is_indexed or kind is aten.fill_
-        if hosts and not (is_allowed or kind in COPIES):
+        if hosts and not (is_allowed or kind in RELABELED):
             raise RuntimeError(f"{function} expected all tensors to be on the same device")
-        if kind in COPIES and tensors[-1].is_cpu:
+        if kind in RELABELED and tensors[-1].is_cpu:
             self.received_bytes += tensors[-1].nbytes
         is_masked = kind is aten.index and any(one.dtype == torch.bool for one in tensors[1:])
         is_read = kind in READS or is_masked or kwargs.get("device") == CPU

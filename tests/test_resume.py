@@ -46,7 +46,7 @@ def resume(settings=None, path="run", **options):
 
 
 def replay_of(shards):
-    backlogs = [shard.backlog(0, True, np.inf) for shard in shards]
+    backlogs = [shard.unsaved(0, True, np.inf) for shard in shards]
     return [
         [one.status[:2], one.end, one.all_masses, [chunk.to_arrays() for chunk in one.chunks]]
         for one in backlogs
@@ -62,7 +62,7 @@ def everything(system):
 def priorities(shards):
     """By each transition's observation, which in `Counter` only it has in its run."""
     found = Counter()
-    for backlog in (shard.backlog(0, False, np.inf) for shard in shards):
+    for backlog in (shard.unsaved(0, False, np.inf) for shard in shards):
         seen = np.vstack([one.plain_frames()["observation"][one.owned] for one in backlog.chunks])
         found.update(zip(map(tuple, seen.tolist()), backlog.masses.tolist(), strict=True))
     return found
@@ -317,7 +317,9 @@ def test_after_each_kill_the_steps_agree_with_the_replay(train, monkeypatch, sha
         train(RUN | settings, resume=True, callback=copy_once_saved)
         shutil.rmtree("run")
         saved = CheckpointManager(Path("killed").rename("run"), print).newest()
-        held = sum(pack.end - pack.first for holding in saved.replay for pack in holding.packs)
+        held = sum(
+            pack.end - pack.first for holding in saved.replay for pack in holding.chunk_files
+        )
         steps = saved.coordinator["env_steps"]
         # Each of the four envs may have had a step whose window was still open.
         assert 0 <= steps - held <= 4 * kills < held

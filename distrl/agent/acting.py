@@ -12,7 +12,7 @@ from distrl.agent.builder import Q_BEST, Q_TAKEN, Decision, GreedyPolicy, Model
 from distrl.agent.checks import call, described, mistake, named, require_rows
 from distrl.agent.model import TorchModel
 from distrl.arrays import EXTRAS, LAST_REWARD, MASK, Array, Observation, prefixed
-from distrl.envs.spaces.actions import Factors
+from distrl.envs.spaces.actions import FactoredActions
 from distrl.errors import InputError, RunError
 from distrl.networks import devices
 from distrl.networks.devices import as_tensors
@@ -136,7 +136,7 @@ class PolicyModel(TorchModel[PolicyModule]):
             raise mistake(policy, "chose an action that the mask forbids", remedy)
         return action
 
-    def _check_elements(self, actions: Factors, action: Array, mask: Array | None) -> None:
+    def _check_elements(self, actions: FactoredActions, action: Array, mask: Array | None) -> None:
         given = action[:, : len(actions.sizes)]
         indices = given.clip(0, np.array(actions.sizes) - 1).astype(int)
         if (indices != given).any():

@@ -15,7 +15,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from distrl.arrays import Array
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.spaces.codec import Codec, Part
-from distrl.envs.stepping.records import COPIES, Copies
+from distrl.envs.stepping.records import RELABELED, RelabeledSteps
 from distrl.envs.stepping.steppers import as_reward
 from distrl.errors import InputError
 
@@ -111,7 +111,7 @@ class _GoalFunction:
 
 
 class Relabeler(gym.Wrapper[Any, Any, Any, Any]):
-    """Puts `Copies` into the `info` of each episode's last step. It must be the outermost wrapper.
+    """Puts `RelabeledSteps` into an episode's last `info`. It must be the outermost wrapper.
 
     Without `compute_terminated`, a copy terminates where it reaches its goal, until the env has
     once gone on after reaching its own.
@@ -140,7 +140,7 @@ class Relabeler(gym.Wrapper[Any, Any, Any, Any]):
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._record(observation, as_reward(reward), bool(terminated), dict(info))
         if terminated or truncated:
-            info = {**info, COPIES: self._copies()}
+            info = {**info, RELABELED: self._copies()}
         return observation, reward, terminated, truncated, info
 
     def _record(self, seen: Any, reward: float, terminated: bool, info: dict[str, Any]) -> None:
@@ -173,7 +173,7 @@ class Relabeler(gym.Wrapper[Any, Any, Any, Any]):
         rewards = self._compute_reward(nudged, [goal] * 3, [info] * 3)
         return bool(rewards.min() <= reward <= rewards.max())
 
-    def _copies(self) -> Copies:
+    def _copies(self) -> RelabeledSteps:
         (count, n_step), total = self._hindsight, len(self._steps)
         first = np.arange(total).repeat(count)
         goal = self._rng.integers(first, total)
@@ -197,7 +197,7 @@ class Relabeler(gym.Wrapper[Any, Any, Any, Any]):
         ends = (ends | [one.has_failed for one in steps])[places] & exists
         counts = exists & (ends.cumsum(1) - ends == 0)
         rewards = np.where(counts, (paid + [one.other_reward for one in steps])[places], 0)
-        return Copies(first, goal + 1, counts.sum(1), rewards, ends.any(1))
+        return RelabeledSteps(first, goal + 1, counts.sum(1), rewards, ends.any(1))
 
     def _judged(
         self, achieved: list[Any], goals: list[Any], infos: list[Any]

@@ -17,7 +17,7 @@ from distrl.agent.acting import carries_state
 from distrl.agent.distributions import parameters
 from distrl.arrays import LAST_REWARD, MASK
 from distrl.config import extras
-from distrl.envs.spaces.actions import Actions, Bounds, Choices, Factors
+from distrl.envs.spaces.actions import Actions, ContinuousActions, DiscreteActions, FactoredActions
 from distrl.envs.spaces.codec import Codec, Part
 from distrl.errors import DistrlError, InputError
 from distrl.networks.devices import as_dtype
@@ -171,12 +171,12 @@ def _encoded(part: Part, values: Tensor, stack: int) -> Tensor:
 
 
 def _decoded(actions: Actions, chosen: Tensor) -> Tensor:
-    if isinstance(actions, Choices):
+    if isinstance(actions, DiscreteActions):
         return torch.from_numpy(actions.decode(np.arange(actions.size)))[chosen]
-    if isinstance(actions, Factors):
+    if isinstance(actions, FactoredActions):
         count, rest = (
             len(actions.sizes),
-            Bounds((len(actions.low),), "f4", actions.low, actions.high),
+            ContinuousActions((len(actions.low),), "f4", actions.low, actions.high),
         )
         row = chosen[:, :count].long() + torch.tensor(actions.starts, dtype=torch.int64)
         if actions.low:

@@ -6,7 +6,7 @@ import numpy as np
 
 from distrl.arrays import Array, Observation
 from distrl.envs.spaces.codec import Part
-from distrl.envs.stepping.records import Copies
+from distrl.envs.stepping.records import RelabeledSteps
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.writer import ChunkLayout
 
@@ -19,7 +19,7 @@ class _Row(NamedTuple):
     columns: dict[str, Array]
 
 
-class CopyWriter:
+class RelabeledWriter:
     """`append` each step, `add` each episode's copies as it ends, and `flush` what was added.
 
     A copy is a run of rows of its own, which all hold its goal: those of its stack, its step, and
@@ -40,7 +40,7 @@ class CopyWriter:
         for episode, has_stepped in zip(self._episodes, stepped.tolist(), strict=True):
             episode.append(row) if has_stepped else episode.clear()
 
-    def add(self, env: int, copies: Copies, last_frames: Observation) -> None:
+    def add(self, env: int, copies: RelabeledSteps, last_frames: Observation) -> None:
         steps = self._episodes[env]
         rows = [*steps, steps[-1]._replace(frames=last_frames)]
         earlier = np.minimum(copies.step, self._layout.stack - 1)

@@ -37,7 +37,7 @@ class ShardStatus(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Backlog:
+class UnsavedChunks:
     """The next of a shard's chunks that are not yet saved."""
 
     status: ShardStatus

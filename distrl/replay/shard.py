@@ -15,12 +15,12 @@ from distrl.replay.frames import PackedSelection
 from distrl.replay.samples import (
     AGES,
     ROWS,
-    Backlog,
     CacheState,
     Keys,
     PriorityUpdate,
     Sample,
     ShardStatus,
+    UnsavedChunks,
 )
 from distrl.replay.sequences import sequence_fields
 from distrl.replay.storage import Storage
@@ -30,7 +30,7 @@ _SEQUENCE_SLOT = np.dtype([("row", "i8"), ("state", "i8")])
 BYTES_PER_SLOT = _SLOT.itemsize + 10
 """With its share of the tree."""
 BYTES_BETWEEN_CHECKS = 2**25
-PACK_BYTES = 2**24
+CHUNK_FILE_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -133,13 +133,15 @@ class Shard:
             self.status(), keys, probability, {ROWS: ends, AGES: ages}, fields, new_rows, streamed
         )
 
-    def backlog(self, since: int, with_masses: bool, most_bytes: float = PACK_BYTES) -> Backlog:
+    def unsaved(
+        self, since: int, with_masses: bool, most_bytes: float = CHUNK_FILE_BYTES
+    ) -> UnsavedChunks:
         """For whoever has saved the transitions up to number `since`."""
         chunks, end = self._storage.chunks(since, most_bytes)
         masses = self._masses_of(end - sum(chunk.transitions for chunk in chunks), end)
         oldest = self._inserted - self.size
         all_masses = self._masses_of(oldest, self._inserted) if with_masses else None
-        return Backlog(self.status(), chunks, masses, end, all_masses)
+        return UnsavedChunks(self.status(), chunks, masses, end, all_masses)
 
     def begin_at(self, serial: int, dropped_updates: int) -> None:
         """Makes a new shard number its transitions as the one did whose chunks it will get."""

@@ -12,18 +12,18 @@ from distrl.agent.builder import Q_BEST, Q_TAKEN, Builder
 from distrl.arrays import EXTRAS, Array
 from distrl.envs.goals import goal_parts
 from distrl.envs.stepping.batch import EnvRecipe
-from distrl.envs.stepping.records import COPIES, Episode, Outcome
+from distrl.envs.stepping.records import RELABELED, Episode, Outcome
 from distrl.networks.devices import acting_device, arithmetic
 from distrl.replay.chunk import STARTS, Chunk, ChunkId, ReturnRule
 from distrl.replay.data_spec import Episodes
-from distrl.replay.hindsight import CopyWriter
+from distrl.replay.hindsight import RelabeledWriter
 from distrl.replay.reward_scale import RewardScale
 from distrl.replay.samples import ShardStatus
 from distrl.replay.sequences import SequenceWriter
 from distrl.replay.writer import ChunkLayout, ChunkWriter
 from distrl.roles.messages import Interrupted, RolloutJob, RolloutReport
 from distrl.roles.shares import EnvShares
-from distrl.roles.weights import Follower, Store
+from distrl.roles.weights import Store, WeightsReceiver
 from distrl.watchdog import Stopwatch
 
 Insert = Callable[[Chunk, Array | None], ShardStatus | None]
@@ -74,14 +74,14 @@ class Actor:
         self._model = model = spec.agent.model(acting_device(spec.device), only_acts=True)
         model.use_precision(spec.precision, envs)
         self.behaviour = spec.agent.behaviour(model, envs, acting_rng)
-        self._follower = Follower(model.receive, store, only_acts=True)
+        self._receiver = WeightsReceiver(model.receive, store, only_acts=True)
         self._writer = (SequenceWriter if spec.layout.sequences else ChunkWriter)(
             spec.layout, envs, index, restart
         )
         self._copies = None
         if spec.recipe.hindsight:
             first_id, goals = ChunkId(index, restart, 0).of_copies(), goal_parts(spec.recipe.codec)
-            self._copies = CopyWriter(spec.layout, goals, envs, first_id)
+            self._copies = RelabeledWriter(spec.layout, goals, envs, first_id)
         # The behaviour policy has seeded torch.
         seeds.seed_globals(globals_rng, with_torch=False)
         self.plays_whole_episodes = spec.recipe.source.settings.exclusive or isinstance(
@@ -103,7 +103,7 @@ class Actor:
     ) -> RolloutReport:
         """With `to_the_end`, it plays its episodes out, which leaves its envs free."""
         started, to_the_end = time.perf_counter(), to_the_end or self.plays_whole_episodes
-        self._follower.follow(rollout.weights, may_lag=self._spec.agent.data_spec.rounds is None)
+        self._receiver.follow(rollout.weights, may_lag=self._spec.agent.data_spec.rounds is None)
         self.behaviour.follow(rollout.position)
         for name, (value, times) in rollout.env_attributes.items():
             if self._times_set.get(name) != times:
@@ -156,7 +156,7 @@ class Actor:
         if self._copies is not None:
             self._copies.append(frames, action, columns, outcome.stepped)
             for env, *_ in outcome.episodes:
-                self._copies.add(env, self.envs.info(env)[COPIES], self.envs.frames)
+                self._copies.add(env, self.envs.info(env)[RELABELED], self.envs.frames)
         return outcome
 
     def _act(self) -> tuple[Array, dict[str, Array]]:
@@ -198,7 +198,7 @@ class Actor:
             self._index,
             steps,
             episodes,
-            self._follower.version,
+            self._receiver.version,
             seconds,
             shards,
             chunk,

@@ -15,7 +15,7 @@ from distrl.envs.stepping.batch import EnvBatch, EnvRecipe
 from distrl.envs.stepping.records import Episode
 from distrl.networks.devices import acting_device, arithmetic
 from distrl.roles.messages import Best, Evaluation, EvaluationReport, FinalEvaluation, Interrupted
-from distrl.roles.weights import Follower, Store, Weights
+from distrl.roles.weights import Store, Weights, WeightsReceiver
 from distrl.watchdog import Stopwatch
 
 MOST_FINAL_EPISODES = 200
@@ -63,7 +63,7 @@ class Evaluator:
     ) -> None:
         self._spec, self._settings, recipe = spec, spec.settings, spec.recipe
         self._model = spec.agent.model(acting_device(spec.device), only_acts=True)
-        self._follower = Follower(self._model.receive, store, only_acts=True)
+        self._receiver = WeightsReceiver(self._model.receive, store, only_acts=True)
         ways = {"greedy": [False], "sampled": [True], "auto": [False, True]}
         self._ways = ways[spec.settings.actions if self._model.can_sample else "greedy"]
         """Whether it samples, in each way that it may act."""
@@ -162,7 +162,7 @@ class Evaluator:
         return self._ways[0], episodes
 
     def _play(self, weights: Weights, samples: bool, some: EpisodeSet) -> list[Episode]:
-        self._follower.follow(weights)
+        self._receiver.follow(weights)
         acting = functools.partial(acting_by, self._model, samples)
         return self._envs.play(
             acting, some, self._cutoff, self._settings.epsilon, self._interrupted

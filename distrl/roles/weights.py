@@ -1,4 +1,4 @@
-"""Versioned weights: named arrays, of which a follower fetches only those that changed."""
+"""Versioned weights: named arrays, of which a role fetches only those that changed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ class Weights:
         return Weights(version, serial, arrays)
 
 
-class Follower:
+class WeightsReceiver:
     """Keeps a model at the weights that it is shown, be they newer or older than its own."""
 
     def __init__(

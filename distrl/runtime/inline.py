@@ -51,7 +51,7 @@ class Inline:
     def __init__(
         self, plan: Plan, recorder: Recorder, cleanup: ExitStack, start: Checkpoint
     ) -> None:
-        self._recorder, self._store, life = recorder, LocalStore(), recorder.new_life()
+        self._recorder, self._store, restart = recorder, LocalStore(), recorder.next_restart()
         self._exclusive, self._is_learner_sound = plan.config.env.exclusive, True
         self._refuse_scaling = functools.partial(scaled, plan)
         self._handlers, self._shares_envs = Handlers(), plan.actor.lends_envs
@@ -61,26 +61,31 @@ class Inline:
             plan.coordinator, start.coordinator, recorder.stored_best(self._store)
         )
         self.shards = [
-            Shard(plan.shard(index, recorder.path, life))
+            Shard(plan.shard(index, recorder.path, restart))
             for index in range(plan.coordinator.shards)
         ]
         self._saver = Saver(plan, recorder, start, self._call_shard, in_background=False)
         for status in self._saver.restore().result():
             self.coordinator.shard_restored(status)
         self.learner = Learner(
-            plan.learner, self._store, self._draw, self.coordinator.published, life, start.learner
+            plan.learner,
+            self._store,
+            self._draw,
+            self.coordinator.published,
+            restart,
+            start.learner,
         )
         self.actors: list[Actor] = []
         for index in range(plan.coordinator.actors):
             self.actors.append(
-                Actor(plan.actor, index, self._store, self._insert, Stopwatch(), life)
+                Actor(plan.actor, index, self._store, self._insert, Stopwatch(), restart)
             )
             cleanup.callback(self.actors[-1].close)
             self.coordinator.join(index)
         self.evaluator = None
         if plan.evaluator is not None:
             lent = self.actors[0].envs if self._shares_envs else None
-            self.evaluator = Evaluator(plan.evaluator, self._store, Stopwatch(), lent, life)
+            self.evaluator = Evaluator(plan.evaluator, self._store, Stopwatch(), lent, restart)
             cleanup.callback(self.evaluator.close)
 
     def run(self) -> None:

@@ -194,7 +194,7 @@ def check(folder: Path, log: str, lost: int) -> None:
     assert not re.search("could not be saved|is damaged|are damaged|fails its checksum", log)
     summary = distrl("status", folder, "--json")
     last = CheckpointManager(folder, sys.exit, is_read_only=True).newest()
-    held = sum(pack.end - pack.first for holding in last.replay for pack in holding.packs)
+    held = sum(pack.end - pack.first for holding in last.replay for pack in holding.chunk_files)
     assert (last.coordinator["env_steps"], held) == (summary["env_steps"], summary["replay_size"])
     assert last.coordinator["updates"] == last.learner["updates"] == summary["updates"]
     assert -UNDER_WAY <= missing(summary) <= lost + UNDER_WAY

@@ -20,23 +20,28 @@ from distrl import registry
 from distrl.agent import AgentSpec, Batch
 from distrl.agent.builder import Builder
 from distrl.config.settings import Config
-from distrl.envs.spaces.actions import Bounds, Choices
+from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
 from distrl.networks import devices
 from distrl.registry import read_config
 from distrl.roles.learner.capture import capture
 
 SPACES = {
-    "CartPole-v1": Codec((Part((), "vector", (4,), "float32"),), Choices((), "int64", (0,), (2,))),
+    "CartPole-v1": Codec(
+        (Part((), "vector", (4,), "float32"),), DiscreteActions((), "int64", (0,), (2,))
+    ),
     "HalfCheetah-v5": Codec(
-        (Part((), "vector", (17,), "float32"),), Bounds((6,), "float32", (-1.0,) * 6, (1.0,) * 6)
+        (Part((), "vector", (17,), "float32"),),
+        ContinuousActions((6,), "float32", (-1.0,) * 6, (1.0,) * 6),
     ),
     "Pendulum-v1": Codec(
-        (Part((), "vector", (3,), "float32"),), Bounds((1,), "float32", (-2.0,), (2.0,))
+        (Part((), "vector", (3,), "float32"),), ContinuousActions((1,), "float32", (-2.0,), (2.0,))
     ),
 }
 ATARI = Codec(
-    (Part((), "image", (84, 84), "uint8", scale=1 / 255),), Choices((), "int64", (0,), (6,)), 4
+    (Part((), "image", (84, 84), "uint8", scale=1 / 255),),
+    DiscreteActions((), "int64", (0,), (6,)),
+    4,
 )
 
 

@@ -25,16 +25,16 @@ from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.samples import ShardStatus
 from distrl.roles.actor import Actor
 from distrl.roles.messages import RolloutJob, RolloutReport, TrainReport
-from distrl.roles.weights import Follower, LocalStore, Weights
+from distrl.roles.weights import LocalStore, Weights, WeightsReceiver
 from distrl.runtime.plan import Plan, make_plan
 from distrl.runtime.ray.launch import startup
-from distrl.runtime.ray.launch.worker_setup import Arrival
-from distrl.storage.checkpoints.archive import Archive, Holding
+from distrl.runtime.ray.launch.worker_setup import WorkerSetup
+from distrl.storage.checkpoints.archive import Archive, SavedShard
 from distrl.watchdog import Stopwatch
 
 ray = startup.import_ray()
 from distrl.runtime.ray.workers.links import ObjectStore  # noqa: E402
-from distrl.runtime.ray.workers.services import CoordinatorProcess, Orders, ShardProcess  # noqa: E402
+from distrl.runtime.ray.workers.services import CoordinatorProcess, ShardProcess, StatusRequest  # noqa: E402
 
 SETTINGS = {"env.id": "MsPacmanNoFrameskip-v4", "actors.count": 1, "actors.envs_each": 1}
 SETTINGS |= {"replay.capacity": 200_000, "eval.every_steps": None}
@@ -45,7 +45,7 @@ class Reader:
     """Follows the weights as an actor does."""
 
     def follow(self, weights: Weights) -> None:
-        Follower(
+        WeightsReceiver(
             lambda changes: [one.copy() for one in changes["weights"].values()], ObjectStore()
         ).follow(weights)
 
@@ -65,7 +65,7 @@ def report(what: str, work: Callable[[], float], pid: int | None = None) -> None
 
 def start(kind: type, *arguments: object) -> tuple:
     handle = ray.remote(kind).options(num_cpus=0).remote(*arguments)
-    return handle, ray.get(handle.enter.remote(Arrival(), 0))[0]
+    return handle, ray.get(handle.enter.remote(WorkerSetup(), 0))[0]
 
 
 def played(plan: Plan) -> list[Chunk]:
@@ -93,7 +93,7 @@ def replay(plan: Plan, folder: Path) -> dict[str, float]:
 
     def save() -> int:
         archive = Archive(folder, plan.actor.layout.packed, call)
-        archive.holdings = [Holding()]
+        archive.shards = [SavedShard()]
         archive.pull(0)
         return call(0, "status").size
 
@@ -135,7 +135,7 @@ def coordinate(plan: Plan, actors: int) -> None:
     def rollouts() -> int:
         reports = (RolloutReport(one, 128, [], 0, 1.0, [status]) for one in range(actors))
         ray.get([coordinator.next_job.remote(("actor", one.actor, 0), one) for one in reports])
-        ray.get(coordinator.status.remote(Orders(actors)))
+        ray.get(coordinator.status.remote(StatusRequest(actors)))
         return actors
 
     report(f"the coordinator: rollouts, among {actors:,} actors", rollouts, pid)

@@ -20,7 +20,7 @@ import distrl
 from distrl.agents.mfec import MfecSettings, highest_return
 from distrl.networks.dictionary.dictionary import Dictionary
 from distrl.networks.dictionary.writer import DictionaryWriter, Visits
-from distrl.roles.weights import Follower, LocalStore, Weights
+from distrl.roles.weights import LocalStore, Weights, WeightsReceiver
 
 BATCH, WRITE, ROUND = 8, 512, 6144
 HEADING = "| keys | recall | µs a query | range | exact faiss, µs | ratio |\n" + "|---" * 6 + "|"
@@ -63,7 +63,7 @@ def mfec(sizes: list[int]) -> None:
     written, copy = (Dictionary(64, settings.probes) for _ in range(2))
     writer, follower = (
         DictionaryWriter(written, len(keys), settings.exact_entries),
-        Follower(copy.receive, store),
+        WeightsReceiver(copy.receive, store),
     )
 
     def write() -> None:

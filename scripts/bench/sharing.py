@@ -16,7 +16,7 @@ import psutil
 from distrl.agents.mfec import MfecSettings, highest_return, match_or_mean
 from distrl.networks.dictionary.dictionary import Dictionary
 from distrl.networks.dictionary.writer import DictionaryWriter, Visits
-from distrl.roles.weights import Follower, Weights
+from distrl.roles.weights import Weights, WeightsReceiver
 from distrl.runtime.ray.launch import startup
 
 ray = startup.import_ray()
@@ -29,10 +29,10 @@ SETTINGS = MfecSettings(name="mfec")
 class Reader:
     def __init__(self) -> None:
         self._dictionary = Dictionary(64, SETTINGS.probes)
-        self._follower = Follower(self._dictionary.receive, ObjectStore())
+        self._receiver = WeightsReceiver(self._dictionary.receive, ObjectStore())
 
     def search(self, weights: Weights, queries: np.ndarray) -> None:
-        self._follower.follow(weights)
+        self._receiver.follow(weights)
         slots = self._dictionary.nearest(queries, SETTINGS.neighbors)
         match_or_mean(self._dictionary, queries, np.zeros(len(queries), int), slots)
 

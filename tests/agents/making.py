@@ -5,15 +5,15 @@ import torch
 from distrl import registry
 from distrl.agent import AgentSpec, Batch
 from distrl.config.settings import LearnerSettings, NetworkSettings
-from distrl.envs.spaces.actions import Bounds, Choices
+from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
 
 VECTOR = (Part((), "vector", (5,), "float32"),)
-CHOICES = Codec(VECTOR, Choices((), "int64", (0,), (3,)))
+CHOICES = Codec(VECTOR, DiscreteActions((), "int64", (0,), (3,)))
 
 
 def bounded(size):
-    return Codec(VECTOR, Bounds((size,), "float32", (-1.0,) * size, (1.0,) * size))
+    return Codec(VECTOR, ContinuousActions((size,), "float32", (-1.0,) * size, (1.0,) * size))
 
 
 def builder_of(kind, codec=CHOICES, network=None, learner=None, **settings):

@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 import distrl
 from distrl.agents import Reinforce
-from distrl.envs.spaces.actions import Bounds, Choices
+from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
 from distrl.envs.stepping.records import Outcome
 from distrl.errors import InputError
@@ -25,7 +25,7 @@ ROUNDS = {"agent.round_steps": 100, "learner.batch_size": 64}
 def bandit_gradient(logits, acted_logits, actions=None, pay=PAYS.__getitem__, **settings):
     """The learner's gradient by the head's bias, after many pulls under `acted_logits`."""
     codec = Codec(
-        (Part((), "vector", (1,), "float32"),), actions or Choices((), "int64", (0,), (3,))
+        (Part((), "vector", (1,), "float32"),), actions or DiscreteActions((), "int64", (0,), (3,))
     )
     network = {"hidden": [], "normalize": False}
     learner = {"batch_size": 70_000, "max_grad_norm": None, "lr": 0}
@@ -81,7 +81,7 @@ def test_the_entropy_bonus_adds_the_entropys_gradient():
 @pytest.mark.parametrize("lag", [0, 1])
 def test_a_gaussian_policys_gradient_is_the_exact_one(lag):
     # The mean of −a² is −m² − σ², with m = tanh(b). By b that is −2m(1 − m²); by log σ, −2σ².
-    bounds, bias = Bounds((1,), "float32", (-1.0,), (1.0,)), [np.arctanh(0.3)]
+    bounds, bias = ContinuousActions((1,), "float32", (-1.0,), (1.0,)), [np.arctanh(0.3)]
     found = bandit_gradient(
         bias, bias, bounds, lambda a: -(a[:, 0] ** 2.0), initial_std=0.4, max_lag_rounds=lag
     )

@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as arrays
 
 from distrl.agents import Dqn, Ppo, Reinforce
 from distrl.arrays import MASK
-from distrl.envs.spaces.actions import Choices
+from distrl.envs.spaces.actions import DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
 from distrl.envs.spaces.reading import action_codec, observation_parts
 from distrl.errors import InputError
@@ -88,6 +88,6 @@ def test_an_action_is_in_its_space_and_any_mask_is_read_or_refused(space, kinds,
         for action in actions.for_envs(chosen):
             is_box = isinstance(space, spaces.Box)
             assert space.contains(np.asarray(action, space.dtype) if is_box else action)
-        if isinstance(actions, Choices):
+        if isinstance(actions, DiscreteActions):
             assert np.array_equal(actions.encode(actions.decode(chosen)), chosen)
         assert codec.encode_mask(mask).shape == (actions.mask_size,)

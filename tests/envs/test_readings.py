@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 import distrl
-from distrl.envs.spaces.actions import Choices
+from distrl.envs.spaces.actions import DiscreteActions
 from distrl.errors import InputError
 from distrl.policies.onnx_graph import export_onnx
 from distrl.runtime.plan import make_plan
@@ -53,7 +53,7 @@ def test_a_mask_that_is_transposed_is_refused():
 
 
 def test_a_stored_codec_reads_a_mask_by_its_number_of_flags_as_it_did():
-    stored = Choices((2,), "int64", (0, 0), (2, 2))
+    stored = DiscreteActions((2,), "int64", (0, 0), (2, 2))
     assert stored.encode_mask(np.array(CROSS)).tolist() == [False, False, True, False]
 
 

@@ -17,7 +17,7 @@ def test_one_that_raises_now_and_then_is_made_anew_and_its_episode_is_only_cut(t
     (diary := tmp_path / "diary").mkdir()
     settings = {"env.kwargs": {"fault": "raise", "at": 25, "diary": str(diary)}}
     system = run_inline(tmp_path / "run", settings | {"eval.every_steps": 500}, tiny.Faulty)
-    chunks = system.shards[0].backlog(0, False, np.inf).chunks
+    chunks = system.shards[0].unsaved(0, False, np.inf).chunks
     ends = np.concatenate([one.frames["observation"][one.terminated, 2] for one in chunks])
     assert set(ends) == {6}, "only an episode's seventh step ends it"
     run = distrl.load_run(tmp_path / "run")

@@ -7,7 +7,7 @@ import torch
 
 from distrl.agent import Batch
 from distrl.agents import Dqn
-from distrl.envs.spaces.actions import Choices
+from distrl.envs.spaces.actions import DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
 from distrl.networks import devices
 from tests.agents.making import builder_of, trained_by
@@ -18,7 +18,7 @@ PARTS = (
     Part(("speed",), "vector", (3,), "float32"),
     Part(("gear",), "category", (), "uint8", (0,), (4,)),
 )
-CODEC = Codec(PARTS, Choices((), "int64", (0,), (3,)), stack=2, mask_source="info")
+CODEC = Codec(PARTS, DiscreteActions((), "int64", (0,), (3,)), stack=2, mask_source="info")
 
 
 def update_on(device, precision="fp32"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from distrl.config.settings import LearnerSettings, NetworkSettings
-from distrl.envs.spaces.actions import Choices
+from distrl.envs.spaces.actions import DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
 from distrl.networks.fused.passes import FusedNetwork, is_plain
 from distrl.networks.network import Network
@@ -38,7 +38,7 @@ PLAIN = {
 
 def make(parts, settings, stack=4):
     torch.manual_seed(0)
-    codec = Codec(tuple(parts), Choices((), "int64", (0,), (3,)), stack)
+    codec = Codec(tuple(parts), DiscreteActions((), "int64", (0,), (3,)), stack)
     return Network(codec, NetworkSettings(**settings), outputs=3)
 
 

@@ -75,7 +75,7 @@ def test_new_priorities_find_their_own_transitions_in_every_shard(used):
     for shard in shards:
         own = np.arange(2, 32) + 100 * shard.spec.index
         assert np.array_equal(
-            shard.backlog(0, True).all_masses, np.where(np.isin(own, values), own, 1)
+            shard.unsaved(0, True).all_masses, np.where(np.isin(own, values), own, 1)
         )
 
 
@@ -84,7 +84,7 @@ def test_an_update_for_an_overwritten_slot_is_dropped_and_counted():
     sample = shard.sample(100)
     fill(shard, [5, 6], sequence=1)
     shard.update(PriorityUpdate(sample.keys, np.full(100, 7.0)))
-    assert shard.backlog(0, True).all_masses.tolist() == [7, 7, 1, 1]
+    assert shard.unsaved(0, True).all_masses.tolist() == [7, 7, 1, 1]
     assert shard.status().dropped_updates == np.sum(sample.fields["reward"] <= 2)
 
 
@@ -120,7 +120,7 @@ def test_clipping_scaling_and_life_loss_change_returns_but_not_the_stored_steps(
     assert ReturnRule(0.5, 3).windows(chunk).reward.tolist() == [3.625, -2.75, 0.5]
     shard = make_shard(rule=rule)
     shard.insert(chunk, np.ones(3))
-    assert shard.backlog(0, False).chunks[0].reward.tolist() == [5, -3, 0.5, 0]
+    assert shard.unsaved(0, False).chunks[0].reward.tolist() == [5, -3, 0.5, 0]
 
 
 def test_a_restored_shard_draws_what_the_first_would():
@@ -128,7 +128,7 @@ def test_a_restored_shard_draws_what_the_first_would():
     for sequence in range(5):
         fill(shard, np.arange(4) + 4 * sequence, np.arange(1, 5), sequence)
     restored = make_shard(capacity=10)
-    saved = shard.backlog(0, False)
+    saved = shard.unsaved(0, False)
     restored.begin_at(saved.end - len(saved.masses), 0)
     restored.restore(list(zip(saved.chunks, saved.masses.reshape(-1, 4), strict=True)))
     first, second = shard.sample(50), restored.sample(50)

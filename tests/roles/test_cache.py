@@ -103,7 +103,7 @@ class Replay:
             self.shards[shard].insert(chunk, np.arange(1, chunk.transitions + 1))
 
     def replace(self, index, restores):
-        saved = self.shards[index].backlog(0, False)
+        saved = self.shards[index].unsaved(0, False)
         self.shards[index] = shard = Shard(self.plan.shard(index, Path(), next(self._numbers)))
         if restores and saved.chunks:
             shard.restore([(chunk, np.ones(chunk.transitions)) for chunk in saved.chunks])

@@ -14,7 +14,7 @@ import distrl
 from distrl.agent import Batch, value_at
 from distrl.agents import Dqn, Iqn, Naf, Sac
 from distrl.agents.dqn import QLearner
-from distrl.envs.spaces.actions import Bounds, Choices
+from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
 from distrl.errors import InputError
 from distrl.networks import devices, graphs
@@ -29,8 +29,8 @@ PARTS = (
     Part(("speed",), "vector", (3,), "float32"),
 )
 ACTIONS = {
-    "discrete": Choices((), "int64", (0,), (3,)),
-    "continuous": Bounds((2,), "float32", (-1, -1), (1, 1)),
+    "discrete": DiscreteActions((), "int64", (0,), (3,)),
+    "continuous": ContinuousActions((2,), "float32", (-1, -1), (1, 1)),
 }
 FALLING = {"start": 1e-3, "end": 1e-4, "steps": 30}
 ENCODERS = """

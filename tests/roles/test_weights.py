@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from distrl.roles.weights import Follower, LocalStore, Weights
+from distrl.roles.weights import LocalStore, Weights, WeightsReceiver
 
 
 class CutStore(LocalStore):
@@ -17,7 +17,7 @@ class CutStore(LocalStore):
 
 def test_an_actor_plays_on_its_old_weights_while_new_ones_are_slow_but_not_for_ever():
     store, held = CutStore(), {}
-    follower = Follower(held.update, store)
+    follower = WeightsReceiver(held.update, store)
     first = Weights().updated(1, {"w": np.ones(1)}, store)
     second = first.updated(2, {"w": np.zeros(1)}, store)
     follower.follow(first, may_lag=True)

@@ -56,7 +56,7 @@ def test_a_node_with_the_same_code_and_older_data_uses_the_copies(project, monke
     packed = code_archive.pack(
         Travelling({project: False}, [project / "plant.py", data], [], []), bytes
     )
-    packed = code_archive.Bundle(packed.folders, project, {}, b"handle"), packed.archive
+    packed = code_archive.CodeArchive(packed.folders, project, {}, b"handle"), packed.archive
     packed[0].unpack(lambda _: packed[1])
     data.write_text("old")
     os.utime(data, (0, 0))

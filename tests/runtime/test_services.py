@@ -64,7 +64,7 @@ def test_an_actor_in_the_line_hears_at_once_that_it_is_dismissed_retired_or_stop
     async def play():
         process, asks = await all_waiting(6)
         await process.dismiss(("actor", 2, 0))
-        await process.status(services.Orders(actors=5))
+        await process.status(services.StatusRequest(actors=5))
         await settled()
         assert [index for index, ask in enumerate(asks) if ask.done()] == [2, 5]
         await process.stop("SIGTERM")

@@ -16,7 +16,7 @@ from distrl.roles.weights import Weights
 from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.driver.saver import MOST_UNSAVED_BYTES, Saver
 from distrl.runtime.plan import make_plan
-from distrl.storage.checkpoints.archive import Archive, Holding, ShardGone
+from distrl.storage.checkpoints.archive import Archive, SavedShard, ShardGone
 from distrl.storage.checkpoints.manager import Checkpoint
 from tests.support import QUICK, chunk_of
 
@@ -33,7 +33,7 @@ class Replay:
         return Shard(ShardSpec(index, capacity, 0.0, ReturnRule(1.0)))
 
     def call(self, index, method, *arguments):
-        if method == "backlog":
+        if method == "unsaved":
             self.on_backlog()
         return getattr(self.shards[index], method)(*arguments)
 
@@ -58,11 +58,11 @@ def test_chunks_that_are_dealt_anew_are_saved_before_any_shard_is_asked_for_them
         raise ShardGone
 
     dealt = Replay(2)
-    dealt.archive.restore_all(three_packs().archive.holdings, 2)
+    dealt.archive.restore_all(three_packs().archive.shards, 2)
     dealt.on_backlog = refuse
     dealt.archive.pull(0, with_masses=True)
     again = Replay(2)
-    again.archive.restore_all(dealt.archive.holdings, 2)
+    again.archive.restore_all(dealt.archive.shards, 2)
     assert (again.held(), [shard.size for shard in again.shards]) == ({0, 1, 2}, [20, 10])
 
 
@@ -72,10 +72,10 @@ def test_a_pull_ends_though_chunks_come_faster_than_they_are_saved():
     replay.shards[0].backlog = lambda *arguments: answer(*arguments, most_bytes=0)
     replay.on_backlog = lambda: (replay.insert(), replay.insert())
     replay.archive.pull(0, with_masses=True)
-    assert 50 <= replay.archive.holdings[0].end < replay.shards[0].size
+    assert 50 <= replay.archive.shards[0].end < replay.shards[0].size
     replay.shards[0] = replay.new_shard(0)
     replay.archive.restore(0)
-    assert replay.held() == set(range(replay.archive.holdings[0].end // 10))
+    assert replay.held() == set(range(replay.archive.shards[0].end // 10))
 
 
 def test_a_pull_leaves_the_chunks_that_came_after_its_moment():
@@ -104,19 +104,22 @@ def test_newer_chunks_stand_in_for_those_that_were_evicted_unsaved(until, held):
 
 def test_a_replaced_shard_gets_the_packs_that_are_intact_and_goes_on():
     replay = three_packs()
-    replay.archive.holdings[0].packs[1].file(Path("saved")).write_bytes(b"")
+    replay.archive.shards[0].chunk_files[1].file(Path("saved")).write_bytes(b"")
     replay.shards[0] = replay.new_shard(0)
     assert replay.archive.forget_damaged(0) == 10
     replay.archive.restore(0)
     replay.insert()
     replay.archive.pull(0)
-    assert (replay.held(), replay.archive.holdings[0].end) == ({0, 2, 3}, 30)
+    assert (replay.held(), replay.archive.shards[0].end) == ({0, 2, 3}, 30)
 
 
 def test_a_replay_that_is_no_longer_kept_is_restored_once():
     replay = Replay(1, is_kept=False)
-    replay.archive.restore_all(three_packs().archive.holdings, 1)
-    assert (replay.held(), replay.archive.holdings[0].packs) == ({0, 1, 2}, Holding().packs)
+    replay.archive.restore_all(three_packs().archive.shards, 1)
+    assert (replay.held(), replay.archive.shards[0].chunk_files) == (
+        {0, 1, 2},
+        SavedShard().chunk_files,
+    )
 
 
 def test_actors_wait_while_the_disk_is_far_behind():

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distrl
-from distrl.envs.spaces.actions import Bounds, Choices
+from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
 from distrl.runtime.driver.starts import first_checkpoint
 from distrl.runtime.plan import make_plan
@@ -175,7 +175,7 @@ def test_a_file_that_does_not_fit_is_refused_by_its_column(train, change, cause)
 
 
 PLACE = Part((), "category", (), "uint8", (0,), (11,))
-CODEC = Codec((PLACE,), Choices((), "int64", (0,), (4,)))
+CODEC = Codec((PLACE,), DiscreteActions((), "int64", (0,), (4,)))
 
 
 def clean():
@@ -252,7 +252,7 @@ def test_a_column_that_may_be_an_optional_one_is_named(name, capsys):
 
 
 def test_narrow_actions_do_not_overflow():
-    codec = Codec((PLACE,), Bounds((1,), "float32", (0.0,), (200.0,)))
+    codec = Codec((PLACE,), ContinuousActions((1,), "float32", (0.0,), (200.0,)))
     table = with_column(clean(), "action", pa.array([150] * 10, pa.uint8()))
     assert chunks_of(table, codec=codec)[0]["action"][0] == 0.5
 

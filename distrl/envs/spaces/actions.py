@@ -58,7 +58,7 @@ class Nest:
 
 
 @dataclass(frozen=True)
-class Choices:
+class DiscreteActions:
     """Discrete actions. Every combination of the env's elements gets an index from 0."""
 
     shape: Shape
@@ -125,7 +125,7 @@ class Choices:
 
 
 @dataclass(frozen=True)
-class Bounds:
+class ContinuousActions:
     """Continuous actions. Inside distrl each dimension runs from −1 to 1."""
 
     shape: Shape
@@ -170,7 +170,7 @@ class Bounds:
 
 
 @dataclass(frozen=True)
-class Factors:
+class FactoredActions:
     """Actions of several elements, each chosen on its own, as one row of floats.
 
     The row has an index from 0 for each discrete element, and then each continuous one, from −1 to
@@ -188,7 +188,7 @@ class Factors:
     kind: Literal["factored"]
     nest: Nest | None = None
     mask_layout: masks.Layout | None = field(default=None, compare=False)
-    """Both as for `Choices`."""
+    """Both as for `DiscreteActions`."""
 
     @property
     def size(self) -> int:
@@ -204,8 +204,8 @@ class Factors:
         return np.cumsum((0, *self.sizes))[:-1]
 
     @cached_property
-    def _bounds(self) -> Bounds:
-        return Bounds((len(self.low),), "float64", self.low, self.high)
+    def _bounds(self) -> ContinuousActions:
+        return ContinuousActions((len(self.low),), "float64", self.low, self.high)
 
     def decode(self, actions: Array) -> Array:
         indices, rest = np.split(actions, [len(self.sizes)], axis=1)
@@ -245,7 +245,7 @@ class Factors:
         return row
 
 
-Actions: TypeAlias = Choices | Bounds | Factors
+Actions: TypeAlias = DiscreteActions | ContinuousActions | FactoredActions
 
 
 def _indices(given: Array, starts: tuple[int, ...], sizes: tuple[int, ...]) -> Array:

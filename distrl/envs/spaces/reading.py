@@ -10,7 +10,13 @@ from gymnasium import spaces
 
 from distrl.arrays import MASK, Shape
 from distrl.envs.spaces import masks
-from distrl.envs.spaces.actions import Actions, Bounds, Choices, Factors, Nest
+from distrl.envs.spaces.actions import (
+    Actions,
+    ContinuousActions,
+    DiscreteActions,
+    FactoredActions,
+    Nest,
+)
 from distrl.envs.spaces.codec import Channels, Part
 from distrl.errors import InputError
 
@@ -90,7 +96,7 @@ def action_codec(space: spaces.Space[Any], kinds: Kinds = PLAIN_KINDS) -> Action
     can_enumerate = not factors.low and count <= MAX_ACTIONS
     prefers_factors = "factored" in kinds and "discrete" not in kinds[: kinds.index("factored")]
     if can_enumerate and not (prefers_factors and (factors.size > 1 or "discrete" not in kinds)):
-        return Choices(
+        return DiscreteActions(
             factors.shape, factors.dtype, factors.starts, factors.sizes, nest=factors.nest
         )
     if "factored" in kinds and factors.mask_size <= MAX_ACTIONS:
@@ -152,7 +158,7 @@ def masked_actions(
                 "here each is chosen on its own. Give one flag for each value of each element."
             )
         actions = action_codec(space)
-    return replace(cast(Choices, actions), mask_layout=layout)
+    return replace(cast(DiscreteActions, actions), mask_layout=layout)
 
 
 def require_clear_order(space: spaces.Space[Any], mask: Any) -> None:
@@ -172,7 +178,7 @@ def require_clear_order(space: spaces.Space[Any], mask: Any) -> None:
             require_clear_order(inner, mask[index] if is_nested else None)
 
 
-def _factors(space: spaces.Space[Any], found: list[spaces.Space[Any]]) -> Factors:
+def _factors(space: spaces.Space[Any], found: list[spaces.Space[Any]]) -> FactoredActions:
     starts, sizes, low, high, is_continuous = [], [], [], [], []  # type: ignore[var-annotated]
     for leaf in found:
         if isinstance(leaf, spaces.Box) and not _is_discrete(leaf):
@@ -186,8 +192,8 @@ def _factors(space: spaces.Space[Any], found: list[spaces.Space[Any]]) -> Factor
     ranges = tuple(starts), tuple(sizes), tuple(low), tuple(high), tuple(columns)
     if isinstance(space, spaces.Dict | spaces.Tuple):
         dtype = "float64" if low else "int64"
-        return Factors((len(columns),), dtype, *ranges, "factored", _nest(space))
-    return Factors(space.shape or (), str(space.dtype), *ranges, "factored")
+        return FactoredActions((len(columns),), dtype, *ranges, "factored", _nest(space))
+    return FactoredActions(space.shape or (), str(space.dtype), *ranges, "factored")
 
 
 def _is_discrete(space: spaces.Space[Any]) -> bool:
@@ -223,14 +229,16 @@ def _ranges(space: spaces.Space[Any]) -> tuple[tuple[int, ...], tuple[int, ...]]
     return (0,) * count, (2,) * count
 
 
-def _bounds(space: spaces.Box) -> Bounds:
+def _bounds(space: spaces.Box) -> ContinuousActions:
     low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
     for dimension in np.flatnonzero((low < -UNBOUNDED) | (high > UNBOUNDED)):
         raise InputError(
             f"action dimension {dimension} runs from {low[dimension]:.3g} to "
             f"{high[dimension]:.3g}. Give action_space the finite bounds that are useful in it."
         )
-    return Bounds(space.shape, str(space.dtype), tuple(low.tolist()), tuple(high.tolist()))
+    return ContinuousActions(
+        space.shape, str(space.dtype), tuple(low.tolist()), tuple(high.tolist())
+    )
 
 
 def _part(path: Path, space: spaces.Space[Any], layout: str) -> Part:

@@ -17,8 +17,8 @@ from distrl.envs.spaces.codec import Codec
 from distrl.envs.stepping import infos
 from distrl.envs.stepping.records import Episode, Outcome
 from distrl.envs.stepping.restarts import Restarter
-from distrl.envs.stepping.steppers import Loop, Raw, Stepper
-from distrl.envs.stepping.vectorized import Native
+from distrl.envs.stepping.steppers import SerialEnvs, Stepper, StepResults
+from distrl.envs.stepping.vectorized import VectorizedEnvs
 from distrl.envs.trial.notes import ONE_EACH
 from distrl.errors import InputError, RunError, UserCodeError
 from distrl.watchdog import SECONDS_TO_MAKE, Stopwatch
@@ -70,7 +70,7 @@ class EnvRecipe:
         is_plain = not (self.codec.mask_source or self.codec.actions.nest)
         needs_loop = singly or self.hindsight or not (is_plain or self.source.is_vector)
         if not needs_loop and (vector := make_vector()) is not None:
-            stepper = Native(vector, self.codec, stopwatch, restarter, make_vector)
+            stepper = VectorizedEnvs(vector, self.codec, stopwatch, restarter, make_vector)
         else:
             with contextlib.ExitStack() as unless_all_are_made:
                 envs = []
@@ -82,7 +82,7 @@ class EnvRecipe:
                         raise UserCodeError(f"{error}{advice if index else ''}") from None
                     unless_all_are_made.callback(envs[-1].close)
                 unless_all_are_made.pop_all()
-            stepper = Loop(envs, self.codec, stopwatch, restarter, make)
+            stepper = SerialEnvs(envs, self.codec, stopwatch, restarter, make)
         return EnvBatch(stepper, self.codec, count, rng, must_end, self.source.settings.summed_info)
 
     def around(
@@ -95,7 +95,7 @@ class EnvRecipe:
         """A batch of one env that is already made. Only `remake` replaces it if it raises."""
         restarter = Restarter(1, self.max_restarts if remake else 0, rng)
         make = (lambda _: remake()) if remake else (lambda _: env)
-        loop = Loop([env], self.codec, stopwatch or Stopwatch(), restarter, make)
+        loop = SerialEnvs([env], self.codec, stopwatch or Stopwatch(), restarter, make)
         return EnvBatch(loop, self.codec, 1, rng, summed=self.source.settings.summed_info)
 
 
@@ -151,7 +151,7 @@ class EnvBatch:
 
     @property
     def is_native(self) -> bool:
-        return isinstance(self._stepper, Native)
+        return isinstance(self._stepper, VectorizedEnvs)
 
     def reset(self, given: Sequence[int] = ()) -> None:
         """Starts a new episode in every env, or in as many as there are `given` seeds.
@@ -202,7 +202,7 @@ class EnvBatch:
 
     def skip(self, seed: int) -> None:
         """Resets the first of some single envs, only so that it moves on to its next case."""
-        cast(Loop, self._stepper).skip(seed)
+        cast(SerialEnvs, self._stepper).skip(seed)
 
     def so_far(self, index: int) -> Episode:
         """An episode that is under way."""
@@ -221,12 +221,12 @@ class EnvBatch:
     def close(self) -> None:
         self._stepper.close()
 
-    def _finish(self, index: int, raw: Raw) -> Episode:
+    def _finish(self, index: int, raw: StepResults) -> Episode:
         episode = self._episode(index, raw.info(index))
         self._forget(index)
         return episode
 
-    def _note_lost(self, raw: Raw) -> None:
+    def _note_lost(self, raw: StepResults) -> None:
         remade = () if raw.remade is None else raw.remade.nonzero()[0].tolist()
         self.lost = [self._episode(index, {})._replace(has_failed=True) for index in remade]
 
@@ -243,7 +243,7 @@ class EnvBatch:
         for sums in self._sums.values():
             sums[envs] = np.nan
 
-    def _begin_again(self, raw: Raw, frames: Observation) -> None:
+    def _begin_again(self, raw: StepResults, frames: Observation) -> None:
         """Shows the first observations of the envs that have already been reset."""
         last, again = (
             Last(self.ended, self.frames, self.observation),
@@ -255,7 +255,7 @@ class EnvBatch:
             self.observation[key][again] = values[again] if key == MASK else values[again, None]
         self.frames, self.first, self.ended, self.last = frames, again, ~self._everyone, last
 
-    def _show(self, raw: Raw) -> None:
+    def _show(self, raw: StepResults) -> None:
         observation = {}
         for key, frames in raw.frames.items():
             _require_finite(key, frames)

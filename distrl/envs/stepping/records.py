@@ -6,8 +6,8 @@ import numpy as np
 
 from distrl.arrays import Array
 
-COPIES = "_distrl_copies"
-"""The key of `info` that holds an episode's `Copies`."""
+RELABELED = "_distrl_copies"
+"""The key of `info` that holds an episode's `RelabeledSteps`."""
 
 
 class Episode(NamedTuple):
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
         return Outcome(no, np.zeros(envs), no, no, no, [])
 
 
-class Copies(NamedTuple):
+class RelabeledSteps(NamedTuple):
     """Steps of one episode under other goals, with arrays of one entry per copy."""
 
     step: Array

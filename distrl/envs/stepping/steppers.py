@@ -24,7 +24,7 @@ from distrl.errors import DistrlError, InputError, UserCodeError
 from distrl.watchdog import Stopwatch
 
 
-class Raw(NamedTuple):
+class StepResults(NamedTuple):
     """What one call gave, with arrays of one entry per env."""
 
     frames: Observation
@@ -44,10 +44,10 @@ class Raw(NamedTuple):
 class Stepper(Protocol):
     restarter: Restarter
 
-    def reset(self, seeds: Sequence[int | None]) -> Raw:
+    def reset(self, seeds: Sequence[int | None]) -> StepResults:
         """Starts an episode in the first envs, one for each seed. Others may be left alone."""
 
-    def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
+    def step(self, actions: Array, ended: Array, playing: Array) -> StepResults:
         """Resets the `ended` envs and steps the rest. Those not `playing` may be left alone.
 
         `actions` are distrl's, which the codec turns into the env's own.
@@ -59,7 +59,7 @@ class Stepper(Protocol):
     def close(self) -> None: ...
 
 
-class Loop:
+class SerialEnvs:
     """Separate envs, one after another."""
 
     def __init__(
@@ -78,14 +78,14 @@ class Loop:
         self._masks: list[Any] = [None for _ in envs]
         self._infos: list[dict[str, Any]] = [{} for _ in envs]
 
-    def reset(self, seeds: Sequence[int | None]) -> Raw:
+    def reset(self, seeds: Sequence[int | None]) -> StepResults:
         for index, seed in enumerate(seeds):
             self._call(index, None, seed)
         for index in range(len(seeds), len(self._envs)):
             self._parts[index], self._masks[index] = self._parts[0], self._masks[0]
         return self._raw([(0.0, False, False)] * len(self._envs))
 
-    def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
+    def step(self, actions: Array, ended: Array, playing: Array) -> StepResults:
         given = self._codec.actions.for_envs(actions)
         return self._raw(
             [
@@ -164,7 +164,7 @@ class Loop:
             )
         return self._codec.encode_mask(mask, episode_over=over)
 
-    def _raw(self, outcomes: list[tuple[float, bool, bool]]) -> Raw:
+    def _raw(self, outcomes: list[tuple[float, bool, bool]]) -> StepResults:
         columns = zip(self._codec.parts, zip(*self._parts, strict=True), strict=True)
         frames = {part.key: part.encode(np.array(values)) for part, values in columns}
         if self._codec.mask_source:
@@ -174,7 +174,7 @@ class Loop:
         remade = np.isin(np.arange(len(lives)), self._remade) if self._remade else None
         self._remade = []
         infos = self._infos.__getitem__, self._numbers
-        return Raw(frames, reward, terminated, truncated, lives, *infos, remade)
+        return StepResults(frames, reward, terminated, truncated, lives, *infos, remade)
 
     def _numbers(self, key: str) -> Array:
         return np.array([number_at(info, key) for info in self._infos])

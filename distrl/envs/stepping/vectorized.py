@@ -15,12 +15,12 @@ from distrl.envs import vectors
 from distrl.envs.spaces.codec import Codec
 from distrl.envs.stepping.infos import vector_numbers
 from distrl.envs.stepping.restarts import Restarter
-from distrl.envs.stepping.steppers import Raw, explain, lacks_attribute
+from distrl.envs.stepping.steppers import StepResults, explain, lacks_attribute
 from distrl.errors import DistrlError, InputError, UserCodeError
 from distrl.watchdog import Stopwatch
 
 
-class Native:
+class VectorizedEnvs:
     def __init__(
         self,
         vector: vectors.Vector,
@@ -35,14 +35,14 @@ class Native:
         self._no_lives, self._attributes = np.zeros(self._count, int), dict[str, Any]()
         self._use(vector)
 
-    def reset(self, seeds: Sequence[int | None]) -> Raw:
+    def reset(self, seeds: Sequence[int | None]) -> StepResults:
         # Its envs take the seeds s, s + 1, ..., which must all stay within 31 bits.
         try:
             return self._reset(seeds[0] and seeds[0] // 2)
         except UserCodeError as error:
             return self.restarter.restart(slice(None), error, self._remake)
 
-    def step(self, actions: Array, ended: Array, playing: Array) -> Raw:
+    def step(self, actions: Array, ended: Array, playing: Array) -> StepResults:
         given, nest = self._codec.actions.decode(actions), self._codec.actions.nest
         given = nest.build_batch(iter(given.T)) if nest else given
         try:
@@ -78,7 +78,7 @@ class Native:
         self._masks = vectors.masks_method(vector) if self._codec.mask_source == "method" else None
         self.set_attributes(self._attributes)
 
-    def _same_step(self, raw: Raw, info: dict[str, Any], over: Array) -> Raw:
+    def _same_step(self, raw: StepResults, info: dict[str, Any], over: Array) -> StepResults:
         last, infos = {key: values.copy() for key, values in raw.frames.items()}, {}
         for index in over.nonzero()[0].tolist():
             seen, infos[index] = vectors.final_of(info, index)
@@ -102,19 +102,19 @@ class Native:
             reset_frames=raw.frames,
         )
 
-    def _by_hand(self, raw: Raw, over: Array) -> Raw:
+    def _by_hand(self, raw: StepResults, over: Array) -> StepResults:
         observation, info = self._call("reset", options={"reset_mask": over})
         fresh = {key: values.copy() for key, values in raw.frames.items()}
         for key, values in self._frames(observation, info, ~over).items():
             fresh[key][over] = values[over]
         return raw._replace(reset_frames=fresh)
 
-    def _reset(self, seed: int | None) -> Raw:
+    def _reset(self, seed: int | None) -> StepResults:
         observation, info = self._call("reset", seed=seed)
         zeros = np.zeros(self._count)
         return self._raw(observation, [zeros] * 3, info, zeros > 0)
 
-    def _remake(self, seed: int) -> Raw:
+    def _remake(self, seed: int) -> StepResults:
         with contextlib.suppress(DistrlError):
             self.close()
         with usercode.running("making the env"):
@@ -130,7 +130,7 @@ class Native:
         finally:
             self._stopwatch.since = None
 
-    def _raw(self, observation: Any, outcome: list[Any], info: Any, over: Array) -> Raw:
+    def _raw(self, observation: Any, outcome: list[Any], info: Any, over: Array) -> StepResults:
         reward, terminated, truncated = map(np.array, outcome, (float, bool, bool))
         if not reward.shape == terminated.shape == truncated.shape == (self._count,):
             raise InputError(
@@ -138,7 +138,7 @@ class Native:
                 f"{reward.shape}, {terminated.shape} and {truncated.shape}. Give one of each for "
                 f"each of its {self._count} envs."
             )
-        return Raw(
+        return StepResults(
             self._frames(observation, info, over),
             reward,
             terminated,

@@ -38,7 +38,7 @@ class Observations(Mapping[str, Tensor]):
 
 
 @dataclass(frozen=True)
-class Drawn:
+class DeviceBatches:
     """Batches from the replay, on the device. They hold until they are given back."""
 
     observations: Observations

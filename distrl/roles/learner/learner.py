@@ -18,7 +18,7 @@ from distrl.networks import devices
 from distrl.replay.episodes import EpisodeRows
 from distrl.roles.diagnosis import ValueBound
 from distrl.roles.learner.capture import NotCaptured, capture
-from distrl.roles.learner.device_batches import Drawn
+from distrl.roles.learner.device_batches import DeviceBatches
 from distrl.roles.learner.loader import Draw, Loader, Prefetched
 from distrl.roles.learner.placement import FEWEST_GPU_UPDATES, LearnerSpec, Placement
 from distrl.roles.learner.publisher import Announce, Publisher
@@ -126,7 +126,7 @@ class Learner:
             if interrupted():
                 break
 
-    def _replay(self, drawn: Drawn, env_steps: int, interrupted: Interrupted) -> None:
+    def _replay(self, drawn: DeviceBatches, env_steps: int, interrupted: Interrupted) -> None:
         trainer, on_device = cast(ReplayTrainer, self.trainer), []
         trainer.observe(drawn.observations)
         if (rule := self._spec.agent.data_spec.rule).bootstrap is None:  # Else these are returns.
@@ -150,7 +150,7 @@ class Learner:
             self._require_finite("loss", bool(np.isfinite(found).all()))
         self.loader.give_back(drawn, errors)
 
-    def _take_notes(self, metrics: dict[str, float], drawn: Drawn | None) -> None:
+    def _take_notes(self, metrics: dict[str, float], drawn: DeviceBatches | None) -> None:
         scale, notices = self.model.reward_scale, self._placement.notices
         if scale != self._noted_scale:
             text = f"rewards are scaled by {scale.factor:.4g}, and values offset by "

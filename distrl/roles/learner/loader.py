@@ -27,7 +27,7 @@ from distrl.replay.samples import (
     ShardStatus,
 )
 from distrl.roles.learner.cache import CacheSpec, DeviceCache
-from distrl.roles.learner.device_batches import Drawn, Observations
+from distrl.roles.learner.device_batches import DeviceBatches, Observations
 from distrl.roles.learner.placement import Placement, batch_bytes
 from distrl.roles.messages import TrainJob
 
@@ -47,7 +47,7 @@ UNPACKING_THREADS = 4
 class Prefetched:
     job: TrainJob
     episodes: EpisodeRows | None = None
-    drawn: Drawn | None = None
+    drawn: DeviceBatches | None = None
     shards: list[ShardStatus] = field(default_factory=list)
     seconds: float = 0.0
 
@@ -81,7 +81,7 @@ class Loader:
         prefetched.seconds = time.perf_counter() - started
         return prefetched
 
-    def give_back(self, drawn: Drawn, errors: Array | None) -> None:
+    def give_back(self, drawn: DeviceBatches, errors: Array | None) -> None:
         """Takes the errors, whose priorities ride on the next sample call."""
         if drawn.cache is not None:
             devices.marker(self._placement.device)()  # The updates may not have run yet.
@@ -159,7 +159,7 @@ class Loader:
             spec.nbytes, lambda: DeviceCache(spec, self._placement.device, self._transfer)
         )
 
-    def _send(self, source: Batches) -> Drawn:
+    def _send(self, source: Batches) -> DeviceBatches:
         cache, sides = self._cache, (source.observation, source.next_observation)
         sent = (
             [cache.gather(one) if one else {} for one in sides]
@@ -171,7 +171,7 @@ class Loader:
         if cache is not None:
             cache.lend()
         rows = zip(*fields.values(), strict=True)
-        return Drawn(
+        return DeviceBatches(
             now, then, [dict(zip(fields, row, strict=True)) for row in rows], source, cache
         )
 

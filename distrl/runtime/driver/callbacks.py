@@ -13,7 +13,7 @@ from distrl.errors import InputError, warn
 from distrl.policies.policy import Policy
 from distrl.registry import blank_model
 from distrl.roles.messages import Assignment, Evaluated, RunStatus
-from distrl.roles.weights import Follower, Store
+from distrl.roles.weights import Store, WeightsReceiver
 from distrl.runtime import signals
 from distrl.runtime.plan import Plan
 from distrl.storage.directory import Summary
@@ -89,7 +89,7 @@ class Callbacks:
                 self.answered_steps = one.job.env_steps
 
     def _event(self, one: Evaluated, store: Store, plan: Plan, path: Path) -> EvalEvent:
-        Follower((model := blank_model(plan.agent)).receive, store).follow(one.job.weights)
+        WeightsReceiver((model := blank_model(plan.agent)).receive, store).follow(one.job.weights)
         model.load_state_dict(copy.deepcopy(model.state_dict()))  # Ray's arrays die with the run.
         factory = plan.env.recipe.source.factory
         env = plan.config.env.model_copy(update={"cutoff_steps": one.job.cutoff_steps})

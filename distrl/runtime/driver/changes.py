@@ -95,7 +95,7 @@ def drops_replay(changes: Changes, plan: Plan, start: Checkpoint) -> bool:
         plan.config.replay.keep_on_change,
     )
     has_entries = bool(plan.footprint.entries) and start.coordinator is not None
-    if not keys or keeps or not (has_entries or any(one.packs for one in start.replay)):
+    if not keys or keeps or not (has_entries or any(one.chunk_files for one in start.replay)):
         return False
     if has_entries:
         raise InputError(
@@ -137,7 +137,7 @@ def outdate_scores(changes: Changes) -> bool:
 def retire_scores(run_dir: Path, start: Checkpoint) -> str | None:
     """Returns the new name of the best policy. Call it before the new settings are saved."""
     if start.coordinator is not None:
-        files.write_text(run_dir / OUTDATED, str(start.run.get("lives", 0)))
+        files.write_text(run_dir / OUTDATED, str(start.run.get("next_restart", 0)))
     if not files.read(run_dir / BEST, Path.exists):
         return None
     names = (run_dir / f"best-{number}.safetensors" for number in itertools.count(1))
@@ -147,12 +147,12 @@ def retire_scores(run_dir: Path, start: Checkpoint) -> str | None:
 
 
 def has_retired_scores(run_dir: Path, checkpoint: Checkpoint) -> bool:
-    """A run may go back to a checkpoint from before the change, whose count of lives is lower."""
+    """A run may go back to a checkpoint from before the change, whose restart number is lower."""
     try:
-        lives = int(files.read(run_dir / OUTDATED, Path.read_bytes))
+        restart = int(files.read(run_dir / OUTDATED, Path.read_bytes))
     except (*files.MISSING, ValueError):
         return False
-    return bool(checkpoint.run.get("lives", 0) <= lives)
+    return bool(checkpoint.run.get("next_restart", 0) <= restart)
 
 
 def _is_same(old: str, new: str, checksums: dict[str, str]) -> bool:

@@ -10,7 +10,7 @@ from distrl.policies.policy_file import Stored, header_of, read_policy, save_pol
 from distrl.registry import blank_model, loaded_model
 from distrl.roles.messages import Best, RunStatus
 from distrl.roles.tally import Score
-from distrl.roles.weights import Follower, Store, Weights
+from distrl.roles.weights import Store, Weights, WeightsReceiver
 from distrl.runtime.plan import Plan
 from distrl.storage import files
 from distrl.storage.filenames import BEST, LAST, SNAPSHOTS
@@ -54,7 +54,7 @@ class PolicyWriter:
 
     def __init__(self, plan: Plan, run_dir: Path) -> None:
         self._plan, self._run_dir, self._model = plan, run_dir, blank_model(plan.agent)
-        self._follower: Follower | None = None
+        self._receiver: WeightsReceiver | None = None
         self._owed: dict[str, tuple[Weights, dict[str, Any]]] = {}
         self._last_is_due = time.monotonic() + SECONDS_BETWEEN_LAST_POLICIES
 
@@ -71,9 +71,9 @@ class PolicyWriter:
             # Training scores mix many weights with exploration, so they cannot pick a policy.
             if self._plan.evaluator is None and best is None:
                 self._owed[BEST] = self._owed[LAST]
-        self._follower = self._follower or Follower(self._model.receive, store)
+        self._receiver = self._receiver or WeightsReceiver(self._model.receive, store)
         for name, (weights, header) in list(self._owed.items()):
-            self._follower.follow(weights)
+            self._receiver.follow(weights)
             arrays = self._model.state_dict()
             files.patiently(functools.partial(save_policy, self._run_dir / name, header, arrays))
             del self._owed[name]

@@ -63,7 +63,7 @@ class Recorder:
         self.restarts: int = max(
             start.run.get("restarts", 0), directory.known(path).get("restarts", 0)
         )
-        self._lives: int = start.run.get("lives", 0)
+        self._next_restart: int = start.run.get("next_restart", 0)
         save_settings(plan.config, path)
         self.log = Log(path / filenames.LOG)
         for name, value in start.run.get("env_attributes", {}).items():
@@ -85,10 +85,10 @@ class Recorder:
         self.stop_request = self.stop_request or reason
         self.callbacks.is_hurried = True
 
-    def new_life(self) -> int:
+    def next_restart(self) -> int:
         """A restart number that no role has had, for its seeds and its chunks' ids."""
-        self._lives += 1
-        return self._lives - 1
+        self._next_restart += 1
+        return self._next_restart - 1
 
     def stored_best(self, store: Store | None = None) -> Best | None:
         return stored_best(self._plan, self.path, store)
@@ -182,7 +182,7 @@ class Recorder:
 
     def state_dict(self) -> State:
         codec = self._plan.env.recipe.codec.to_json()
-        state = {"restarts": self.restarts, "lives": self._lives, "codec": codec}
+        state = {"restarts": self.restarts, "next_restart": self._next_restart, "codec": codec}
         attributes = {name: one.value for name, one in self.callbacks.env_attributes.items()}
         return state | {"env_attributes": attributes}
 

@@ -15,7 +15,7 @@ from distrl.roles.messages import RunStatus, Saved
 from distrl.roles.weights import Store
 from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.plan import Plan
-from distrl.storage.checkpoints.archive import Archive, Call, Holding
+from distrl.storage.checkpoints.archive import Archive, Call, SavedShard
 from distrl.storage.checkpoints.manager import Checkpoint, CheckpointManager
 from distrl.storage.files import FileError, FolderLost
 
@@ -113,7 +113,7 @@ class Saver:
         if self._settings.replay:
             for shard, until in enumerate(inserted):
                 self._archive.pull(shard, with_masses=True, until=until)
-            replay = list(map(copy.copy, self._archive.holdings))
+            replay = list(map(copy.copy, self._archive.shards))
         folder = self._checkpoints.add(Checkpoint(coordinator, learner, replay, run))
         self._prune(replay)
         self._saved_at = self._pulled_at = time.monotonic()
@@ -127,9 +127,9 @@ class Saver:
         self._pulled_at = time.monotonic()
         for status in shards:
             self._archive.pull(status.shard, until=status.inserted)
-        self._prune(self._archive.holdings)
+        self._prune(self._archive.shards)
 
-    def _prune(self, held: list[Holding]) -> None:
+    def _prune(self, held: list[SavedShard]) -> None:
         try:
             self._checkpoints.prune(self._settings.keep, held)
         except (FileError, OSError) as error:
@@ -150,7 +150,7 @@ class Saver:
     def _unsaved(self, status: ShardStatus) -> int:
         if not self._settings.replay or not self._is_restored:
             return 0
-        return min(status.size, status.inserted - self._archive.holdings[status.shard].end)
+        return min(status.size, status.inserted - self._archive.shards[status.shard].end)
 
     def _guarded(self, job: Callable[..., None], *arguments: Any) -> None:
         """Training goes on after a failed save, since the next may succeed."""

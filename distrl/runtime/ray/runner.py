@@ -13,8 +13,8 @@ from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.plan import Plan, fitted
 from distrl.runtime.ray.launch import startup
 from distrl.runtime.ray.launch.cluster import Cluster, joined
-from distrl.runtime.ray.launch.deployments import CallersRay, Site, ThisMachine
-from distrl.runtime.ray.supervise.budget import Budget
+from distrl.runtime.ray.launch.deployments import CallersRay, Deployment, ThisMachine
+from distrl.runtime.ray.supervise.budget import RestartBudget
 from distrl.storage.checkpoints.manager import Checkpoint
 
 ray = startup.import_ray()
@@ -71,9 +71,9 @@ def _run_on_cluster(
         raise cluster.explained(error) from None
 
 
-def _run(site: Site, plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
-    plan, budget = _on_first_gpu(plan), Budget(plan.config)
-    supervisor = Supervisor(plan, recorder, budget, site, take_start())
+def _run(deployment: Deployment, plan: Plan, recorder: Recorder, take_start: TakeStart) -> None:
+    plan, budget = _on_first_gpu(plan), RestartBudget(plan.config)
+    supervisor = Supervisor(plan, recorder, budget, deployment, take_start())
     while (rollback := supervisor.run()) is not None:
         if recorder.stop_request:
             recorder.warn_unsaved(rollback.cause)
@@ -81,7 +81,7 @@ def _run(site: Site, plan: Plan, recorder: Recorder, take_start: TakeStart) -> N
         budget.spend(rollback.name, rollback.cause)
         recorder.count_restart(rollback.cause, "The run goes back to its last checkpoint.")
         plan = supervisor.plan
-        supervisor = Supervisor(plan, recorder, budget, site, _rewound(plan, recorder))
+        supervisor = Supervisor(plan, recorder, budget, deployment, _rewound(plan, recorder))
 
 
 def _on_first_gpu(plan: Plan) -> Plan:

@@ -14,8 +14,8 @@ import numpy as np
 
 from distrl.arrays import Array, State
 from distrl.replay.chunk import Chunk
-from distrl.replay.samples import Backlog
-from distrl.storage.checkpoints.chunk_files import Pack, read_pack, write_pack
+from distrl.replay.samples import UnsavedChunks
+from distrl.storage.checkpoints.chunk_files import ChunkFile, read_chunk_file, write_chunk_file
 
 Call = Callable[..., Any]
 """`call(shard, method, *arguments)` calls a `Shard`'s method, or raises `ShardGone`."""
@@ -27,29 +27,29 @@ class ShardGone(Exception):
 
 
 @dataclass
-class Holding:
+class SavedShard:
     """What is saved of one shard."""
 
-    packs: list[Pack] = field(default_factory=list)
+    chunk_files: list[ChunkFile] = field(default_factory=list)
     masses: Array = field(default_factory=lambda: np.zeros(0))
     masses_end: int = 0
-    """`masses` are those of the transitions up to this number, and are newer than the packs'."""
+    """`masses` are those of the transitions up to this number, and are newer than the files'."""
     dropped_updates: int = 0
 
     @property
     def end(self) -> int:
-        return self.packs[-1].end if self.packs else 0
+        return self.chunk_files[-1].end if self.chunk_files else 0
 
     def state_dict(self) -> State:
         return dict(zip(_STORED_NAMES, vars(self).values(), strict=True))
 
     @staticmethod
-    def from_state(state: State) -> "Holding":
-        packs, *others = (state[name] for name in _STORED_NAMES)
-        return Holding([Pack(*one) for one in packs], *others)
+    def from_state(state: State) -> "SavedShard":
+        chunk_files, *others = (state[name] for name in _STORED_NAMES)
+        return SavedShard([ChunkFile(*one) for one in chunk_files], *others)
 
-    def newest_masses(self, pack: Pack, masses: Array) -> Array:
-        places = np.arange(pack.first, pack.end) - (self.masses_end - len(self.masses))
+    def newest_masses(self, file: ChunkFile, masses: Array) -> Array:
+        places = np.arange(file.first, file.end) - (self.masses_end - len(self.masses))
         known = (places >= 0) & (places < len(self.masses))
         masses = masses.copy()
         masses[known] = self.masses[places[known]]
@@ -57,14 +57,14 @@ class Holding:
 
 
 class Archive:
-    """One thread at a time may use it. A pack at a time passes through memory."""
+    """One thread at a time may use it. A file at a time passes through memory."""
 
     def __init__(
         self, folder: Path, packed: frozenset[str], call: Call, is_kept: bool = True
     ) -> None:
         """If the replay is not `is_kept`, the archive only fills the first shards."""
         self._folder, self._packed, self._call, self._is_kept = folder, packed, call, is_kept
-        self.holdings: list[Holding] = []
+        self.shards: list[SavedShard] = []
 
     def pull(self, shard: int, with_masses: bool = False, until: float = math.inf) -> None:
         """Saves the chunks that a shard has taken since the last time. A dead one has none.
@@ -73,41 +73,41 @@ class Archive:
         yet. It also leaves those that come meanwhile, or with a slow disk it would never end.
         """
         with contextlib.suppress(ShardGone):
-            backlog: Backlog = self._call(shard, "backlog", self.holdings[shard].end, False)
-            status = backlog.status
-            if (first := _first(backlog)) > self.holdings[shard].end:
+            unsaved: UnsavedChunks = self._call(shard, "unsaved", self.shards[shard].end, False)
+            status = unsaved.status
+            if (first := _first(unsaved)) > self.shards[shard].end:
                 # Unsaved chunks were evicted, so as many newer ones stand in for them.
                 until = math.inf if until >= status.size else first + until
             until = min(until, status.inserted)
-            self._extend(shard, backlog, until)
-            while backlog.chunks and backlog.end < until:
-                backlog = self._call(shard, "backlog", backlog.end, False)
-                self._extend(shard, backlog, until)
+            self._extend(shard, unsaved, until)
+            while unsaved.chunks and unsaved.end < until:
+                unsaved = self._call(shard, "unsaved", unsaved.end, False)
+                self._extend(shard, unsaved, until)
             if with_masses:
-                backlog = self._call(shard, "backlog", sys.maxsize, True)
-                assert backlog.all_masses is not None
-                holding = self.holdings[shard]
-                holding.masses = backlog.all_masses.copy()
-                holding.masses_end = backlog.status.inserted
+                unsaved = self._call(shard, "unsaved", sys.maxsize, True)
+                assert unsaved.all_masses is not None
+                kept = self.shards[shard]
+                kept.masses = unsaved.all_masses.copy()
+                kept.masses_end = unsaved.status.inserted
 
-    def restore_all(self, saved: list[Holding], shards: int) -> None:
+    def restore_all(self, saved: list[SavedShard], shards: int) -> None:
         """Fills new shards. If they are not the ones that were saved, it deals the chunks anew."""
-        has_gaps = any(a.end != b.first for one in saved for a, b in pairwise(one.packs))
+        has_gaps = any(a.end != b.first for one in saved for a, b in pairwise(one.chunk_files))
         if len(saved) == shards and not has_gaps:
-            self.holdings = list(saved)
+            self.shards = list(saved)
             for shard in range(shards):
                 self.restore(shard)
             if not self._is_kept:
-                self.holdings = [Holding() for _ in range(shards)]
+                self.shards = [SavedShard() for _ in range(shards)]
             return
-        self.holdings = [Holding() for _ in range(shards)]
-        by_age = [(pack, holding) for holding in saved for pack in holding.packs]
+        self.shards = [SavedShard() for _ in range(shards)]
+        by_age = [(file, kept) for kept in saved for file in kept.chunk_files]
         by_age.sort(key=lambda pair: pair[0].end - pair[1].end)
-        self.deal(self._read(holding, pack) for pack, holding in by_age)
+        self.deal(self._read(kept, file) for file, kept in by_age)
 
     def deal(self, piles: Iterable[Iterable[tuple[Chunk, Array]]]) -> None:
         """Shares chunks out evenly among empty shards, with one call to each for each pile."""
-        sizes = np.zeros(len(self.holdings), int)
+        sizes = np.zeros(len(self.shards), int)
         for pile in piles:
             hands: dict[int, list[tuple[Chunk, Array]]] = {}
             for chunk, masses in pile:
@@ -117,57 +117,57 @@ class Archive:
                 self._call(shard, "restore", hand)
                 if self._is_kept:  # At once, so that no checkpoint can come without them.
                     chunks, shares = map(list, zip(*hand, strict=True))
-                    pack = write_pack(
+                    file = write_chunk_file(
                         self._folder, chunks, np.concatenate(shares), int(sizes[shard])
                     )
-                    self.holdings[shard].packs.append(pack)
+                    self.shards[shard].chunk_files.append(file)
 
     def forget_damaged(self, shard: int) -> int:
         """Before a shard is replaced. Returns how many transitions are lost."""
-        holding = self.holdings[shard]
-        intact = [pack for pack in holding.packs if pack.is_intact(self._folder)]
-        if len(intact) == len(holding.packs):
+        kept = self.shards[shard]
+        intact = [file for file in kept.chunk_files if file.is_intact(self._folder)]
+        if len(intact) == len(kept.chunk_files):
             return 0
-        packs, end = list[Pack](), 0
-        for pack in intact:
-            packs.append(Pack(pack.checksum, end, end := end + pack.end - pack.first))
-        self.holdings[shard] = Holding(packs, dropped_updates=holding.dropped_updates)
-        return sum(pack.end - pack.first for pack in holding.packs) - end
+        chunk_files, end = list[ChunkFile](), 0
+        for file in intact:
+            chunk_files.append(ChunkFile(file.checksum, end, end := end + file.end - file.first))
+        self.shards[shard] = SavedShard(chunk_files, dropped_updates=kept.dropped_updates)
+        return sum(file.end - file.first for file in kept.chunk_files) - end
 
     def restore(self, shard: int) -> None:
         """Fills a new shard with what is saved of the one that it replaces."""
-        holding = self.holdings[shard]
-        # It will give the numbers after its last pack to new transitions.
-        spare = max(0, holding.masses_end - holding.end)
-        holding.masses = holding.masses[: max(0, len(holding.masses) - spare)]
-        holding.masses_end -= spare
-        first = holding.packs[0].first if holding.packs else 0
-        self._call(shard, "begin_at", first, holding.dropped_updates)
-        for pack in holding.packs:
-            self._call(shard, "restore", list(self._read(holding, pack)))
+        kept = self.shards[shard]
+        # It will give the numbers after its last file to new transitions.
+        spare = max(0, kept.masses_end - kept.end)
+        kept.masses = kept.masses[: max(0, len(kept.masses) - spare)]
+        kept.masses_end -= spare
+        first = kept.chunk_files[0].first if kept.chunk_files else 0
+        self._call(shard, "begin_at", first, kept.dropped_updates)
+        for file in kept.chunk_files:
+            self._call(shard, "restore", list(self._read(kept, file)))
 
-    def _extend(self, shard: int, backlog: Backlog, until: float) -> None:
-        holding, status, chunks = self.holdings[shard], backlog.status, list[Chunk]()
-        packs, end = holding.packs, (first := _first(backlog))
-        for chunk in backlog.chunks:
+    def _extend(self, shard: int, unsaved: UnsavedChunks, until: float) -> None:
+        kept, status, chunks = self.shards[shard], unsaved.status, list[Chunk]()
+        chunk_files, end = kept.chunk_files, (first := _first(unsaved))
+        for chunk in unsaved.chunks:
             if end < until:
                 chunks.append(chunk)
                 end += chunk.transitions
         if chunks:
-            new = write_pack(self._folder, chunks, backlog.masses[: end - first], end)
-            packs = [*packs, new] if first <= holding.end else [new]
-            packs = [pack for pack in packs if pack.end > end - status.size]
-        self.holdings[shard] = dataclasses.replace(
-            holding, packs=packs, dropped_updates=status.dropped_updates
+            new = write_chunk_file(self._folder, chunks, unsaved.masses[: end - first], end)
+            chunk_files = [*chunk_files, new] if first <= kept.end else [new]
+            chunk_files = [file for file in chunk_files if file.end > end - status.size]
+        self.shards[shard] = dataclasses.replace(
+            kept, chunk_files=chunk_files, dropped_updates=status.dropped_updates
         )
 
-    def _read(self, holding: Holding, pack: Pack) -> Iterator[tuple[Chunk, Array]]:
-        chunks, masses = read_pack(self._folder, pack)
-        masses, start = holding.newest_masses(pack, masses), 0
+    def _read(self, kept: SavedShard, file: ChunkFile) -> Iterator[tuple[Chunk, Array]]:
+        chunks, masses = read_chunk_file(self._folder, file)
+        masses, start = kept.newest_masses(file, masses), 0
         for chunk in chunks:
             yield chunk.repacked(self._packed), masses[start : start + chunk.transitions]
             start += chunk.transitions
 
 
-def _first(backlog: Backlog) -> int:
-    return backlog.end - len(backlog.masses)
+def _first(unsaved: UnsavedChunks) -> int:
+    return unsaved.end - len(unsaved.masses)

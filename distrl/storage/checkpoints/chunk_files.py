@@ -1,4 +1,4 @@
-"""A pack: some consecutive chunks of one shard, in an Arrow file that is named by its checksum.
+"""Some consecutive chunks of one shard, in an Arrow file that is named by its checksum.
 
 Each row is a chunk, and each column is one of its arrays, flattened. The column's metadata gives
 the array's shape after its first axis.
@@ -18,10 +18,10 @@ from distrl.storage import files
 
 FOLDER = "chunks"
 _MASSES = "sampling_weights"
-"""Of each owned step, when the pack was written. A checkpoint holds newer ones."""
+"""Of each owned step, when the file was written. A checkpoint holds newer ones."""
 
 
-class Pack(NamedTuple):
+class ChunkFile(NamedTuple):
     checksum: str
     first: int
     end: int
@@ -37,7 +37,7 @@ class Pack(NamedTuple):
             return False
 
 
-def write_pack(checkpoints: Path, chunks: list[Chunk], masses: Array, end: int) -> Pack:
+def write_chunk_file(checkpoints: Path, chunks: list[Chunk], masses: Array, end: int) -> ChunkFile:
     shares = np.split(masses, np.cumsum([chunk.transitions for chunk in chunks[:-1]], dtype=int))
     rows = [chunk.to_arrays() | {_MASSES: own} for chunk, own in zip(chunks, shares, strict=True)]
     fields, columns = [], []
@@ -52,14 +52,14 @@ def write_pack(checkpoints: Path, chunks: list[Chunk], masses: Array, end: int) 
     with pa.ipc.new_file(sink, table.schema) as writer:
         writer.write_table(table)
     contents = sink.getvalue()
-    pack = Pack(files.checksum(memoryview(contents)), end - len(masses), end)
-    files.write(pack.file(checkpoints), lambda partial: partial.write_bytes(contents))
-    return pack
+    file = ChunkFile(files.checksum(memoryview(contents)), end - len(masses), end)
+    files.write(file.file(checkpoints), lambda partial: partial.write_bytes(contents))
+    return file
 
 
-def read_pack(checkpoints: Path, pack: Pack) -> tuple[list[Chunk], Array]:
+def read_chunk_file(checkpoints: Path, file: ChunkFile) -> tuple[list[Chunk], Array]:
     """Its chunks, and the masses of their transitions."""
-    table = pa.ipc.open_file(files.read(pack.file(checkpoints), files.arrow_buffer)).read_all()
+    table = pa.ipc.open_file(files.read(file.file(checkpoints), files.arrow_buffer)).read_all()
     rows: list[dict[str, Array]] = [{} for _ in range(len(table))]
     for field, column in zip(table.schema, table.columns, strict=True):
         lists, shape = column.chunk(0), json.loads(field.metadata[b"shape"])

@@ -12,8 +12,8 @@ from distrl.errors import InputError
 from distrl.replay.chunk import Chunk
 from distrl.storage import files
 from distrl.storage.checkpoints import chunk_files
-from distrl.storage.checkpoints.archive import Holding
-from distrl.storage.checkpoints.chunk_files import Pack
+from distrl.storage.checkpoints.archive import SavedShard
+from distrl.storage.checkpoints.chunk_files import ChunkFile
 from distrl.storage.checkpoints.statefile import (
     FORMAT_VERSION,
     MANIFEST,
@@ -33,7 +33,7 @@ class Checkpoint:
 
     coordinator: State | None = None
     learner: State | None = None
-    replay: list[Holding] = field(default_factory=list)
+    replay: list[SavedShard] = field(default_factory=list)
     run: State = field(default_factory=dict)
     """The driver's own."""
     demonstrations: list[tuple[Chunk, Array]] = field(default_factory=list)
@@ -51,7 +51,7 @@ class CheckpointManager:
     def add(self, checkpoint: Checkpoint) -> Path:
         numbers = [int(one.stem) for one in files.listed(self.folder, rf"{_NUMBER}(\.damaged)?")]
         folder = self.folder / f"{max(numbers, default=0) + 1:06}"
-        replay = [holding.state_dict() for holding in checkpoint.replay]
+        replay = [kept.state_dict() for kept in checkpoint.replay]
         state = {name: getattr(checkpoint, name) for name in ("coordinator", "learner", "run")}
         try:
             write_state(folder, state | {"replay": replay})
@@ -69,19 +69,19 @@ class CheckpointManager:
 
         Those that it passes over are set aside, so that they never take the place of a good one.
         """
-        verdicts: dict[Pack, bool] = {}
+        verdicts: dict[ChunkFile, bool] = {}
         damaged: list[Path] = []
         fallback = None
         for folder in reversed(self._numbered()):
             try:
                 state = read_state(folder)
-                state["replay"] = list(map(Holding.from_state, state["replay"]))
+                state["replay"] = list(map(SavedShard.from_state, state["replay"]))
                 checkpoint = Checkpoint(**state)
-                needed = [pack for holding in checkpoint.replay for pack in holding.packs]
+                needed = [file for kept in checkpoint.replay for file in kept.chunk_files]
                 verdicts |= {
                     one: one.is_intact(self.folder) for one in needed if one not in verdicts
                 }
-                if lost := [pack for pack in needed if not verdicts[pack]]:
+                if lost := [file for file in needed if not verdicts[file]]:
                     fallback = fallback or (folder, checkpoint, lost)
                     raise Damaged(f"{lost[0].file(Path())} is missing or fails its checksum")
             except Damaged as damage:
@@ -103,16 +103,16 @@ class CheckpointManager:
         self._set_aside(damaged)
         return None
 
-    def prune(self, keep: int, held: Iterable[Holding]) -> None:
-        """Keeps the newest checkpoints, and the packs that they or the live replay need."""
+    def prune(self, keep: int, held: Iterable[SavedShard]) -> None:
+        """Keeps the newest checkpoints, and the chunk files that they or the live replay need."""
         files.require_own(self.folder)
         numbered, kept = self._numbered(), list[Path]()
-        needed = {pack.checksum for holding in held for pack in holding.packs}
+        needed = {file.checksum for shard in held for file in shard.chunk_files}
         for folder in reversed(numbered):
             if len(kept) < keep:
                 with contextlib.suppress(Damaged):  # It must not take the place of a good one.
                     replay = read_manifest(folder)["state"]["replay"]
-                    needed |= {pack[0] for holding in replay for pack in holding["packs"]}
+                    needed |= {file[0] for shard in replay for file in shard["packs"]}
                     kept.append(folder)
             else:
                 files.patiently(functools.partial((folder / MANIFEST).unlink, missing_ok=True))
@@ -132,13 +132,13 @@ class CheckpointManager:
             else:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _without(self, folder: Path, checkpoint: Checkpoint, lost: list[Pack]) -> Checkpoint:
-        count = sum(pack.end - pack.first for pack in lost)
+    def _without(self, folder: Path, checkpoint: Checkpoint, lost: list[ChunkFile]) -> Checkpoint:
+        count = sum(file.end - file.first for file in lost)
         self._warn(
             f"none is complete, so {folder.name} is used, less {count:,} of its transitions."
         )
-        for holding in checkpoint.replay:
-            holding.packs = [pack for pack in holding.packs if pack not in lost]
+        for kept in checkpoint.replay:
+            kept.chunk_files = [file for file in kept.chunk_files if file not in lost]
         return checkpoint
 
 

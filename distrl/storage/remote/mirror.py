@@ -10,7 +10,7 @@ from pathlib import Path
 
 from distrl.errors import InputError, RunError, warn
 from distrl.storage import files, lock
-from distrl.storage.checkpoints.chunk_files import FOLDER as PACKS
+from distrl.storage.checkpoints.chunk_files import FOLDER as CHUNK_FILES
 from distrl.storage.checkpoints.statefile import MANIFEST
 from distrl.storage.filenames import BEST, CHECKPOINTS, CONFIG, LOG, SUMMARY, TENSORBOARD, is_of_run
 from distrl.storage.remote import lease
@@ -96,7 +96,7 @@ class Mirror:
             if self._bucket.download(name, self.folder / name):
                 self._sent[name] = _stamp(self.folder / name)
         files.write_text(self.folder / TOKEN, self._lease.token)
-        for name in filter(_is_pack, kept & listing.keys()):
+        for name in filter(_is_chunk_file, kept & listing.keys()):
             self._sent[name] = _stamp(self.folder / name)
 
     def _finish(self, passes: threading.Thread) -> bool:
@@ -202,8 +202,8 @@ def _may_wait(name: str, sent: Stamp | None, now: Stamp, names: Collection[str])
     return name == max(one for one in names if one.startswith(f"{TENSORBOARD}/"))
 
 
-def _is_pack(name: str) -> bool:
-    return name.startswith(f"{CHECKPOINTS}/{PACKS}/")
+def _is_chunk_file(name: str) -> bool:
+    return name.startswith(f"{CHECKPOINTS}/{CHUNK_FILES}/")
 
 
 def _is_manifest(name: str) -> bool:
@@ -213,7 +213,7 @@ def _is_manifest(name: str) -> bool:
 def _is_whole(name: str, others: Collection[str]) -> bool:
     """False for a file of a checkpoint that has no manifest."""
     parts = name.split("/")
-    in_checkpoint = parts[0] == CHECKPOINTS and len(parts) > 2 and not _is_pack(name)
+    in_checkpoint = parts[0] == CHECKPOINTS and len(parts) > 2 and not _is_chunk_file(name)
     return not in_checkpoint or "/".join([*parts[:2], MANIFEST]) in others
 
 

@@ -8,8 +8,8 @@ from distrl.envs.spaces.codec import Codec
 from distrl.errors import InputError, RunError
 from distrl.replay.chunk import Chunk
 from distrl.storage import directory, files
-from distrl.storage.checkpoints.archive import Holding
-from distrl.storage.checkpoints.chunk_files import read_pack
+from distrl.storage.checkpoints.archive import SavedShard
+from distrl.storage.checkpoints.chunk_files import read_chunk_file
 from distrl.storage.checkpoints.manager import CheckpointManager
 from distrl.storage.transitions.writing import write_transitions
 
@@ -26,20 +26,20 @@ def export_replay(run: Path, file: Path, warn: Callable[[str], None]) -> int:
             f"the agent of {run} has no replay, so it kept no transitions. To collect some, train "
             "an agent that has one."
         )
-    if not any(holding.packs for holding in checkpoint.replay):
+    if not any(kept.chunk_files for kept in checkpoint.replay):
         raise InputError(
             f"{run} did not save its replay. Resume it with checkpoint.replay=true and more steps."
         )
-    steps = (one for holding in checkpoint.replay for one in _steps(checkpoints.folder, holding))
+    steps = (one for kept in checkpoint.replay for one in _steps(checkpoints.folder, kept))
     return write_transitions(file, steps, Codec.from_json(checkpoint.run["codec"]))
 
 
-def _steps(folder: Path, holding: Holding) -> Iterator[tuple[Chunk, Array]]:
-    """The oldest pack may begin with transitions that the replay had already evicted."""
-    oldest = holding.masses_end - len(holding.masses)
-    for pack in holding.packs:
+def _steps(folder: Path, kept: SavedShard) -> Iterator[tuple[Chunk, Array]]:
+    """The oldest file may begin with transitions that the replay had already evicted."""
+    oldest = kept.masses_end - len(kept.masses)
+    for file in kept.chunk_files:
         try:
-            chunks, first = read_pack(folder, pack)[0], pack.first
+            chunks, first = read_chunk_file(folder, file)[0], file.first
         except FileNotFoundError:
             raise RunError("the run has since deleted this checkpoint. Stop it first.") from None
         for chunk in chunks:

@@ -14,7 +14,7 @@ from distrl.networks.dictionary import columns
 from distrl.networks.dictionary.dictionary import Dictionary
 from distrl.networks.dictionary.segment import Segment
 from distrl.networks.dictionary.writer import DictionaryWriter, Visits
-from distrl.roles.weights import Follower, LocalStore, Weights
+from distrl.roles.weights import LocalStore, Weights, WeightsReceiver
 
 KEYS = np.random.default_rng(0).standard_normal((30_000, 4), np.float32)
 RULES = {
@@ -136,7 +136,7 @@ def test_followers_hold_what_was_published_also_if_late_or_sent_back(batches):
         patch.setattr(columns, "LARGEST_BLOCK", 64)
         (dictionary, writer), store = filled(0, capacity=200, exact_entries=24), LocalStore()
         steady, late, loaded, first = (Dictionary(4, probes=16) for _ in range(4))
-        follower, history = Follower(steady.receive, store), [Weights()]
+        follower, history = WeightsReceiver(steady.receive, store), [Weights()]
         for number, (state, count) in enumerate(batches):
             writer.write(
                 visits(range(state, state + count), [number] * count), RULES["nec"][0], False
@@ -148,7 +148,7 @@ def test_followers_hold_what_was_published_also_if_late_or_sent_back(batches):
             if number % 3 != 1:
                 follower.follow(history[-1])
                 assert_same(steady, dictionary)
-        Follower(late.receive, store).follow(history[-1])
+        WeightsReceiver(late.receive, store).follow(history[-1])
         assert_same(late, dictionary)
         loaded.load_state_dict(late.state_dict())
         assert_same(loaded, dictionary)

@@ -14,7 +14,7 @@ from distrl.agent.episodic import best_action, hashes_of
 from distrl.agents.mfec import highest_return
 from distrl.errors import InputError
 from distrl.networks.dictionary.writer import Visits
-from distrl.roles.weights import Follower, LocalStore
+from distrl.roles.weights import LocalStore, WeightsReceiver
 from distrl.runtime.plan import make_plan
 from tests import tiny
 from tests.support import QUICK, curve, run_inline
@@ -173,7 +173,7 @@ def test_a_saved_policy_and_a_late_actor_act_as_the_learner_does(tmp_path, name)
     assert model.entries == 1000
     assert all(one.segments for one in model.dictionaries)
     late = make_plan(name, QUICK | settings, tiny.Noise).agent.model()
-    Follower(late.receive, LocalStore()).follow(system.coordinator.status().latest)
+    WeightsReceiver(late.receive, LocalStore()).follow(system.coordinator.status().latest)
     policy = distrl.load_policy(tmp_path, last=True)
     for observation in np.random.default_rng(0).uniform(0, 255, (50, 3)).astype("f"):
         seen = {"observation": observation[None, None]}

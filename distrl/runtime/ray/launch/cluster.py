@@ -15,7 +15,7 @@ from distrl.runtime import signals
 from distrl.runtime.plan import Hardware, Plan
 from distrl.runtime.ray.launch import code_archive, handshake, internals, startup
 from distrl.runtime.ray.launch.own_files import travelling
-from distrl.runtime.ray.launch.worker_setup import Arrival
+from distrl.runtime.ray.launch.worker_setup import WorkerSetup
 
 
 class Cluster:
@@ -28,7 +28,7 @@ class Cluster:
         found = travelling(plan.config.cluster.files)
         packed, self.staying = code_archive.pack(found, ray.put), found.staying
         self._ray, self.seconds_to_start = ray, plan.config.cluster.wait_seconds
-        self.arrival = Arrival(edition=code_archive.edition(), bundle=packed)
+        self.setup = WorkerSetup(edition=code_archive.edition(), code=packed)
         self.node: str = ray.util.get_node_ip_address()
         self.notes = [f"joined the cluster at {ray.get_runtime_context().gcs_address}"]
         self.notes += [f"the other nodes get the Python files of {one}" for one in found.folders]

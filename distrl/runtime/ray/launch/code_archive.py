@@ -28,7 +28,7 @@ class Folder:
 
 
 @dataclass(frozen=True)
-class Bundle:
+class CodeArchive:
     folders: list[Folder]
     current: Path
     too_large: dict[Path, int]
@@ -59,7 +59,7 @@ class Bundle:
             os.chdir(current)
 
 
-def pack(found: Travelling, put: Callable[[bytes], Any]) -> Bundle:
+def pack(found: Travelling, put: Callable[[bytes], Any]) -> CodeArchive:
     data, folders = io.BytesIO(), []
     with zipfile.ZipFile(data, "w", strict_timestamps=False) as archive:
         for number, (path, is_package) in enumerate(sorted(found.folders.items())):
@@ -69,7 +69,7 @@ def pack(found: Travelling, put: Callable[[bytes], Any]) -> Bundle:
             inside = (one for one in found.files + found.staying if one.is_relative_to(path))
             folders.append(Folder(path, is_package, {str(one): _stamp(one) for one in inside}))
     too_large = {file: file.stat().st_size for file in found.too_large}
-    return Bundle(folders, Path.cwd(), too_large, put(data.getvalue()))
+    return CodeArchive(folders, Path.cwd(), too_large, put(data.getvalue()))
 
 
 def _extract(data: bytes, folder: Path) -> None:

@@ -9,11 +9,11 @@ from typing import Any, Protocol
 from distrl import machine
 from distrl.runtime.plan import Plan
 from distrl.runtime.ray.launch import startup
-from distrl.runtime.ray.launch.worker_setup import Arrival
+from distrl.runtime.ray.launch.worker_setup import WorkerSetup
 
 
-class Site(Protocol):
-    arrival: Arrival
+class Deployment(Protocol):
+    setup: WorkerSetup
     node: str
     """The driver's."""
     seconds_to_start: float
@@ -43,7 +43,7 @@ class ThisMachine:
 
     def __init__(self, logs: Path | None) -> None:
         self.logs, self.node = logs, socket.gethostname()
-        self.arrival = Arrival({name: os.environ.get(name) for name in ("HOME", "PYTHONPATH")})
+        self.setup = WorkerSetup({name: os.environ.get(name) for name in ("HOME", "PYTHONPATH")})
         self.starts_at_once = 2 * machine.cores()
 
     def options(self, role: str, plan: Plan) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class CallersRay(ThisMachine):
         self._node = ray.get_runtime_context().get_node_id()
         visible = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": startup.visible_gpu(gpu)}
         folders = [str(Path(folder).absolute()) for folder in sys.path]
-        self.arrival = Arrival(dict(visible), folder=Path.cwd(), import_path=folders)
+        self.setup = WorkerSetup(dict(visible), folder=Path.cwd(), import_path=folders)
 
     def options(self, role: str, plan: Plan) -> dict[str, Any]:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy

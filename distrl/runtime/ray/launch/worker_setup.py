@@ -15,17 +15,17 @@ from typing import Any
 import psutil
 
 from distrl.errors import InputError
-from distrl.runtime.ray.launch.code_archive import Bundle, edition
+from distrl.runtime.ray.launch.code_archive import CodeArchive, edition
 
 MOST_OUTPUT_BYTES = 2**24
 
 
 @dataclass(frozen=True)
-class Arrival:
+class WorkerSetup:
     environment: dict[str, str | None] = field(default_factory=dict)
     """Variables to put back. As a `runtime_env` they would waste the processes started ahead."""
     edition: str | None = None
-    bundle: Bundle | None = None
+    code: CodeArchive | None = None
     """Both are for a cluster."""
     arguments: list[str] = field(default_factory=lambda: list(sys.argv))
     """The driver's command line, which an env may read."""
@@ -33,7 +33,7 @@ class Arrival:
     import_path: list[str] = field(default_factory=list)
     """The driver's, for a Ray that was started with others."""
 
-    def settle(self, niceness: int, address: str, get: Callable[[Any], bytes]) -> tuple[int, str]:
+    def apply(self, niceness: int, address: str, get: Callable[[Any], bytes]) -> tuple[int, str]:
         """Returns the process's pid and node."""
         # Collecting garbage at the usual rate takes a sixth of the time of importing torch.
         gc.set_threshold(50_000)
@@ -49,8 +49,8 @@ class Arrival:
                 os.environ[name] = value
         sys.argv[:] = self.arguments
         threading.Thread(target=_bound_output, daemon=True).start()
-        if self.bundle is not None:
-            self.bundle.unpack(get)
+        if self.code is not None:
+            self.code.unpack(get)
         if self.folder is not None:
             os.chdir(self.folder)
             sys.path[:] = dict.fromkeys([*self.import_path, *sys.path])
@@ -58,7 +58,7 @@ class Arrival:
         for thread in [0, *(thread.id for thread in psutil.Process().threads() if psutil.LINUX)]:
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, thread, niceness)
-        return os.getpid(), socket.gethostname() if self.bundle is None else address
+        return os.getpid(), socket.gethostname() if self.code is None else address
 
 
 def _bound_output() -> None:

@@ -9,7 +9,7 @@ CALM_SECONDS = 600.0
 """Working this long, beyond the time that a hang takes to show, forgives the earlier faults."""
 
 
-class Budget:
+class RestartBudget:
     """Each process has its own, so that it need not grow with the actors."""
 
     def __init__(self, config: Config) -> None:

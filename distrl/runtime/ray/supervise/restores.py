@@ -43,7 +43,7 @@ class Restores:
 def call_shard(group: WorkerGroup, index: int, method: str, *arguments: Any) -> Any:
     """For the saver's thread. A shard that is ready only gives, and any other only takes."""
     shard = group.get("replay", index)
-    if shard is None or shard.entering or (method == "backlog") != shard.is_ready:
+    if shard is None or shard.entering or (method == "unsaved") != shard.is_ready:
         raise ShardGone
     try:
         return ray.get(shard.handle.call.remote(method, *arguments), timeout=SECONDS_TO_ANSWER)

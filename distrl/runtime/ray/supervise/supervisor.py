@@ -19,13 +19,13 @@ from distrl.runtime import scaling
 from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.driver.saver import Saver
 from distrl.runtime.plan import Plan, scaled
-from distrl.runtime.ray.launch.deployments import Site
-from distrl.runtime.ray.supervise.budget import Budget
+from distrl.runtime.ray.launch.deployments import Deployment
+from distrl.runtime.ray.supervise.budget import RestartBudget
 from distrl.runtime.ray.supervise.restores import Restores, call_shard
 from distrl.runtime.ray.supervise.worker import Worker, first_cause
 from distrl.runtime.ray.supervise.worker_group import WorkerGroup
 from distrl.runtime.ray.workers.links import SECONDS_TO_ANSWER, STARTING, ObjectStore, WorkerId
-from distrl.runtime.ray.workers.services import Orders
+from distrl.runtime.ray.workers.services import StatusRequest
 from distrl.storage.checkpoints.manager import Checkpoint
 from distrl.watchdog import SECONDS_TO_MAKE
 
@@ -47,10 +47,22 @@ class Rollback(Exception):
 
 class Supervisor:
     def __init__(
-        self, plan: Plan, recorder: Recorder, budget: Budget, site: Site, start: Checkpoint
+        self,
+        plan: Plan,
+        recorder: Recorder,
+        budget: RestartBudget,
+        deployment: Deployment,
+        start: Checkpoint,
     ) -> None:
-        self.plan, self._recorder, self._budget, self._site = plan, recorder, budget, site
-        self._group = group = WorkerGroup(plan, recorder, site, start.learner, start.coordinator)
+        self.plan, self._recorder, self._budget, self._deployment = (
+            plan,
+            recorder,
+            budget,
+            deployment,
+        )
+        self._group = group = WorkerGroup(
+            plan, recorder, deployment, start.learner, start.coordinator
+        )
         self._saver = Saver(plan, recorder, start, functools.partial(call_shard, group), True)
         self._restores, self._store = Restores(group, self._saver), ObjectStore()
         self._latest, self._polled, self._is_ending = RunStatus(), time.monotonic(), False
@@ -126,8 +138,8 @@ class Supervisor:
 
     def _save_last(self) -> None:
         if self._group.coordinator.entering is None:
-            orders = Orders(self.plan.coordinator.actors, final=True)
-            status, _ = self._ask_coordinator("status", orders)
+            request = StatusRequest(self.plan.coordinator.actors, final=True)
+            status, _ = self._ask_coordinator("status", request)
             with self._using_weights():
                 try:
                     self._recorder.record(status, self._store, final=True)
@@ -153,7 +165,7 @@ class Supervisor:
             if worker.entering is None:
                 worker.call, worker.silence = None, 0.0
             else:
-                self._group.arrived(worker, *result)
+                self._group.started(worker, *result)
         if not self._is_ending:
             self._restores.tend()
 
@@ -165,18 +177,18 @@ class Supervisor:
         if group.coordinator.entering is not None:
             return
         retired = [one for one in group.of_role("actor") if not one.call]
-        orders = Orders(
+        request = StatusRequest(
             self.plan.coordinator.actors,
             saver.takes_checkpoint(),
             saver.is_behind(self._latest.shards),
             answered_steps=self._recorder.callbacks.answered_steps,
             env_attributes=self._recorder.callbacks.env_attributes,
         )
-        self._latest, heard = self._ask_coordinator("status", orders)
+        self._latest, heard = self._ask_coordinator("status", request)
         with self._using_weights():
             self._recorder.record(self._latest, self._store)
             saver.follow(self._latest, self._store)
-        self._check_pulses(heard)
+        self._check_heartbeats(heard)
         for worker in () if self._latest.stop_reason else retired:
             group.remove(worker)
         self._fill_places()
@@ -224,11 +236,11 @@ class Supervisor:
         self._log_failure(worker, error)
         failure = worker.failure(error)
         # Making an env may fail while the one that was killed still holds its port or device.
-        if failure and not (isinstance(failure, UserCodeError) and worker.restart != group.life):
+        if failure and not (isinstance(failure, UserCodeError) and worker.restart != group.restart):
             raise failure
         self._replace(worker, str(failure) if failure else worker.death(cause))
 
-    def _check_pulses(self, heard: dict[WorkerId, str | None]) -> None:
+    def _check_heartbeats(self, heard: dict[WorkerId, str | None]) -> None:
         elapsed, self._polled = min(2.0, time.monotonic() - self._polled), time.monotonic()
         for worker in self._group:
             if (trouble := heard.get(worker.key)) == STARTING:
@@ -266,5 +278,5 @@ class Supervisor:
         self._group.start(worker.role, worker.index)
 
     def _log_failure(self, worker: Worker, error: RayError) -> None:
-        output = worker.last_output(self._site.logs)
+        output = worker.last_output(self._deployment.logs)
         self._recorder.log.error("a call to %s failed:\n%s\n%s", worker.name, error, output)

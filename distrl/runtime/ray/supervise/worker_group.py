@@ -11,11 +11,11 @@ from distrl.arrays import State
 from distrl.errors import RunError
 from distrl.runtime.driver.recorder import Process, Recorder
 from distrl.runtime.plan import Plan
-from distrl.runtime.ray.launch.deployments import Site
+from distrl.runtime.ray.launch.deployments import Deployment
 from distrl.runtime.ray.supervise.worker import Worker
 from distrl.runtime.ray.workers import loops, services
 from distrl.runtime.ray.workers.links import ObjectStore
-from distrl.runtime.ray.workers.services import Parcel
+from distrl.runtime.ray.workers.services import PickledLoop
 
 SECONDS_TO_MENTION_WAITING = 15.0
 LEAST_PATIENCE = 60.0
@@ -30,21 +30,21 @@ class WorkerGroup:
         self,
         plan: Plan,
         recorder: Recorder,
-        site: Site,
+        deployment: Deployment,
         learner: State | None,
         counts: State | None,
     ) -> None:
         """`learner` and `counts` are the first states of the learner and the coordinator."""
-        self._plan, self._recorder, self._site = plan, recorder, site
-        self.life = recorder.new_life()
+        self._plan, self._recorder, self._deployment = plan, recorder, deployment
+        self.restart = recorder.next_restart()
         self._workers: dict[tuple[str, int], Worker] = {}
         self._started: set[tuple[str, int]] = set()
         self._mentioned_waiting = 0
-        self.learner = self._spawn("learner", 0, self.life, services.WorkerProcess)
+        self.learner = self._spawn("learner", 0, self.restart, services.WorkerProcess)
         self.coordinator = self._spawn(
             "coordinator",
             0,
-            self.life,
+            self.restart,
             services.CoordinatorProcess,
             plan.coordinator,
             counts,
@@ -67,7 +67,7 @@ class WorkerGroup:
     def start(self, role: str, index: int) -> None:
         """A shard, an actor or the evaluator. Any but the first in its place is a restart."""
         plan, is_restart = self._plan, (role, index) in self._started
-        restart = self._recorder.new_life() if is_restart else self.life
+        restart = self._recorder.next_restart() if is_restart else self.restart
         self._started.add((role, index))
         if role == "replay":
             shard = self._spawn(role, index, restart, services.ShardProcess)
@@ -80,7 +80,7 @@ class WorkerGroup:
             evaluation = plan.evaluator if plan.coordinator.actor_evaluates else None
             self._set_to_work(worker, loops.act, plan.actor, evaluation)
 
-    def arrived(self, worker: Worker, pid: int, node: str) -> None:
+    def started(self, worker: Worker, pid: int, node: str) -> None:
         worker.entering, worker.pid, worker.node = None, pid, node
         self._recorder.log.info("%s is process %d on %s", worker.name, pid, node)
         self.list_processes()
@@ -97,8 +97,8 @@ class WorkerGroup:
         for worker in actors:
             if worker.entering and worker.index >= wanted:
                 self.remove(worker)
-        if not (self._site.learner_goes_first and self.learner.entering):
-            room = self._site.starts_at_once - sum(not worker.is_ready for worker in actors)
+        if not (self._deployment.learner_goes_first and self.learner.entering):
+            room = self._deployment.starts_at_once - sum(not worker.is_ready for worker in actors)
             vacant = [index for index in range(wanted) if not self.get("actor", index)]
             for index in vacant[: max(0, room)]:
                 self.start("actor", index)
@@ -108,11 +108,11 @@ class WorkerGroup:
         actors = self.of_role("actor")
         may_wait = has_stepped or not all(worker.entering for worker in actors)
         for worker in self:
-            is_late = worker.entering and worker.waited > self._site.seconds_to_start
+            is_late = worker.entering and worker.waited > self._deployment.seconds_to_start
             if is_late and not (worker.role == "actor" and may_wait):
                 raise RunError(
-                    f"{worker.name} has not started in {self._site.seconds_to_start:g} s. "
-                    + self._site.why_waiting(
+                    f"{worker.name} has not started in {self._deployment.seconds_to_start:g} s. "
+                    + self._deployment.why_waiting(
                         self._options(worker.role), self._has_room_for([worker])
                     )
                 )
@@ -129,12 +129,12 @@ class WorkerGroup:
         """Beside those that have started."""
         roles = [one.role for one in self if one in workers or not one.entering]
         options = {role: self._options(role) for role in set(roles)}
-        return self._site.has_room([options[role] for role in roles])
+        return self._deployment.has_room([options[role] for role in roles])
 
     def list_processes(self) -> None:
         recorder = self._recorder
         recorder.processes = [
-            Process("driver", 0, os.getpid(), self._site.node),
+            Process("driver", 0, os.getpid(), self._deployment.node),
             *(Process(one.role, one.index, one.pid, one.node) for one in self if one.pid),
         ]
         recorder.actors = sum(worker.is_ready for worker in self.of_role("actor"))
@@ -142,12 +142,12 @@ class WorkerGroup:
     def _set_to_work(self, worker: Worker, loop: Any, spec: Any, *arguments: Any) -> None:
         patience = max(LEAST_PATIENCE, self._plan.config.env.step_timeout_seconds or math.inf)
         worker.call = worker.handle.run.remote(
-            Parcel.of(loop, spec), worker.key, self.coordinator.handle, patience, *arguments
+            PickledLoop.of(loop, spec), worker.key, self.coordinator.handle, patience, *arguments
         )
 
     def _spawn(self, role: str, index: int, restart: int, kind: type, *arguments: Any) -> Worker:
         handle: Any = ray.remote(kind).options(**self._options(role)).remote(*arguments)
-        entering = handle.enter.remote(self._site.arrival, self._niceness(role))
+        entering = handle.enter.remote(self._deployment.setup, self._niceness(role))
         self._workers[role, index] = Worker(
             role, index, restart, handle, entering, self._plan.hardware.is_cluster
         )
@@ -160,7 +160,7 @@ class WorkerGroup:
         return NICENESS[role] if is_awaited else 0
 
     def _options(self, role: str) -> dict[str, Any]:
-        options = self._site.options(role, self._plan)
+        options = self._deployment.options(role, self._plan)
         if role == "coordinator":
             options["max_concurrency"] = 2**16
         return options

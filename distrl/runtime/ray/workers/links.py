@@ -18,7 +18,7 @@ from distrl.roles.weights import SECONDS_TO_FETCH
 
 SECONDS_TO_ANSWER = 60.0
 """After this much silence a process is taken for dead. Over a cut link, Ray itself would wait."""
-SECONDS_BETWEEN_PULSES = 0.5
+SECONDS_BETWEEN_ASKS = 0.5
 SECONDS_BETWEEN_BEATS = 5.0
 
 STARTING = "starting"
@@ -39,7 +39,7 @@ class ObjectStore:
         return ray.get(handles, timeout=seconds)
 
 
-class Pulse:
+class StopFlag:
     """Whether the run is stopping. It asks seldom, and never waits for the answer."""
 
     def __init__(self, coordinator: Handle, hurried: bool = False) -> None:
@@ -47,7 +47,7 @@ class Pulse:
         self._answer, self._asked, self._stopping = self._ask(), time.monotonic(), False
 
     def __call__(self) -> bool:
-        due = time.monotonic() - self._asked >= SECONDS_BETWEEN_PULSES
+        due = time.monotonic() - self._asked >= SECONDS_BETWEEN_ASKS
         if due and not self._stopping and ray.wait([self._answer], timeout=0)[0]:
             self._stopping = ray.get(self._answer)
             self._answer, self._asked = self._ask(), time.monotonic()

@@ -26,7 +26,14 @@ from distrl.roles.messages import (
     Stop,
 )
 from distrl.runtime import signals
-from distrl.runtime.ray.workers.links import Handle, ObjectStore, Pulse, Shards, WorkerId, beating
+from distrl.runtime.ray.workers.links import (
+    Handle,
+    ObjectStore,
+    Shards,
+    StopFlag,
+    WorkerId,
+    beating,
+)
 from distrl.runtime.ray.workers.progress import Progress
 from distrl.watchdog import watching
 
@@ -49,8 +56,8 @@ def act(
             actor = Actor(spec, index, store, progress.waiting(shards.insert), stopwatch, restart)
         with contextlib.closing(actor), beating(coordinator, key, progress.trouble):
             evaluator = evaluation and Evaluator(evaluation, store, stopwatch, actor.envs, restart)
-            stopping = Pulse(coordinator)
-            hurried = progress.stepping(Pulse(coordinator, hurried=True))
+            stopping = StopFlag(coordinator)
+            hurried = progress.stepping(StopFlag(coordinator, hurried=True))
             report: RolloutReport | EvaluationReport | None = None
             while (job := ray.get(coordinator.next_job.remote(key, report))) is not Stop.STOP:
                 with progress.working():
@@ -75,7 +82,7 @@ def evaluate(key: WorkerId, coordinator: Handle, spec: EvaluatorSpec, patience: 
             evaluator = Evaluator(spec, ObjectStore(), stopwatch, restart=key[2])
         progress = Progress(patience, stopwatch)
         with contextlib.closing(evaluator), beating(coordinator, key, progress.trouble):
-            hurried, report = progress.stepping(Pulse(coordinator, hurried=True)), None
+            hurried, report = progress.stepping(StopFlag(coordinator, hurried=True)), None
             while (job := ray.get(coordinator.next_job.remote(key, report))) is not Stop.STOP:
                 with progress.working():
                     report = evaluator.evaluate(job, hurried) if job else None
@@ -97,7 +104,7 @@ def learn(
             report = learner.start()
         reported, first = coordinator.start.remote(report), report.updates
         prefetcher = Prefetcher(learner, coordinator, key, progress)
-        stopping = progress.stepping(Pulse(coordinator))
+        stopping = progress.stepping(StopFlag(coordinator))
         for prefetched in prefetcher:
             with progress.working():
                 report = learner.learn(prefetched, stopping)

@@ -28,7 +28,7 @@ from distrl.roles.messages import (
     TrainReport,
 )
 from distrl.roles.weights import Weights
-from distrl.runtime.ray.launch.worker_setup import Arrival
+from distrl.runtime.ray.launch.worker_setup import WorkerSetup
 from distrl.runtime.ray.workers.links import STARTING, Handle, WorkerId
 
 LONGEST_WAIT = 2.0
@@ -42,13 +42,13 @@ Found = TypeVar("Found")
 
 
 class RoleProcess:
-    def enter(self, arrival: Arrival, niceness: int) -> tuple[int, str]:
+    def enter(self, setup: WorkerSetup, niceness: int) -> tuple[int, str]:
         """The first call to every process. Returns its pid and node."""
-        return arrival.settle(niceness, ray.util.get_node_ip_address(), ray.get)
+        return setup.apply(niceness, ray.util.get_node_ip_address(), ray.get)
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PickledLoop:
     """A loop of `workers` and its spec. Opening it imports torch and the user's code.
 
     If Ray opened it, what that raises would be lost in an error of Ray's own.
@@ -57,18 +57,20 @@ class Parcel:
     contents: bytes
 
     @staticmethod
-    def of(loop: Callable[..., None], spec: Any) -> "Parcel":
-        return Parcel(ray.cloudpickle.dumps((loop, spec)))
+    def of(loop: Callable[..., None], spec: Any) -> "PickledLoop":
+        return PickledLoop(ray.cloudpickle.dumps((loop, spec)))
 
 
 class WorkerProcess(RoleProcess):
-    def run(self, parcel: Parcel, key: WorkerId, coordinator: Handle, *arguments: Any) -> None:
-        loop, spec = pickle.loads(parcel.contents)
+    def run(
+        self, pickled: PickledLoop, key: WorkerId, coordinator: Handle, *arguments: Any
+    ) -> None:
+        loop, spec = pickle.loads(pickled.contents)
         loop(key, coordinator, spec, *arguments)
 
 
 @dataclass(frozen=True)
-class Orders:
+class StatusRequest:
     """What the driver sends along when it asks for a status."""
 
     actors: int
@@ -182,18 +184,18 @@ class CoordinatorProcess(RoleProcess):
         """With `hurried`: so that even an evaluation should be dropped."""
         return self._coordinator.hurried if hurried else bool(self._coordinator.stop_reason)
 
-    async def status(self, orders: Orders) -> tuple[RunStatus, dict[WorkerId, str | None]]:
+    async def status(self, request: StatusRequest) -> tuple[RunStatus, dict[WorkerId, str | None]]:
         """Also gives the workers that were heard from since the last one."""
-        self._coordinator.scale(orders.actors)
-        if orders.actors < self._actors:
-            for key in [key for key in self._line if key[1] >= orders.actors]:
+        self._coordinator.scale(request.actors)
+        if request.actors < self._actors:
+            for key in [key for key in self._line if key[1] >= request.actors]:
                 self._serve(key)
-        self._actors = orders.actors
-        if orders.save:
+        self._actors = request.actors
+        if request.save:
             self._coordinator.ask_to_save()
-        self._coordinator.answer(orders.answered_steps, orders.env_attributes)
-        self._coordinator.holds_actors = orders.hold_actors
-        status, heard, self._heard = self._coordinator.status(orders.final), self._heard, {}
+        self._coordinator.answer(request.answered_steps, request.env_attributes)
+        self._coordinator.holds_actors = request.hold_actors
+        status, heard, self._heard = self._coordinator.status(request.final), self._heard, {}
         self._announce()
         return status, heard
 
