@@ -24,8 +24,8 @@ EXTRAS = "extras"
 """The prefix of the columns that a policy records for its learner."""
 LAST_REWARD = "last_reward"
 """The key of a policy's state that is given the last step's reward, if the state has it."""
-SAVED_ONLY = "saved_only"
-"""The name of the published weights that actors do without."""
+WEIGHTS, SAVED_ONLY = "weights", "saved_only"
+"""The names of a policy's published `state_dict`, and of the part that actors do without."""
 
 T = TypeVar("T")
 

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 
-from distrl.agent import Agent, AgentSpec
-from distrl.agent.adapter import ModuleBuilder
-from distrl.agent.builder import Builder, Model
+from distrl.agent import Agent
+from distrl.agent.acting import ActingModel
+from distrl.agent.algorithm import AgentSpec
+from distrl.agent.builder import Builder
 from distrl.agent.checks import mistake
-from distrl.agents import Dqn, Iqn, Naf, Ppo, R2d2, Reinforce, Sac
-from distrl.agents.mfec import Mfec
-from distrl.agents.nec import Nec
+from distrl.agents import Dqn, Iqn, Mfec, Naf, Nec, Ppo, R2d2, Reinforce, Sac
 from distrl.arrays import Array
 from distrl.config import reader, usercode, yamltext
 from distrl.config.edits import Saved
@@ -20,7 +19,7 @@ from distrl.config.entries import Overrides, Source
 from distrl.config.settings import Config
 from distrl.errors import InputError
 
-BUILT_IN: dict[str, Any] = {
+BUILT_IN: dict[str, type[Agent]] = {
     "dqn": Dqn,
     "sac": Sac,
     "ppo": Ppo,
@@ -96,17 +95,16 @@ def build(
         raise InputError(
             f"{name} needs {needs} action space, and {env_name} has {action_space}. {remedy}"
         )
-    builder: Builder = ModuleBuilder(kind, spec) if issubclass(kind, Agent) else kind(spec)
-    return builder
+    return Builder(kind, spec)
 
 
-def blank_model(builder: Builder) -> Model:
+def blank_model(builder: Builder) -> ActingModel:
     """One whose first weights do not matter. Making it leaves the caller's random state alone."""
     with torch.random.fork_rng(devices=[]):
         return builder.model()
 
 
-def loaded_model(builder: Builder, arrays: dict[str, Array]) -> Model:
+def loaded_model(builder: Builder, arrays: dict[str, Array]) -> ActingModel:
     """Raises `Misfit` if the arrays do not fit."""
     model = blank_model(builder)
     try:

@@ -1,92 +1,106 @@
-"""Noticing an env that hangs."""
+"""Noticing that a process is stuck in one call, be that the env's or any other."""
 
-import faulthandler
-import signal
+import math
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import ParamSpec, TypeVar
 
 from distrl.config import usercode
-from distrl.errors import RunError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 SECONDS_TO_MAKE = 300.0
-"""What making an env may take beyond a step's limit: simulators launch slowly."""
+"""Beyond the limit, for making an env or for a role's first step: simulators launch slowly, and an
+update may compile or capture a graph."""
+SLOWDOWN = 4
+"""A call outside an env may always take this many times as long as the slowest that has ended."""
 
 
-class Stopwatch:
-    """When the call into an env that is now running began, for a watchdog to read."""
+class Watchdog:
+    """A process is stuck when it is in an env or has work, and nothing has moved for too long.
 
-    since: float | None = None
+    The process says what it does. Another thread asks for `trouble` every `period` seconds.
+    """
+
+    def __init__(self, env_seconds: float | None = None, work_seconds: float = math.inf) -> None:
+        self._env_seconds, self._work_seconds = env_seconds or math.inf, work_seconds
+        self.period = min(1.0, self._env_seconds / 4)
+        self._is_working: dict[int, bool] = {}
+        """By thread."""
+        self._env_grace: float | None = None
+        self._has_moved = self._has_stepped = False
+        self._still = self._still_at_work = self._slowest = 0.0
+        self._thread = threading.get_ident()
+
+    def enter_env(self, grace: float = 0.0) -> None:
+        self._has_moved, self._env_grace = True, grace
+
+    def leave_env(self) -> None:
+        self._has_moved, self._env_grace = True, None
 
     @contextmanager
     def timing(self, grace: float = 0.0) -> Iterator[None]:
-        self.since = time.monotonic() + grace
+        """For a call into an env."""
+        self.enter_env(grace)
         try:
             yield
         finally:
-            self.since = None
+            self.leave_env()
 
+    @contextmanager
+    def working(self, is_working: bool = True) -> Iterator[None]:
+        thread = threading.get_ident()
+        before = self._is_working.get(thread, False)
+        self._has_moved, self._is_working[thread] = True, is_working
+        try:
+            yield
+        finally:
+            self._has_moved, self._is_working[thread] = True, before
 
-@contextmanager
-def watching(
-    timeout: float | None, alarm: Callable[[str], object], expendable: bool = True
-) -> Iterator[Stopwatch]:
-    """Calls `alarm`, on another thread, when a call into an env has lasted `timeout` seconds.
+    def waiting(self, call: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        """For a call to another process, whose slowness is not this one's."""
 
-    Code that hangs while it holds the GIL stops that thread too. If the process is `expendable`,
-    faulthandler, which needs no GIL, then prints the stack and ends it.
-    """
-    stopwatch, done, watched = Stopwatch(), threading.Event(), threading.get_ident()
+        def excused(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+            with self.working(False):
+                return call(*arguments, **named)
 
-    def watch(limit: float) -> None:
-        reported: float | None = None
-        while not done.wait(min(1.0, limit / 4)):
-            if expendable:
-                faulthandler.dump_traceback_later(limit + SECONDS_TO_MAKE, exit=True, file=2)
-            since = stopwatch.since
-            if since is not None and since != reported and time.monotonic() - since > limit:
-                stack = usercode.own_frames(traceback.extract_stack(sys._current_frames()[watched]))
-                alarm(
-                    f"the env has not answered within {limit:g} s. Mend it, or raise "
-                    f"env.step_timeout_seconds. It is here:\n{''.join(stack.format()).rstrip()}"
-                )
-                reported = since
-                if expendable:
-                    break
-        if expendable:
-            faulthandler.cancel_dump_traceback_later()
+        return excused
 
-    if timeout is not None:
-        threading.Thread(target=watch, args=(timeout,), daemon=True).start()
-    try:
-        yield stopwatch
-    finally:
-        done.set()
+    def step(self) -> None:
+        self._has_moved = self._has_stepped = True
 
+    def stepping(self, interrupted: Callable[[], bool]) -> Callable[[], bool]:
+        """A role asks whether it is interrupted after each step or update."""
 
-@contextmanager
-def interrupting(timeout: float | None) -> Iterator[Stopwatch]:
-    """As `watching`, but the call that hangs raises `RunError`. That needs the main thread."""
-    if timeout is None or threading.current_thread() is not threading.main_thread():
-        yield Stopwatch()
-        return
-    messages: list[str] = []
-    main = threading.get_ident()
+        def ask() -> bool:
+            self.step()
+            return interrupted()
 
-    def alarm(message: str) -> None:
-        messages.append(message)
-        signal.pthread_kill(main, signal.SIGUSR2)
+        return ask
 
-    def fail(*_: object) -> NoReturn:
-        raise RunError(*messages[-1:])
-
-    before = signal.signal(signal.SIGUSR2, fail)
-    try:
-        with watching(timeout, alarm, expendable=False) as stopwatch:
-            yield stopwatch
-    finally:
-        signal.signal(signal.SIGUSR2, before)
+    def trouble(self) -> str | None:
+        """It counts its own calls and reads no clock, so time spent suspended does not count."""
+        grace = self._env_grace
+        threads = [thread for thread, works in self._is_working.copy().items() if works]
+        if self._has_moved or (grace is None and not threads):
+            self._slowest = max(self._slowest, self._still_at_work)
+            self._has_moved, self._still, self._still_at_work = False, 0, 0
+            return None
+        self._still += self.period
+        if grace is not None:
+            limit, thread = self._env_seconds + grace, self._thread
+            cause = f"the env has not answered within {self._env_seconds:g} s. Mend it, or"
+        else:
+            limit = self._work_seconds + (0 if self._has_stepped else SECONDS_TO_MAKE)
+            limit, thread = max(limit, SLOWDOWN * self._slowest), threads[0]
+            cause = f"one call has made no progress for {self._still:g} s. If it is only slow,"
+            self._still_at_work = self._still
+        if self._still < limit:
+            return None
+        stack = traceback.extract_stack(sys._current_frames().get(thread))
+        lines = "".join(usercode.own_frames(stack).format() or stack.format()[-3:]).rstrip()
+        return f"{cause} raise env.step_timeout_seconds. It is here:\n{lines}"

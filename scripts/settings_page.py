@@ -7,6 +7,8 @@ from pathlib import Path
 from pydantic_core import to_jsonable_python
 
 from distrl import registry
+from distrl.agent import TdSettings
+from distrl.agent.episodic import Episodic
 from distrl.config.entries import SECTIONS
 from distrl.config.settings import AgentSettings, Config, EvalEnvSettings, dotted
 from distrl.config.values import Section, options_of
@@ -32,11 +34,10 @@ replay.capacity: 1e6      # keys may be dotted
   `{start, end, steps}`, which moves in a straight line over that many env steps.
 - Changing `agent.name` drops the `agent` settings inherited for the other agent, unless the new
   one is a subclass of it.
-- A *step* is one decision in one env. A *score* is a whole episode's undiscounted, unclipped
-  return. The first `stop` setting that is reached ends the run, and `null` turns one off.
+- The first `stop` setting that is reached ends the run, and `null` turns one off.
 
-The first tables give the defaults before any preset. Each agent's section then shows what the
-preset of its name changes. `distrl check CONFIG --json` prints all the settings of any config.
+The tables give the defaults before any preset.
+`distrl check CONFIG --json` prints all the settings of any config.
 """
 
 
@@ -49,13 +50,12 @@ def preset(name: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         (bare := Path(folder, "bare.yaml")).write_text(f"agent.name: {name}")
         plain = dotted(registry.read_config(bare).saved())
-    rows = [f"\n| the `{name}` preset changes | from | to |", "|---|---|---|"]
-    rows += [
-        f"| `{key}` | {quoted(plain[key])} | {quoted(value)} |"
+    changes = [
+        f"`{key}={quoted(value)[1:].replace(' ', '')}"
         for key, value in settings.items()
         if value != plain[key]
     ]
-    return "\n".join(rows) + "\n"
+    return f"\nThe `{name}` preset sets {', '.join(changes)}.\n"
 
 
 def table(title: str, prefix: str, section: type[Section], skip: set[str]) -> str:
@@ -79,10 +79,20 @@ def page() -> str:
     tables += [table(name, f"{name}.", section, {"env"}) for name, section in SECTIONS.items()]
     tables.append(table("eval.env", "eval.env.", EvalEnvSettings, set()))
     common = set(AgentSettings.model_fields)
-    tables += [
-        table(f"agent: {name}", "agent.", kind.Settings, common) + preset(name)
-        for name, kind in registry.BUILT_IN.items()
-    ]
+    bases = {TdSettings: {}, Episodic.Settings: {}}
+    for base, shared in bases.items():
+        names = [k for k, kind in registry.BUILT_IN.items() if issubclass(kind.Settings, base)]
+        shared |= {k: one for k, one in base.model_fields.items() if not one.is_required()}
+        skip = common | (base.model_fields.keys() - shared.keys())
+        tables.append(table(f"agent: {', '.join(names)}", "agent.", base, skip))
+    for name, kind in registry.BUILT_IN.items():
+        shared = next((some for base, some in bases.items() if issubclass(kind.Settings, base)), {})
+        same = {
+            k for k, one in shared.items() if kind.Settings.model_fields[k].default == one.default
+        }
+        tables.append(
+            table(f"agent: {name}", "agent.", kind.Settings, common | same) + preset(name)
+        )
     return INTRODUCTION + "".join(tables)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from distrl.agent.trainer import ModuleTrainer
+from distrl.agent.trainer import Trainer
 from distrl.networks import devices, graphs
 from distrl.roles.learner import loader
 from distrl.runtime.plan import layout
@@ -121,7 +121,7 @@ def _laid_out_as(tensor, storage):
 def as_the_gpu(monkeypatch):
     """Within the block, it is what a plan takes for `cuda`. No capturable update may wait."""
     device = StandIn()
-    make, move, update = torch.tensor, nn.Module.to, ModuleTrainer.update
+    make, move, update = torch.tensor, nn.Module.to, Trainer.update
     generator = devices.generator
 
     def tensor(data, *, device=None, **options):  # On `meta`, it would drop the data.
@@ -137,7 +137,7 @@ def as_the_gpu(monkeypatch):
     def strict_update(trainer, batch, *arguments, **options):
         is_first = not hasattr(trainer, "has_updated")  # It puts the schedules on the device.
         trainer.has_updated = True
-        device.may_wait = is_first or not isinstance(batch, tuple)
+        device.may_wait = is_first or not type(trainer.agent).capturable
         try:
             return update(trainer, batch, *arguments, **options)
         finally:
@@ -145,7 +145,7 @@ def as_the_gpu(monkeypatch):
 
     monkeypatch.setattr(torch, "tensor", tensor)
     monkeypatch.setattr(nn.Module, "to", keeping_parameters)
-    monkeypatch.setattr(ModuleTrainer, "update", strict_update)
+    monkeypatch.setattr(Trainer, "update", strict_update)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(devices, "card", lambda _: "a stand-in")
     monkeypatch.setattr(

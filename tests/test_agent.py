@@ -1,5 +1,6 @@
 """Agents as users write them."""
 
+import functools
 import os
 import shutil
 import signal
@@ -27,7 +28,6 @@ from distrl.agent import (
 )
 from distrl.agent.acting import Greedy, carries_state
 from distrl.agents import Dqn, Naf, Reinforce, dqn
-from distrl.agents.fused import fused_work
 from distrl.cli.findings import in_words
 from distrl.errors import InputError, RunError
 from distrl.experiments.sweeps.grid import jobs_of
@@ -171,7 +171,7 @@ def test_the_fused_passes_never_skip_an_override(kind, method):
         "Own", (kind,), {method: lambda *given, **named: getattr(kind, method)(*given, **named)}
     )
     builder = builder_of(own, *([bounded(2)] if kind is Naf else []))
-    is_fused = fused_work(builder.agent, trained_by(builder)[1].module) is not None
+    is_fused = not isinstance(trained_by(builder)[1].work[0], functools.partial)
     assert is_fused == (method == "exploration")
 
 
@@ -295,7 +295,7 @@ def test_evaluation_keeps_each_envs_state_and_what_cannot_is_refused(train):
 
 def test_the_whole_state_dict_is_saved_and_actors_get_all_but_what_is_saved_only(tmp_path):
     system = run_inline(tmp_path, COUNTER, tiny.Counter)
-    acting, updates = system.actors[0].behaviour._model.module, system.learner.updates
+    acting, updates = system.actors[0].behaviour.model.module, system.learner.updates
     assert (acting.mean.tolist(), acting.rough.dtype) == ([0.5, 1.5], torch.bfloat16)
     assert (acting.rough.min() > 1, hasattr(acting, "critic")) == (True, False)
     saved = safetensors.numpy.load_file(tmp_path / "last.safetensors")

@@ -15,7 +15,9 @@ from ruamel.yaml import YAML
 
 import distrl
 from distrl.config import yamltext
+from distrl.redaction import leaves
 from distrl.registry import read_config
+from distrl.storage import files
 from tests import namespaces
 from tests.support import QUICK, ROOT, TINY, wait_until, words
 
@@ -50,8 +52,13 @@ def test_the_ray_up_file_fits_rays_schema():
 
 
 def test_the_rayjob_fits_kuberays_schema():
+    """The schema is KubeRay's, so without it the job must have the form that was last validated."""
+    (job,) = documents(FOLDER / "rayjob.yaml")
+    form = sorted((path, type(value).__name__) for path, value in leaves(job).items())
     if "RAYJOB_SCHEMA" not in os.environ:
-        pytest.skip("needs RAYJOB_SCHEMA, the path of KubeRay's ray.io_rayjobs.yaml")
+        remedy = "Run this test with RAYJOB_SCHEMA=ray.io_rayjobs.yaml, and note the new checksum."
+        assert files.checksum(repr(form).encode())[:12] == "d21e9ba48b4f", remedy
+        return
     versions = documents(Path(os.environ["RAYJOB_SCHEMA"]))[0]["spec"]["versions"]
     schema = next(one["schema"]["openAPIV3Schema"] for one in versions if one["name"] == "v1")
     jsonschema.validate(documents(FOLDER / "rayjob.yaml")[0], without_unknown_keys(schema))

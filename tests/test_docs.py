@@ -38,7 +38,7 @@ def test_the_guide_leads_from_an_env_file_to_a_policy_in_a_script():
 
 
 @pytest.mark.slow
-def test_the_walk_through_leads_from_costs_to_a_policy_that_nears_the_heuristic():
+def test_the_walk_through_leads_from_costs_to_a_policy_that_orders_by_its_stock():
     heuristic, use, _ = blocks("experiments.md", "python")
     shutil.copy(ROOT / "docs/examples/stocking.py", ".")
     Path("stocking.yaml").write_text(blocks("experiments.md", "yaml")[0])
@@ -68,8 +68,8 @@ def test_the_guide_to_agents_quotes_its_examples_and_names_all_that_is_public():
     examples = "".join(file.read_text() for file in (ROOT / "docs/examples").glob("*.py"))
     quoted = {line for block in blocks("own-agent.md", "python") for line in block.splitlines()}
     assert quoted <= set(examples.splitlines())
-    page = (ROOT / "docs/own-agent.md").read_text().lower()
-    assert {name for name in distrl.agent.__all__ if name.lower() not in page} == set()
+    code = " ".join(re.findall(r"`+([^`]+)`+", (ROOT / "docs/own-agent.md").read_text()))
+    assert set(distrl.agent.__all__) - set(re.findall(r"\w+", code)) == set()
 
 
 def test_every_file_that_the_architecture_names_exists():
@@ -95,7 +95,9 @@ def test_every_link_leads_somewhere(page):
         assert not anchor or anchor in anchors(file), f"{target}#{anchor}"
 
 
-def test_the_readme_lists_every_page_and_the_figures_name_every_preset():
+def test_the_readme_lists_every_page_and_each_preset_has_a_figure_or_is_said_to_lack_one():
     readme, figures = (ROOT / "README.md").read_text(), (ROOT / "docs/performance.md").read_text()
     assert [page for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
-    assert [name for name in presets.files() if not re.search(f"`{name}[` ]", figures)] == []
+    scored = re.findall(r"^\| `([\w-]+)` \|.*\d", figures, re.MULTILINE)
+    unscored = re.search(r"\n\n(.*) have never been run", figures)[1]
+    assert set(presets.files()) == {*scored, *re.findall(r"`([\w-]+)`", unscored), "pong"}

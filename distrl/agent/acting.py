@@ -1,32 +1,34 @@
 """Acting through a `PolicyModule`: arrays in and out, and each env's state between steps."""
 
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl import seeds
-from distrl.agent import Agent, AgentSpec, PolicyModule, Position, Step, Tensors, distributions
-from distrl.agent.builder import Q_BEST, Q_TAKEN, Decision, GreedyPolicy, Model
+from distrl.agent import Agent, PolicyModule, Position, Step, Tensors, distributions
 from distrl.agent.checks import call, described, mistake, named, require_rows
-from distrl.agent.model import TorchModel
+from distrl.agent.model import Model
 from distrl.arrays import EXTRAS, LAST_REWARD, MASK, Array, Observation, prefixed
 from distrl.envs.spaces.actions import FactoredActions
+from distrl.envs.stepping.records import Act
 from distrl.errors import InputError, RunError
 from distrl.networks import devices
 from distrl.networks.devices import as_tensors
 from distrl.networks.graphs import unvalidated_distributions
 from distrl.networks.state import to_arrays
+from distrl.replay.chunk import Q_BEST, Q_TAKEN, STATE
+
+Decision = tuple[Array, dict[str, Array]]
+"""The actions, and the columns that are recorded with them."""
 
 
-class PolicyModel(TorchModel[PolicyModule]):
-    def __init__(self, policy: PolicyModule, device: torch.device, spec: AgentSpec) -> None:
-        super().__init__(policy, device, spec.settings, policy.saved_only)
-        self._name, self._actions = spec.settings.name, spec.codec.actions
+class ActingModel(Model):
+    """Observations have a batch axis. Values are the env's, times any fixed reward scale."""
 
     @torch.inference_mode()
     def greedy(self, observation: Observation) -> Array:
+        """Raises `InputError` if the action depends on earlier steps too."""
         first = self.initial_state(len(next(iter(observation.values()))))
         action, after = Greedy(self.module)(as_tensors(observation, self.device), first)
         if carries_state(first, after):
@@ -36,19 +38,16 @@ class PolicyModel(TorchModel[PolicyModule]):
             )
         return self._action(action, observation)
 
-    def greedy_policy(self, envs: int) -> GreedyPolicy:
-        state = self.initial_state(envs)
+    def acting(self, samples: bool, rngs: list[np.random.Generator]) -> Act:
+        """Without exploration, in as many envs as there are generators."""
+        state = self.initial_state(len(rngs))
 
         @torch.inference_mode()
         def act(observation: Observation, playing: Array, first: Array, reward: Array) -> Array:
+            if samples:
+                return self.sampled(observation, [rngs[row] for row in playing.nonzero()[0]])
             self.move_on(state, first, reward)
-            rows = self._rows(playing) if state else None
-            some = {name: values[rows] for name, values in state.items()}
-            _, action = self.step(observation, some, None)
-            for name, values in some.items():
-                state[name] = state[name].to(values.dtype)
-                state[name][rows] = values
-            return action
+            return self.step_some(observation, state, None, playing)[1]
 
         return act
 
@@ -65,19 +64,16 @@ class PolicyModel(TorchModel[PolicyModule]):
 
     def sampled(self, observation: Observation, rngs: list[np.random.Generator]) -> Array:
         """Each row's action is drawn from its own generator."""
-        action = distributions.drawn(self.distribution(observation), self._actions, rngs)
+        action = distributions.drawn(self.distribution(observation), self.spec.codec.actions, rngs)
         return self._action(torch.from_numpy(action), observation)
 
     def values(self, observation: Observation) -> Array:
         return self._optional("value", observation)
 
     def q_values(self, observation: Observation) -> Array:
-        if self._actions.kind != "discrete" and not hasattr(self.module, "q_values"):
+        if self.spec.codec.actions.kind != "discrete" and not hasattr(self.module, "q_values"):
             raise InputError("q_values is for discrete actions. Use value, or act.")
         return self._optional("q_values", observation)
-
-    def exportable(self) -> nn.Module:
-        return Greedy(self.module)
 
     def initial_state(self, envs: int) -> Tensors:
         state = call(self.module.initial_state, envs, returns=dict)
@@ -112,12 +108,26 @@ class PolicyModel(TorchModel[PolicyModule]):
             state.update(step.state)
         return step, action
 
+    def step_some(
+        self, observation: Observation, state: Tensors, explore: Tensor | None, some: Array
+    ) -> tuple[Step, Array]:
+        """As `step`, where `observation` is that of `some` of the rows."""
+        rows = self._rows(some)
+        own = {name: values[rows] for name, values in state.items()}
+        result = self.step(observation, own, None if explore is None else explore[rows])
+        for name, values in own.items():
+            state[name] = state[name].to(values.dtype).index_put((rows,), values)
+        return result
+
     def _rows(self, flags: Array) -> Tensor:
         return torch.from_numpy(flags.nonzero()[0]).to(self.device)
 
     def _action(self, tensor: Any, observation: Observation) -> Array:
-        policy, size = self.module, self._actions.size
-        count, is_index = len(next(iter(observation.values()))), self._actions.kind == "discrete"
+        policy, size = self.module, self.spec.codec.actions.size
+        count, is_index = (
+            len(next(iter(observation.values()))),
+            self.spec.codec.actions.kind == "discrete",
+        )
         shape = (count,) if is_index else (count, size)
         fits = isinstance(tensor, Tensor) and tensor.shape == shape
         if not fits or tensor.is_floating_point() == is_index:
@@ -127,8 +137,8 @@ class PolicyModel(TorchModel[PolicyModule]):
         if not is_index:
             if np.isnan(action).any():
                 raise RunError("the policy gave NaN as an action. Lower learner.lr.")
-            if self._actions.kind == "factored":
-                self._check_elements(self._actions, action, observation.get(MASK))
+            if self.spec.codec.actions.kind == "factored":
+                self._check_elements(self.spec.codec.actions, action, observation.get(MASK))
         elif action.view(np.uint64).max() >= size:
             raise mistake(policy, "chose an action that the env lacks", f"Give 0 to {size - 1}.")
         elif MASK in observation and not observation[MASK][np.arange(count), action].all():
@@ -149,20 +159,15 @@ class PolicyModel(TorchModel[PolicyModule]):
     @torch.inference_mode()
     def _optional(self, method: str, observation: Observation) -> Array:
         if not hasattr(self.module, method):
-            raise InputError(f"the policy of {self._name} has no values for {method}. Use act.")
+            raise InputError(
+                f"the policy of {self.spec.settings.name} has no values for {method}. Use act."
+            )
         values = call(bound := getattr(self.module, method), as_tensors(observation, self.device))
         require_rows(
             bound, "its result", values, len(next(iter(observation.values()))), method == "value"
         )
-        return self.reward_scale.in_env_units(to_arrays({method: values})[method])
-
-
-def acting_by(model: Model, samples: bool, rngs: list[np.random.Generator]) -> GreedyPolicy:
-    """For as many envs as there are generators."""
-    if not samples:
-        return model.greedy_policy(len(rngs))
-    sampled = cast(PolicyModel, model).sampled
-    return lambda seen, playing, *_: sampled(seen, [rngs[i] for i in playing.nonzero()[0]])
+        array = to_arrays({method: values})[method]
+        return self.reward_scale.in_env_units(array) if self.is_scaled else array
 
 
 class Greedy(nn.Module):
@@ -187,20 +192,17 @@ def carries_state(before: Tensors, after: Tensors) -> bool:
 
 
 class Behaviour:
+    """How an actor's rows act and explore, and their state between steps."""
+
     def __init__(
-        self,
-        agent: Agent,
-        model: PolicyModel,
-        envs: int,
-        rng: np.random.Generator,
-        records_state: bool = False,
+        self, agent: Agent, model: ActingModel, envs: int, seed: int, records_state: bool
     ) -> None:
-        self._records_state = records_state
-        self._agent, self._model, self._state = agent, model, model.initial_state(envs)
-        self._explore = torch.zeros(envs, device=model.device)
-        devices.seed(seeds.draw_seed(rng), model.device)
+        self._agent, self.model, self._state = agent, model, model.initial_state(envs)
+        self._explore, self._records_state = torch.zeros(envs, device=model.device), records_state
+        devices.seed(seed, model.device)
 
     def follow(self, position: Position) -> None:
+        """Called before each rollout, for schedules."""
         given = call(self._agent.exploration, position)
         numbers = np.asarray(given)
         if numbers.shape not in ((), (1,), self._explore.shape) or numbers.dtype.kind not in "biuf":
@@ -209,17 +211,30 @@ class Behaviour:
         self._explore = torch.empty_like(self._explore).copy_(torch.tensor(numbers))
 
     def peek(self, observation: Observation, reward: Array) -> dict[str, Array]:
+        """The columns of a last observation, in which nothing is done."""
         state, self._state = self._state, dict(self._state)
-        columns = self.act(observation, np.zeros(len(self._explore), bool), reward).columns
+        _, columns = self.act(observation, np.zeros(len(self._explore), bool), reward)
         self._state = state
         return columns
 
     @torch.inference_mode()
-    def act(self, observation: Observation, first: Array, reward: Array | None = None) -> Decision:
-        model, columns = self._model, {}
-        model.move_on(self._state, first, reward)
+    def act(
+        self,
+        observation: Observation,
+        first: Array,
+        reward: Array | None = None,
+        ready: Array | None = None,
+    ) -> Decision:
+        """The arguments are for all rows. With `ready`, it decides for those alone."""
+        model, rows = self.model, slice(None) if ready is None else ready
+        model.move_on(self._state, first if ready is None else first & ready, reward)
         before = to_arrays(self._state) if self._records_state else {}
-        step, action = model.step(observation, self._state, self._explore)
+        columns = prefixed(STATE, {name: values[rows] for name, values in before.items()})
+        if ready is None:
+            step, action = model.step(observation, self._state, self._explore)
+        else:
+            seen = {key: values[ready] for key, values in observation.items()}
+            step, action = model.step_some(seen, self._state, self._explore, ready)
         extras = named(model.module, "extras", step.extras)
         for name, values in extras.items():
             require_rows(model.module, f"extras[{name!r}]", values, len(action))
@@ -227,4 +242,4 @@ class Behaviour:
             for name, column, values in (("q", Q_TAKEN, step.q), ("value", Q_BEST, step.value)):
                 require_rows(model.module, name, values, len(action), is_flat=True)
                 columns[column] = values.to("cpu", torch.float32).numpy()
-        return Decision(action, columns | prefixed(EXTRAS, to_arrays(extras)), before)
+        return action, columns | prefixed(EXTRAS, to_arrays(extras))

@@ -1,68 +1,70 @@
 """What MFEC and NEC share: a dictionary for each action, read through a network that gives keys."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from distrl.agent import AgentSpec
-from distrl.agent.builder import Q_BEST, Q_TAKEN, Decision, Footprint, GreedyPolicy
-from distrl.agent.model import TorchModel
-from distrl.arrays import MASK, Array, Changes, Observation, prefixed, under
-from distrl.config.epsilon import Epsilon, epsilons
-from distrl.config.settings import AgentSettings
-from distrl.config.values import Count, Linear, Position
-from distrl.envs.spaces.codec import Codec
-from distrl.errors import InputError
-from distrl.networks.devices import as_tensors
+from distrl.agent import (
+    Agent,
+    Count,
+    Epsilon,
+    LearnerModule,
+    PolicyModule,
+    Position,
+    Step,
+    Tensors,
+    epsilon_greedy,
+    epsilons,
+)
+from distrl.agent.modules import Tables
+from distrl.arrays import MASK, Array, Changes, prefixed, under
+from distrl.config import extras
+from distrl.config.values import Linear
 from distrl.networks.dictionary.dictionary import Dictionary
 from distrl.networks.dictionary.writer import DictionaryWriter, Visits
 from distrl.networks.network import Network
-from distrl.replay.episodes import EpisodeRows
+from distrl.replay.kinds.returns import ReturnBatch
 
-KEY, HASH = "key", "hash"
-"""The columns that actors record for the dictionaries."""
 CHANGES_PER_ENTRY = 2
 """While gradients move them, dictionaries are published after this many changes for each entry.
 So publishing takes the same share of the learner's time, however large they grow."""
 
-Estimate = Callable[[Dictionary, Array, Array, Array], Array]
-"""Q [B], from a dictionary, the queries' keys and hashes, and their neighbours' slots [B, k]."""
+
+class Episodic(Agent):
+    actions = ("discrete",)
+
+    class Settings(Agent.Settings):
+        epsilon: Epsilon = Linear(start=1.0, end=0.005, steps=10_000)
+        """As for `dqn`."""
+        exact_entries: Count = 2048
+        """The newest entries of an action, up to about this many, are searched exactly. Older ones
+        go into an approximate index."""
+        probes: Count = 42
+        """Cells that a search looks into, in an index of a million entries; fewer in a smaller
+        one. More are slower, and miss fewer neighbours."""
+        key_size: Count
+        neighbors: Count
+        capacity: Count
+
+    def check_settings(self) -> None:
+        extras.require_present("faiss", self.settings.name)
+
+    def exploration(self, position: Position) -> Any:
+        return epsilons(self.settings.epsilon, position)
 
 
-class EpisodicSettings(AgentSettings):
-    epsilon: Epsilon = Linear(start=1.0, end=0.005, steps=10_000)
-    """As for `dqn`."""
-    exact_entries: Count = 2048
-    """The newest entries of an action, up to about this many, are searched exactly. Older ones go
-    into an approximate index."""
-    probes: Count = 42
-    """Cells that a search looks into, in an index of a million entries; fewer in a smaller one.
-    More are slower, and miss fewer neighbours."""
-    key_size: Count
-    neighbors: Count
-    capacity: Count
+class EpisodicPolicy(PolicyModule):
+    """Its dictionaries are published in blocks, and saved beside its `state_dict`."""
 
-
-class EpisodicModel(TorchModel[Network]):
-    def __init__(
-        self,
-        network: Network,
-        device: torch.device,
-        codec: Codec,
-        settings: EpisodicSettings,
-        estimate: Estimate,
-    ) -> None:
-        super().__init__(network, device, settings)
-        self._settings, self._estimate = settings, estimate
-        self._parts = [part.key for part in codec.parts]
-        has_head = isinstance(network.head, torch.nn.Linear)
-        self._key_size = settings.key_size if has_head else network.width
-        self._learns = any(one.requires_grad for one in network.parameters())
+    def __init__(self, agent: Episodic, network: Network, key_size: int) -> None:
+        super().__init__()
+        self.network, self.settings, self._key_size = network, agent.settings, key_size
         self.dictionaries = [
-            Dictionary(self._key_size, settings.probes) for _ in range(codec.actions.size)
+            Dictionary(key_size, agent.settings.probes) for _ in range(agent.action_size)
         ]
         self.moved = 0
         """Entries that gradients have changed since the last publication."""
@@ -72,135 +74,94 @@ class EpisodicModel(TorchModel[Network]):
     def entries(self) -> int:
         return sum(map(len, self.dictionaries))
 
-    def writers(self) -> list[DictionaryWriter]:
-        capacity, exact = self._settings.capacity, self._settings.exact_entries
-        return [DictionaryWriter(dictionary, capacity, exact) for dictionary in self.dictionaries]
+    def estimate(self, dictionary: Dictionary, keys: Array, hashes: Array, slots: Array) -> Array:
+        """Q [B], from the queries' keys and hashes, and their neighbours' slots [B, k]."""
+        raise NotImplementedError
 
-    def look_up(self, observation: Observation) -> tuple[Array, Array, Array]:
+    def look_up(self, observation: Tensors) -> tuple[Array, Array, Array]:
         """Keys, hashes and Q. An action with no entry has +inf, so that it is tried first."""
-        with torch.inference_mode():
-            keys = self.module(as_tensors(observation, self.device)).contiguous().cpu().numpy()
-        hashes = hashes_of([observation[part] for part in self._parts])
+        keys = self.network(observation).detach().contiguous().cpu().numpy()
+        seen = {key: values.cpu().numpy() for key, values in observation.items()}
+        hashes = hashes_of([seen[part.key] for part in self.network.encoder.parts])
         q = np.full((len(keys), len(self.dictionaries)), np.inf, np.float32)
         for action, dictionary in enumerate(self.dictionaries):
             if len(dictionary):
-                slots = dictionary.nearest(keys, self._settings.neighbors)
-                q[:, action] = self._estimate(dictionary, keys, hashes, slots)
-        return keys, hashes, np.where(observation[MASK], q, -np.inf) if MASK in observation else q
+                slots = dictionary.nearest(keys, self.settings.neighbors)
+                q[:, action] = self.estimate(dictionary, keys, hashes, slots)
+        return keys, hashes, np.where(seen[MASK], q, -np.inf) if MASK in seen else q
 
-    def q_values(self, observation: Observation) -> Array:
-        return self.look_up(observation)[2]
+    def forward(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
+        keys, hashes, q = self.look_up(observation)
+        if explore is None:  # The hash breaks ties, so no action is favoured and a policy repeats.
+            return Step(torch.from_numpy(best_action(q, hashes)))
+        greedy = torch.from_numpy(best_action(q, torch.randint(2**62, [len(q)]).numpy()))
+        action = epsilon_greedy(greedy, torch.from_numpy(q), explore.cpu())
+        taken = np.nan_to_num(q[np.arange(len(q)), action.numpy()], posinf=0.0)
+        found = {"key": torch.from_numpy(keys), "hash": torch.tensor(hashes)}
+        return Step(action, None, found, torch.from_numpy(taken), torch.from_numpy(best_known(q)))
 
-    def greedy(self, observation: Observation) -> Array:
-        """The observation's hash breaks ties, so no action is favoured and a policy repeats."""
-        _, hashes, q = self.look_up(observation)
-        return best_action(q, hashes)
+    def q_values(self, observation: Tensors) -> Tensor:
+        return torch.from_numpy(self.look_up(observation)[2])
 
-    def greedy_policy(self, envs: int) -> GreedyPolicy:
-        return lambda observation, *_: self.greedy(observation)
+    def value(self, observation: Tensors) -> Tensor:
+        return torch.from_numpy(best_known(self.look_up(observation)[2]))
 
-    def values(self, observation: Observation) -> Array:
-        return best_known(self.q_values(observation))
-
-    def exportable(self) -> torch.nn.Module:
-        raise InputError(
-            f"{self._settings.name} cannot be exported: it acts by an approximate search of its "
-            "dictionaries and by hashes of observations, and ONNX has neither. Ship its "
-            ".safetensors file, which distrl.load_policy opens without Ray."
-        )
-
-    def is_due(self) -> bool:
+    def should_publish(self) -> bool:
         return not self.moved or self.moved >= CHANGES_PER_ENTRY * self.entries
 
-    def publish(self) -> Changes:
-        changes = super().publish() if self._learns or not self._has_published else {}
+    def publish_changes(self) -> Changes:
+        learns = any(one.requires_grad for one in self.parameters())
+        changes = super().publish_changes() if learns or not self._has_published else {}
         for action, dictionary in enumerate(self.dictionaries):
             changes |= prefixed(f"dictionaries/{action}", dictionary.publish())
         self.moved, self._has_published = 0, True
         return changes
 
-    def receive(self, changes: Changes) -> None:
-        super().receive(changes)
+    def receive_changes(self, changes: Changes) -> None:
+        super().receive_changes(changes)
         for action, dictionary in enumerate(self.dictionaries):
             if own := under(f"dictionaries/{action}", changes):
                 dictionary.receive(own)
 
-    def footprint(self) -> Footprint:
-        network, count = super().footprint(), len(self.dictionaries)
-        keys = network.description if self._learns else "no learned layer"
-        return network._replace(
-            description=f"{keys}; {count} dictionaries, with keys of {self._key_size}",
-            entries=count * self._settings.capacity,
-            # A key is in its column, and at half the size in the index. The rest is small.
-            entry_bytes=6 * self._key_size + 20,
-        )
-
-    def state_dict(self) -> dict[str, Array]:
-        state = super().state_dict()
+    def saved_arrays(self) -> dict[str, Array]:
+        arrays = super().saved_arrays()
         for action, dictionary in enumerate(self.dictionaries):
-            state |= prefixed(f"dictionaries/{action}", dictionary.state_dict())
-        return state
+            arrays |= prefixed(f"dictionaries/{action}", dictionary.state_dict())
+        return arrays
 
-    def load_state_dict(self, state: dict[str, Array]) -> None:
-        super().load_state_dict(
-            {name: array for name, array in state.items() if not name.startswith("dictionaries/")}
-        )
+    def load_saved_arrays(self, arrays: dict[str, Array]) -> None:
+        super().load_saved_arrays({name: one for name, one in arrays.items() if "/" not in name})
         for action, dictionary in enumerate(self.dictionaries):
-            dictionary.load_state_dict(under(f"dictionaries/{action}", state))
-            if len(dictionary) > self._settings.capacity:
+            dictionary.load_state_dict(under(f"dictionaries/{action}", arrays))
+            if len(dictionary) > self.settings.capacity:
                 raise ValueError(
                     f"a dictionary has {len(dictionary):,} entries, above agent.capacity"
                 )
 
-
-class EpisodicBehaviour:
-    def __init__(
-        self,
-        model: EpisodicModel,
-        settings: EpisodicSettings,
-        codec: Codec,
-        rng: np.random.Generator,
-    ) -> None:
-        self._model, self._setting, self._actions = model, settings.epsilon, codec.actions
-        self._rng = rng
-        self.epsilon: Array | float = 0.0
-
-    def follow(self, position: Position) -> None:
-        self.epsilon = epsilons(self._setting, position)
-
-    def peek(self, observation: Observation, reward: Array) -> dict[str, Array]:
-        return self.act(observation, np.zeros(0, bool)).columns
-
-    def act(self, observation: Observation, first: Array, reward: Array | None = None) -> Decision:
-        keys, hashes, q = self._model.look_up(observation)
-        greedy = best_action(q, self._rng.integers(2**62, size=len(q)))
-        random = self._actions.random(self._rng, len(q), observation.get(MASK))
-        action = np.where(self._rng.random(len(q)) < self.epsilon, random, greedy)
-        taken = np.nan_to_num(q[np.arange(len(q)), action], posinf=0.0)
-        return Decision(action, {KEY: keys, HASH: hashes, Q_TAKEN: taken, Q_BEST: best_known(q)})
+    def table_sizes(self) -> Tables:
+        count, size = len(self.dictionaries), self._key_size
+        # A key is in its column, and at half the size in the index. The rest is small.
+        nbytes = 6 * size + 20
+        return Tables(
+            f"{count} dictionaries, with keys of {size}", count * self.settings.capacity, nbytes
+        )
 
 
-class EpisodicBuilder:
-    actions = ("discrete",)
-    why_eager: str | None = "the search of a dictionary runs on the CPU"
+class EpisodicLearner(LearnerModule):
+    def __init__(self, policy: EpisodicPolicy) -> None:
+        super().__init__(policy)
+        limits = policy.settings.capacity, policy.settings.exact_entries
+        self.writers = [DictionaryWriter(one, *limits) for one in policy.dictionaries]
 
-    def __init__(self, spec: AgentSpec) -> None:
-        self.spec = spec
-        self.settings: Any = spec.settings
+    def saved_arrays(self) -> dict[str, Array]:
+        arrays: dict[str, Array] = {}
+        for action, writer in enumerate(self.writers):
+            arrays |= prefixed(f"writers/{action}", writer.state_dict())
+        return arrays
 
-    def check_settings(self) -> None:
-        pass
-
-    def exploration_settings(self) -> set[str]:
-        return {"epsilon"}
-
-    def with_spec(self, spec: AgentSpec) -> Any:
-        return type(self)(spec)
-
-    def behaviour(
-        self, model: EpisodicModel, envs: int, rng: np.random.Generator
-    ) -> EpisodicBehaviour:
-        return EpisodicBehaviour(model, self.settings, self.spec.codec, rng)
+    def load_saved_arrays(self, arrays: dict[str, Array]) -> None:
+        for action, writer in enumerate(self.writers):
+            writer.load_state_dict(under(f"writers/{action}", arrays))
 
 
 def hashes_of(parts: list[Array]) -> Array:
@@ -225,11 +186,10 @@ def best_known(q: Array) -> Array:
     return np.where(np.isfinite(best), best, np.float32(0))
 
 
-def visits_by_action(episodes: EpisodeRows, returns: Array) -> Iterator[tuple[int, Visits]]:
-    """`returns` has one for each step."""
-    rows = episodes.stepped.nonzero()[0]
-    actions = episodes.action[rows]
-    for action in np.unique(actions).tolist():
-        own = rows[actions == action]
-        keys, hashes = episodes.columns[KEY][own], episodes.columns[HASH][own]
-        yield action, Visits(keys, hashes, returns[actions == action])
+def visits_by_action(batch: ReturnBatch) -> Iterator[tuple[int, Visits]]:
+    for action in np.unique(batch.action).tolist():
+        own = batch.action == action
+        yield (
+            action,
+            Visits(batch.extras["key"][own], batch.extras["hash"][own], batch.returns[own]),
+        )

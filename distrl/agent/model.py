@@ -1,90 +1,77 @@
-"""What all models that hold a torch module have in common."""
+"""A policy on its device: its weights, its reward scale, its precision and its size."""
 
 from collections.abc import Iterator, Mapping
-from typing import Generic, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl.agent.builder import Footprint
-from distrl.arrays import SAVED_ONLY, Array, Changes
-from distrl.config.settings import AgentSettings
+from distrl.agent.algorithm import AgentSpec
+from distrl.agent.modules import PolicyModule, Tables
+from distrl.arrays import SAVED_ONLY, WEIGHTS, Array, Changes
 from distrl.networks import devices
 from distrl.networks.encoders import Encoder
 from distrl.networks.ensemble import Ensemble
 from distrl.networks.network import Network
 from distrl.networks.precision import follow_precision
-from distrl.networks.state import load_arrays, to_arrays
 from distrl.networks.target import Target
 from distrl.replay.reward_scale import BUFFER, RewardScale
-
-WEIGHTS = "weights"
 
 M = TypeVar("M", bound=nn.Module)
 
 
-class TorchModel(Generic[M]):
-    """Publishes and saves the module's whole `state_dict`."""
+class Footprint(NamedTuple):
+    description: str
+    nbytes: int
+    """Of one copy of the network."""
+    multiplications: int
+    """In the forward pass of one observation."""
+    entries: int = 0
+    entry_bytes: int = 0
+    """Both are those of its `Tables`."""
+    extras_bytes: int = 0
+    """Of one step."""
+
+
+class Model:
+    """The learner's is trained and published. The other roles' receive that, and act."""
 
     def __init__(
-        self,
-        module: M,
-        device: torch.device,
-        settings: AgentSettings,
-        saved_only: tuple[str, ...] = (),
+        self, policy: PolicyModule, device: torch.device, spec: AgentSpec, is_scaled: bool
     ) -> None:
-        if settings.reward_scale == "auto":
-            module.register_buffer(
-                BUFFER, torch.tensor(RewardScale(is_chosen=False), dtype=torch.float64)
-            )
-        devices.move(module, device)
-        self.module, self.device, self.bf16 = module.eval(), device, False
-        self._saved_only, self._is_auto = saved_only, settings.reward_scale == "auto"
+        """`is_scaled` says whether its values are in the units of the automatic reward scale."""
+        self.spec, self.is_scaled = spec, is_scaled
+        self._is_auto = spec.settings.reward_scale == "auto"
         self.reward_scale = RewardScale(is_chosen=not self._is_auto)
+        """The automatic one. It changes nothing beside a fixed one, which is in the returns."""
+        if self._is_auto:
+            policy.register_buffer(BUFFER, torch.tensor(self.reward_scale, dtype=torch.float64))
+        devices.move(policy, device)
+        self.module, self.device, self.bf16 = policy.eval(), device, False
 
     def fit_reward_scale(self, reward: Array, discount: Array, n_step: int) -> None:
-        if self._is_auto:
-            before, self.reward_scale = (
-                self.reward_scale,
-                self.reward_scale.fitted(reward, discount, n_step),
-            )
-            if self.reward_scale != before:
-                self.module.get_buffer(BUFFER).copy_(
-                    torch.tensor(self.reward_scale, dtype=torch.float64)
-                )
-
-    def observe(self, observation: Mapping[str, Tensor]) -> None:
-        observe(self.module, observation)
-
-    def initial_state(self, envs: int) -> dict[str, Tensor]:
-        return {}
-
-    @property
-    def can_sample(self) -> bool:
-        return False
-
-    def is_due(self) -> bool:
-        return True
+        """The learner calls it with all that it is about to learn from."""
+        scale = self.reward_scale
+        if self._is_auto and (fitted := scale.fitted(reward, discount, n_step)) != scale:
+            self.reward_scale = fitted
+            self.module.get_buffer(BUFFER).copy_(torch.tensor(fitted, dtype=torch.float64))
 
     def publish(self) -> Changes:
-        changes: Changes = {WEIGHTS: {}}
-        for name, array in to_arrays(self.module.state_dict(), waits=False).items():
-            group = SAVED_ONLY if name.partition(".")[0] in self._saved_only else WEIGHTS
-            changes.setdefault(group, {})[name] = array
-        return changes
+        return self.module.publish_changes()
 
     def is_finite(self, changes: Changes) -> bool:
         """A buffer may well hold an infinity, so only parameters count."""
-        arrays, parameters = _joined(changes), self.module.named_parameters()
-        return all(np.isfinite(arrays.get(name, 0)).all() for name, _ in parameters)
+        arrays = changes.get(WEIGHTS, {}) | changes.get(SAVED_ONLY, {})
+        return all(np.isfinite(arrays.get(k, 0)).all() for k, _ in self.module.named_parameters())
 
     def receive(self, changes: Changes) -> None:
-        if WEIGHTS in changes:
-            with torch.inference_mode():  # Acting may have rebound a buffer in that mode.
-                self._load(_joined(changes))
+        with torch.inference_mode():  # Acting may have rebound a buffer in that mode.
+            self.module.receive_changes(changes)
+        self._read_reward_scale()
 
     def use_precision(self, precision: str, batch_size: int) -> str:
+        """Returns the one in use, `fp32` or `bf16`."""
         work = batch_size * self.footprint().multiplications
         self.bf16 = devices.wants_bf16(precision, self.device, work)
         return "bf16" if follow_precision(self.module, self.bf16) and self.bf16 else "fp32"
@@ -98,22 +85,26 @@ class TorchModel(Generic[M]):
         for ensemble in parts(self.module, Ensemble)[:1]:
             layers += map(str, ensemble.hidden)
         count = sum(one.numel() for one in self.module.parameters() if one.requires_grad)
+        learned = f"{', '.join(layers) or type(self.module).__name__}; {count:,} parameters"
+        tables = self.module.table_sizes() or Tables("", 0, 0)
         return Footprint(
-            f"{', '.join(layers) or type(self.module).__name__}; {count:,} parameters",
+            "; ".join(filter(None, [learned if count else "no learned layer", tables.description])),
             sum(one.nbytes for one in (*self.module.parameters(), *self.module.buffers())),
             count + sum(one.multiplications for one in encoders),
+            tables.entries,
+            tables.entry_bytes,
         )
 
     def state_dict(self) -> dict[str, Array]:
-        return to_arrays(self.module.state_dict())
+        return self.module.saved_arrays()
 
     def load_state_dict(self, state: dict[str, Array]) -> None:
-        self._load(state)
+        self.module.load_saved_arrays(state)
+        self._read_reward_scale()
 
-    def _load(self, arrays: dict[str, Array]) -> None:
-        load_arrays(self.module, arrays)
+    def _read_reward_scale(self) -> None:
         if self._is_auto:
-            factor, offset, is_chosen = arrays[BUFFER].tolist()
+            factor, offset, is_chosen = self.module.get_buffer(BUFFER).tolist()
             self.reward_scale = RewardScale(factor, offset, bool(is_chosen))
 
 
@@ -131,7 +122,3 @@ def parts(module: nn.Module, kind: type[M]) -> list[M]:
 def observe(module: nn.Module, observation: Mapping[str, Tensor]) -> None:
     for encoder in parts(module, Encoder):
         encoder.observe(observation)
-
-
-def _joined(changes: Changes) -> dict[str, Array]:
-    return {**changes.get(WEIGHTS, {}), **changes.get(SAVED_ONLY, {})}

@@ -9,34 +9,25 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from distrl.agent import (
-    Agent,
-    Batch,
-    EpisodeBatch,
-    LearnerModule,
-    Minibatch,
-    Progress,
-    RolloutBatch,
-    SequenceBatch,
-    Target,
-    Update,
-)
-from distrl.agent.acting import PolicyModel
+from distrl.agent import Agent, LearnerModule, Progress, Target, Tensors, Update
 from distrl.agent.checks import call, described, mistake, named, require_rows
-from distrl.agent.model import observe, parts
-from distrl.agents.fused import Work, fused_work
+from distrl.agent.model import Model, observe, parts
 from distrl.arrays import State
 from distrl.networks import devices
 from distrl.networks.optimizer import Optimizer
 from distrl.networks.precision import follow_precision
-from distrl.networks.state import load_arrays, load_optimizer_state, optimizer_state, to_arrays
-from distrl.replay.episodes import EpisodeRows
+from distrl.networks.state import load_optimizer_state, optimizer_state
+from distrl.replay.kinds.kind import Kind
+from distrl.replay.queued import EpisodeRows
+from distrl.replay.reward_scale import RewardScale
+
+Work = Callable[[Any], Update]
 
 
-class ModuleTrainer:
-    def __init__(self, agent: Agent, model: PolicyModel, for_graph: bool) -> None:
-        self._model = model
-        self._device, self._batch_size = model.device, agent.learner_settings.batch_size
+class Trainer:
+    def __init__(self, agent: Agent, data: Kind, model: Model, for_graph: bool) -> None:
+        self.agent, self._data, self._model = agent, data, model
+        self.device, self.batch_size = model.device, agent.learner_settings.batch_size
         agent._optimizers.clear()
         # Modules are made on the CPU, as the actors' are, and may copy or call the policy.
         devices.move(model.module, devices.CPU)
@@ -64,21 +55,17 @@ class ModuleTrainer:
         self._periods = periods
         self.work: list[Work] = [functools.partial(self._run, method) for method in methods]
         """The update, and then each piece of periodic work. Graphs may take their places."""
-        if not for_graph:
-            self.work = fused_work(agent, module) or self.work
         self._metrics: dict[str, Tensor | float] = {}
 
     def observe(self, observation: Mapping[str, Tensor]) -> None:
         observe(self.module, observation)
 
-    def update(self, batch: Any, env_steps: int, all_due: bool = False) -> Tensor | None:
+    def update(self, batch: Any, clock: int, all_due: bool = False) -> Tensor | None:
         """With `all_due`, it does all the periodic work too."""
         progress, priorities = self.progress, None
-        progress._move_to(env_steps)
-        if isinstance(batch, Batch | SequenceBatch):
-            batch = batch._replace(
-                reward=self._model.reward_scale.rewards(batch.reward, batch.discount)
-            )
+        progress._move_to(clock)
+        progress.reward_factor = (scale := self._model.reward_scale).factor
+        batch = self._data.scaled(batch, scale)
         if progress.updates == 0:  # The normalisation has just seen its first data.
             for target in self._targets:
                 target.follow(1.0)
@@ -93,40 +80,34 @@ class ModuleTrainer:
                 target.follow(target.tau)
         return priorities
 
-    def learn(self, episodes: EpisodeRows, env_steps: int, all_due: bool = False) -> None:
-        batch = EpisodeBatch(self._scaled(episodes), self._batch_size, self._device)
-        self.update(batch, env_steps, all_due)
-        # Only now: the update must judge the steps by the very policy that took them.
-        for part in batch.parts():
-            self.observe(batch.observation(part))
+    def batches(self, rows: EpisodeRows, clock: int) -> Iterator[Any]:
+        """Those of queued steps, each for `update`."""
+        self.progress._move_to(clock)
+        return self._data.batches(rows, self)
 
-    def minibatches(self, rows: EpisodeRows, epochs: int, env_steps: int) -> Iterator[Minibatch]:
-        """Those of a round of rollouts, each for `update`. Then the normalisation moves on."""
-        rollouts, prepare = (
-            RolloutBatch(self._scaled(rows), self._batch_size, self._device),
-            self.module.prepare,
-        )
-        self.progress._move_to(env_steps)
+    def fit_reward_scale(self, rows: EpisodeRows) -> RewardScale:
+        self._model.fit_reward_scale(rows.rewards[rows.owned], rows.discounts[rows.owned], 1)
+        return self._model.reward_scale
+
+    def prepare(self, batch: Any) -> Tensors:
         with torch.no_grad():
-            targets = call(prepare, rollouts, self.progress, returns=dict)
+            targets: Tensors = call(self.module.prepare, batch, self.progress, returns=dict)
         for name, values in targets.items():
-            require_rows(prepare, repr(name), values, len(rollouts.reward))
-        yield from rollouts._minibatches(targets, epochs)
-        for observation in rollouts._observations():
-            self.observe(observation)
+            require_rows(self.module.prepare, repr(name), values, len(batch.action))
+        return targets
 
     def metrics(self) -> dict[str, float]:
         self._check_optimizers()
         means = [
-            torch.as_tensor(one).float().mean().to(self._device) for one in self._metrics.values()
+            torch.as_tensor(one).float().mean().to(self.device) for one in self._metrics.values()
         ]
         return dict(zip(self._metrics, torch.stack(means).tolist() if means else (), strict=True))
 
     def state_dict(self) -> State:
-        module, own = self.module, self.module.state_dict()
+        module = self.module
         return {
             "updates": self.progress.updates,
-            "module": to_arrays({k: v for k, v in own.items() if not k.startswith("policy.")}),
+            "module": call(module.saved_arrays),
             "optimizers": {k: optimizer_state(v, module) for k, v in self.optimizers.items()},
         }
 
@@ -134,19 +115,13 @@ class ModuleTrainer:
         self.progress.updates, self._metrics = state["updates"], {}
         module = self.module
         try:
-            load_arrays(module, module.policy.state_dict(prefix="policy.") | state["module"])
+            module.load_saved_arrays(state["module"])
             for name, optimizer in self.optimizers.items():
                 load_optimizer_state(optimizer, module, state["optimizers"][name])
         except (RuntimeError, KeyError, AttributeError) as error:
             what = f"no longer fits the checkpoint ({str(error).splitlines()[-1].strip():.200})"
             remedy = "Undo the change, or start a new run with init_from."
             raise mistake(type(module), what, remedy) from None
-
-    def _scaled(self, rows: EpisodeRows) -> EpisodeRows:
-        model = self._model
-        model.fit_reward_scale(rows.rewards[rows.owned], rows.discounts[rows.owned], 1)
-        rows.rewards = model.reward_scale.rewards(rows.rewards, rows.discounts)
-        return rows
 
     def _check_optimizers(self) -> None:
         for optimizer in self._own_optimizers:
@@ -159,7 +134,7 @@ class ModuleTrainer:
 
     def _run(self, method: Callable[..., Any], batch: Any) -> Update:
         priorities, metrics = call(method, batch, self.progress, returns=Update | None) or Update()
-        if priorities is not None and isinstance(batch, Batch | SequenceBatch):
+        if priorities is not None and hasattr(batch, "importance"):
             require_rows(method, "priorities", priorities, len(batch.reward), is_flat=True)
             priorities = priorities.detach().float()
         detached: dict[str, Tensor | float] = {}

@@ -2,13 +2,15 @@
 
 from distrl.agents.dqn import Dqn
 from distrl.agents.iqn import Iqn
+from distrl.agents.mfec import Mfec
 from distrl.agents.naf import Naf
+from distrl.agents.nec import Nec
 from distrl.agents.ppo import Ppo
 from distrl.agents.r2d2 import R2d2
 from distrl.agents.reinforce import Reinforce
 from distrl.agents.sac import Sac
 
-__all__ = ["Dqn", "Iqn", "Naf", "Ppo", "R2d2", "Reinforce", "Sac"]
+__all__ = ["Dqn", "Iqn", "Mfec", "Naf", "Nec", "Ppo", "R2d2", "Reinforce", "Sac"]
 
 # Imported now, so that it sees the agents' methods before anything can replace one.
 import distrl.agents.fused  # noqa: F401

@@ -9,6 +9,7 @@ from distrl.errors import InputError
 EXTRAS = {
     "ale_py": "atari",
     "Box2D": "box2d",
+    "faiss": "faiss",
     "highway_env": "dev",
     "imageio": "video",
     "imageio_ffmpeg": "video",

@@ -1,12 +1,9 @@
 """Keeping what an env does to its process (its folder, signal handlers and output) to the env."""
 
 import contextlib
-import importlib
 import os
-import signal
 import stat
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -14,39 +11,14 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 
-_handler_of = importlib.import_module("_signal").getsignal
-"""`signal.getsignal` without its conversion to an enum, which is too slow for every step."""
-
-
-class Handlers:
-    """The present handlers of the signals that stop a run."""
-
-    def __init__(self) -> None:
-        is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ()
-        self._ours = {number: signal.getsignal(number) for number in numbers}
-
-    def restore(self) -> None:
-        for number, handler in self._ours.items():
-            if handler is not None:
-                signal.signal(number, handler)
-
-    def reclaim(self) -> None:
-        """Quicker than `restore`, but blind to a handler that C code has set."""
-        for number, handler in self._ours.items():
-            if handler is not None and _handler_of(number) != handler:
-                signal.signal(number, handler)
+from distrl.handlers import handlers_restored
 
 
 @contextmanager
 def confined() -> Iterator[None]:
     """Puts the current folder and the signal handlers back after the block."""
-    handlers = Handlers()
-    try:
-        with Folder().entered():
-            yield
-    finally:
-        handlers.restore()
+    with handlers_restored(), Folder().entered():
+        yield
 
 
 class Folder:

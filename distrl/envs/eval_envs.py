@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrl import seeds
-from distrl.arrays import MASK, Array, Observation
-from distrl.envs.stepping.batch import EnvBatch, EnvRecipe
-from distrl.envs.stepping.records import Episode
+from distrl.arrays import MASK, Array
+from distrl.envs.recipe import EnvRecipe
+from distrl.envs.stepping.batch import EnvBatch
+from distrl.envs.stepping.records import Act, Episode
 from distrl.errors import UserCodeError
 
-Act = Callable[[Observation, Array, Array, Array], Array]
-"""Takes the observations of some envs; and for all envs, which those are, which have just begun an
-episode, and their last rewards. Gives the actions of those."""
 Acting = Callable[[list[np.random.Generator]], Act]
 """Starts acting in as many envs as there are generators, each with its own for any draws."""
 

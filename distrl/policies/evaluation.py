@@ -14,7 +14,6 @@ import gymnasium as gym
 import numpy as np
 
 from distrl import seeds
-from distrl.agent.acting import acting_by
 from distrl.arrays import MASK
 from distrl.config import usercode
 from distrl.config.entries import Overrides
@@ -23,9 +22,9 @@ from distrl.config.settings import EnvSettings, EvalSettings
 from distrl.envs.catalog import EnvFactory, parameters
 from distrl.envs.confinement import confined
 from distrl.envs.eval_envs import EpisodeSet, EvalEnvs
+from distrl.envs.recipe import EnvRecipe
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.spaces.codec import Codec
-from distrl.envs.stepping.batch import EnvRecipe
 from distrl.envs.stepping.records import Episode
 from distrl.envs.stepping.steppers import mask_of
 from distrl.envs.trial.probe import probe
@@ -121,7 +120,7 @@ def evaluate(
 
         acting = None
         if isinstance(policy, Policy):
-            acting = functools.partial(acting_by, policy._model, policy._samples)
+            acting = functools.partial(policy._model.acting, policy._samples)
         if acting and recipe.source.is_stock and not (film or render):
             room = min(episodes, recipe.source.most_at_once(1))
             envs = EvalEnvs.opened(recipe, room, lambda n: recipe.open(n, rng, singly=True))

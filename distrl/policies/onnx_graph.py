@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distrl.agent.acting import carries_state
+from distrl.agent.acting import Greedy, carries_state
 from distrl.agent.distributions import parameters
 from distrl.arrays import LAST_REWARD, MASK
 from distrl.config import extras
@@ -22,8 +22,8 @@ from distrl.envs.spaces.codec import Codec, Part
 from distrl.errors import DistrlError, InputError
 from distrl.networks.devices import as_dtype
 from distrl.networks.encoders import Tensors
-from distrl.policies.episode import preprocessing
 from distrl.policies.policy import Policy
+from distrl.policies.preprocessing import preprocessing
 from distrl.storage import files
 
 OPSET = 18
@@ -70,7 +70,13 @@ class Whole(nn.Module):
 
 def export_onnx(policy: Policy, file: Path) -> dict[str, str]:
     """Returns the type and shape of each input and output."""
-    codec, greedy = policy._codec, policy._model.exportable()
+    codec, greedy = policy._codec, Greedy(policy._model.module)
+    if greedy.policy.table_sizes():
+        raise InputError(
+            f"{policy._agent.spec.settings.name} cannot be exported: it acts by an approximate "
+            "search of its dictionaries, which ONNX cannot hold. Ship its .safetensors file, "
+            "which distrl.load_policy opens without Ray."
+        )
     files.require_suffix(file, (".onnx",), "an ONNX model")
     extras.require("onnxscript", "export to ONNX")
     examples, state = _examples(codec), policy._model.initial_state(2)

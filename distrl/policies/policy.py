@@ -3,16 +3,16 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
 from pydantic import ValidationError
 
 from distrl import registry
-from distrl.agent import AgentSpec
-from distrl.agent.acting import PolicyModel
-from distrl.agent.builder import Builder, Model
+from distrl.agent.acting import ActingModel
+from distrl.agent.algorithm import AgentSpec
+from distrl.agent.builder import Builder
 from distrl.arrays import MASK, Array, Observation, as_numbers
 from distrl.config import references
 from distrl.config.entries import Overrides, is_url
@@ -25,6 +25,7 @@ from distrl.envs.vectors import row_of
 from distrl.errors import InputError
 from distrl.policies.episode import PolicyEpisode
 from distrl.policies.policy_file import Place, read_policy
+from distrl.policies.preprocessing import for_env, given_mask
 
 _MAKING = ("id", "kwargs", "wrappers")
 BYTES_AT_ONCE = 2**20
@@ -37,7 +38,7 @@ class Policy:
     def __init__(
         self,
         agent: Builder,
-        model: Model,
+        model: ActingModel,
         env: EnvSettings,
         factory: EnvFactory | None = None,
         trusted: bool = True,
@@ -52,7 +53,7 @@ class Policy:
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
         """The best action or, if the policy samples, a draw. It is in the env's own space."""
-        return self._for_env(self._choose(self._encode(observation, action_mask)))
+        return for_env(self._codec, self._choose(self._encode(observation, action_mask)))
 
     def act_batch(self, observations: Any, action_mask: Any = None) -> Any:
         """The actions for observations that are stacked on a first axis, as a vector env's."""
@@ -60,7 +61,7 @@ class Policy:
         if not (count := len(np.atleast_1d(codec.parts[0].pick(observations)))):
             raise InputError("act_batch got no observations. Give at least one.")
         seen = codec.encode_stacked(observations, count)
-        if (masks := self._mask(observations, action_mask, batched=True)) is not None:
+        if (masks := given_mask(self._codec, observations, action_mask, batched=True)) is not None:
             seen[MASK] = self._masks(masks, count)
         starts = range(0, count, size := max(1, BYTES_AT_ONCE // codec.stack // codec.frame_bytes))
         parts = ({key: values[one : one + size] for key, values in seen.items()} for one in starts)
@@ -69,7 +70,7 @@ class Policy:
 
     def new_episode(self) -> PolicyEpisode:
         """Starts an episode that preprocesses raw observations and carries the policy's state."""
-        return PolicyEpisode(self)
+        return PolicyEpisode(self._model, self._model.acting(self._samples, [self._rng]), self._env)
 
     @property
     def actions(self) -> list[Any]:
@@ -83,7 +84,7 @@ class Policy:
         count, seen = len(self.actions), self._encode(observation, action_mask)
         if not self._samples:
             return np.asarray(np.arange(count) == self._model.greedy(seen)[0], float)
-        chances = cast(PolicyModel, self._model).distribution(seen)["probabilities"][0]
+        chances = self._model.distribution(seen)["probabilities"][0]
         return np.asarray(chances.astype(float) / chances.sum(dtype=float))
 
     def value(self, observation: Any, action_mask: Any = None) -> float:
@@ -109,7 +110,7 @@ class Policy:
         if not self._samples:
             return self._model.greedy(seen)
         rngs = [self._rng] * len(next(iter(seen.values())))
-        return cast(PolicyModel, self._model).sampled(seen, rngs)
+        return self._model.sampled(seen, rngs)
 
     def _source(
         self,
@@ -142,27 +143,11 @@ class Policy:
             raise (error if factory else InputError(f"{error}\n{remedy}")) from None
 
     def _encode(self, observation: Any, mask: Any) -> Observation:
-        mask, seen = self._mask(observation, mask), self._codec.encode_stacked(observation)
+        mask, seen = (
+            given_mask(self._codec, observation, mask),
+            self._codec.encode_stacked(observation),
+        )
         return seen if mask is None else seen | {MASK: self._codec.encode_mask(mask)[None]}
-
-    def _mask(
-        self, observation: Any, mask: Any, stacked: bool = True, batched: bool = False
-    ) -> Any:
-        """The one that was given, or else the observation's own."""
-        source = self._codec.mask_source
-        if mask is not None or source is None:
-            return mask
-        if source != "observation":
-            where = f"info['{MASK}']" if source == "info" else "env.action_masks()"
-            raise InputError(
-                f"this policy was trained with action masks. Pass action_mask={where}."
-            )
-        try:
-            if stacked and self._codec.stack > 1:
-                return np.asarray(observation[MASK])[:, -1] if batched else observation[MASK][-1]
-            return observation[MASK]
-        except (LookupError, TypeError, ValueError):
-            raise InputError(f"the observation has no `{MASK}`. Give it as the env does.") from None
 
     def _masks(self, masks: Any, count: int) -> Array:
         array = as_numbers(masks)
@@ -175,12 +160,6 @@ class Policy:
         # A vector env also asks for an action where an episode has just ended.
         rows = (row_of(masks, index) for index in range(count))
         return np.array([self._codec.encode_mask(row, episode_over=True) for row in rows])
-
-    def _for_env(self, action: Array) -> Any:
-        """From a batch of one."""
-        if (actions := self._codec.actions).kind != "continuous":
-            return actions.for_envs(action)[0]
-        return np.asarray(actions.decode(action)[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
         others = self._env, self._factory, self._trusted, self._eval_env, self._samples

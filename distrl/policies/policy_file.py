@@ -18,7 +18,7 @@ from distrl.errors import InputError
 from distrl.redaction import masked
 from distrl.storage import files
 from distrl.storage.filenames import BEST, LAST
-from distrl.storage.migrations import policy_from_1
+from distrl.storage.migrations import policy_arrays
 from distrl.storage.remote import views
 
 FORMAT_VERSION = 3
@@ -101,8 +101,8 @@ def _read(file: Path, name: str, arrays: bool) -> Stored:
         raise InputError(f"{name} {_what_it_is(file)}") from None
     if version > FORMAT_VERSION:
         raise InputError(f"{name} has format {version}, from a newer distrl. Upgrade distrl.")
-    if version == 1 and isinstance(agent := header.get("agent"), dict):
-        tensors = policy_from_1(agent.get("name"), tensors)
+    if isinstance(agent := header.get("agent"), dict):
+        tensors = policy_arrays(version, agent.get("name"), tensors)
     return Stored(name, header, tensors, is_in_run=False)
 
 

@@ -11,6 +11,8 @@ from distrl.replay.frames import Blocks
 
 FLAGS = ("stepped", "terminated", "truncated", "life_lost", "owned")
 STEP_COLUMNS = ("action", "reward", *FLAGS)
+Q_TAKEN, Q_BEST = "q_taken", "q_best"
+"""Columns from which an actor works out first priorities: Q of the action taken, and max Q."""
 STARTS, STATE = "starts", "state"
 """The column that marks where sequences start, and the prefix of their states."""
 

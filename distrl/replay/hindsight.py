@@ -1,14 +1,15 @@
 """Hindsight replay (Andrychowicz et al. 2017): chunks of copies that aim at other goals."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
 from distrl.arrays import Array, Observation
 from distrl.envs.spaces.codec import Part
-from distrl.envs.stepping.records import RelabeledSteps
+from distrl.envs.stepping.records import Outcome, RelabeledSteps
 from distrl.replay.chunk import Chunk, ChunkId
-from distrl.replay.writer import ChunkLayout
+from distrl.replay.writer import ChunkLayout, Writer
 
 
 class _Row(NamedTuple):
@@ -20,27 +21,38 @@ class _Row(NamedTuple):
 
 
 class RelabeledWriter:
-    """`append` each step, `add` each episode's copies as it ends, and `flush` what was added.
+    """Gives the chunks of another writer, and then one with the copies of the episodes that ended.
 
     A copy is a run of rows of its own, which all hold its goal: those of its stack, its step, and
     those of its n-step window. So a shard takes it as it takes any transition.
     """
 
     def __init__(
-        self, layout: ChunkLayout, goals: list[tuple[Part, Part]], envs: int, first_id: ChunkId
+        self, inner: Writer, layout: ChunkLayout, goals: list[tuple[Part, Part]], first_id: ChunkId
     ) -> None:
-        self._layout, self._goals, self._next_id = layout, goals, first_id
-        self._episodes: list[list[_Row]] = [[] for _ in range(envs)]
+        self._inner, self._layout, self._goals, self._next_id = inner, layout, goals, first_id
+        self._episodes: defaultdict[int, list[_Row]] = defaultdict(list)
         self._added: list[Chunk] = []
 
     def append(
-        self, frames: Observation, action: Array, columns: dict[str, Array], stepped: Array
+        self,
+        frames: Observation,
+        action: Array,
+        columns: dict[str, Array],
+        outcome: Outcome,
+        only: Array | None = None,
     ) -> None:
+        self._inner.append(frames, action, columns, outcome, only)
         row = _Row(frames, action, columns)
-        for episode, has_stepped in zip(self._episodes, stepped.tolist(), strict=True):
-            episode.append(row) if has_stepped else episode.clear()
+        for env in range(len(action)) if only is None else only.nonzero()[0].tolist():
+            self._episodes[env].append(row) if outcome.stepped[env] else self._episodes[env].clear()
+        for env, (copies, last_frames) in outcome.relabeled.items():
+            self._add(env, copies, last_frames)
 
-    def add(self, env: int, copies: RelabeledSteps, last_frames: Observation) -> None:
+    def take(self, frames: Observation, is_last: bool = False) -> list[Chunk]:
+        return self._inner.take(frames, is_last) + ([self._joined()] if self._added else [])
+
+    def _add(self, env: int, copies: RelabeledSteps, last_frames: Observation) -> None:
         steps = self._episodes[env]
         rows = [*steps, steps[-1]._replace(frames=last_frames)]
         earlier = np.minimum(copies.step, self._layout.stack - 1)
@@ -48,7 +60,7 @@ class RelabeledWriter:
         copy = np.arange(len(counts)).repeat(counts)
         offset = np.arange(len(copy)) - (counts.cumsum() - counts + earlier)[copy]
         source, length = copies.step[copy] + offset, copies.length[copy]
-        episode = _joined([row.frames for row in rows], env)
+        episode = _of_env([row.frames for row in rows], env)
         frames = {key: values[source] for key, values in episode.items()}
         for achieved, desired in self._goals:
             goals = desired.encode(achieved.decode(episode[achieved.key][1:]))
@@ -65,13 +77,11 @@ class RelabeledWriter:
             truncated=never,
             life_lost=never,
             owned=offset == 0,
-            columns={k: v[source] for k, v in _joined([row.columns for row in rows], env).items()},
+            columns={k: v[source] for k, v in _of_env([row.columns for row in rows], env).items()},
         )
         self._added.append(chunk)
 
-    def flush(self) -> Chunk | None:
-        if not self._added:
-            return None
+    def _joined(self) -> Chunk:
         added, self._added, identity = self._added, [], self._next_id
         self._next_id = identity._replace(sequence=identity.sequence + 1)
         arrays = [chunk.to_arrays() for chunk in added]
@@ -79,5 +89,5 @@ class RelabeledWriter:
         return Chunk.from_arrays(joined | {"id": np.array(identity)}).repacked(self._layout.packed)
 
 
-def _joined(tables: list[dict[str, Array]], env: int) -> dict[str, Array]:
+def _of_env(tables: list[dict[str, Array]], env: int) -> dict[str, Array]:
     return {name: np.array([table[name][env] for table in tables]) for name in tables[0]}

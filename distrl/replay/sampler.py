@@ -69,27 +69,23 @@ class ShardedSampler:
         fields["importance"] = (
             (probability.min(axis=1, keepdims=True) / probability) ** beta
         ).astype(np.float32)
-        observation, next_observation = {}, {}
+        observation, next_observation = sides = Observation(), Observation()
         for key in samples[0].frames:
-            pairs = self._gathered([sample.frames[key] for sample in samples], order)
-            pairs = pairs[:, :, -1] if key == MASK else pairs
-            if "first" in fields:  # Sequences have one observation for each step, and no next.
-                steps = pairs.swapaxes(0, 1)
-                observation[key] = steps.reshape(-1, self._batch_size, *steps.shape[1:])
-                continue
-            observation[key], next_observation[key] = (
-                side.reshape(-1, self._batch_size, *side.shape[1:]) for side in pairs
-            )
+            frames = self._gathered([sample.frames[key] for sample in samples], order)
+            for side, own in zip(
+                sides, frames[..., -1, :] if key == MASK else frames, strict=False
+            ):
+                side[key] = own.reshape(-1, self._batch_size, *own.shape[1:])
         return Batches(observation, next_observation, fields, [one.keys for one in samples], order)
 
     def _gathered(self, pieces: list[Array | PackedSelection], order: Array | None) -> Array:
-        """[2, items, stack, ...]. Images are large, so each is unpacked straight into its place."""
+        """As in a `Sample`. Images are large, so each is unpacked straight into its place."""
         packed = [piece for piece in pieces if isinstance(piece, PackedSelection)]
         if not packed:
             plain = cast(list[Array], pieces)
             return plain[0] if order is None else np.concatenate(plain, axis=1).take(order, axis=1)
         ends = np.cumsum([piece.block.shape[1] for piece in packed])
-        shape = (len(packed[0].block), int(ends[-1]), packed[0].block.shape[2])
+        shape = (len(packed[0].block), int(ends[-1]), *packed[0].block.shape[2:])
         rows = np.arange(math.prod(shape)).reshape(shape)
         rows = rows if order is None else rows[:, order.argsort()]
         frames = self._unpacker.selections(packed, np.split(rows, ends[:-1], axis=1))

@@ -94,10 +94,8 @@ class Sample:
     probability: Array
     """Within the shard."""
     frames: dict[str, Array | PackedSelection]
-    """[2, items, stack, ...]: the observation, and the one at the window's end; for
-    sequences, one for each step. For a device cache
-    it holds no frames, but `ROWS` and `AGES`, each [2, items]: the row of each stack's newest
-    frame, and how many rows of its episode lie before that."""
+    """The stacks that end in the rows of `Items.read`. For a device cache it holds no frames, but
+    those `ROWS`, and their `AGES`: how many rows of its episode lie before each."""
     fields: dict[str, Array]
     """[items, ...]: `action`, `reward`, `discount`, and the policy's extras."""
     new_rows: NewRows | None = None

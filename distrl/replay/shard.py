@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from distrl import machine, seeds
-from distrl.arrays import EXTRAS, Array
+from distrl.arrays import Array
 from distrl.errors import RunError
-from distrl.replay.chunk import STARTS, Chunk, ReturnRule, stack_rows
-from distrl.replay.data_spec import Sequences
+from distrl.replay.chunk import Chunk, stack_rows
 from distrl.replay.frames import PackedSelection
+from distrl.replay.items import Items
 from distrl.replay.samples import (
     AGES,
     ROWS,
@@ -22,12 +22,9 @@ from distrl.replay.samples import (
     ShardStatus,
     UnsavedChunks,
 )
-from distrl.replay.sequences import sequence_fields
 from distrl.replay.storage import Storage
 
-_SLOT = np.dtype([("row", "i8"), ("reward", "f4"), ("discount", "f4"), ("length", "u2")])
-_SEQUENCE_SLOT = np.dtype([("row", "i8"), ("state", "i8")])
-BYTES_PER_SLOT = _SLOT.itemsize + 10
+BYTES_PER_SLOT = Items.slot.itemsize + 10
 """With its share of the tree."""
 BYTES_BETWEEN_CHECKS = 2**25
 CHUNK_FILE_BYTES = 2**24
@@ -38,7 +35,7 @@ class ShardSpec:
     index: int
     capacity: int
     alpha: float
-    rule: ReturnRule
+    items: Items
     stack: int = 1
     seed: int = 0
     restart: int = 0
@@ -46,7 +43,6 @@ class ShardSpec:
     """The rows that a transition is expected to take. The storage grows if it takes more."""
     folder: Path | None = None
     """Where compressed frames go, if not into memory."""
-    sequences: Sequences | None = None
 
 
 class Shard:
@@ -60,7 +56,7 @@ class Shard:
         self._rng = seeds.stream(spec.seed, seeds.Role.SHARD, spec.index, spec.restart)
         self._storage = Storage(int(spec.capacity * spec.rows_each) + 1024, spec.folder)
         self._tree = SumTree(spec.capacity)
-        self._slots = np.empty(spec.capacity, _SEQUENCE_SLOT if spec.sequences else _SLOT)
+        self._slots = np.empty(spec.capacity, spec.items.slot)
         self._first = self._inserted = 0
         self._dropped_updates = self._checked_bytes = 0
         self._highest_mass = 1.0
@@ -123,7 +119,7 @@ class Shard:
         keys = Keys(spec.index, spec.restart, slots + (lap - (slots >= newest)) * spec.capacity)
         if not len(slots):
             return Sample(self.status(), keys, np.zeros(0), {}, {}, new_rows)
-        ends, fields = self._items(self._slots.take(slots))
+        ends, fields = spec.items.read(self._slots.take(slots), storage)
         probability = self._tree.leaves[slots] / total
         if cache is None:
             return Sample(self.status(), keys, probability, self._frames(ends), fields)
@@ -163,22 +159,6 @@ class Shard:
             rows = stack_rows(ends, storage.take("steps", "age", ends), self.spec.stack)
         return {key: storage.frames(key, rows) for key in storage.names("frames")}
 
-    def _items(self, drawn: Array) -> tuple[Array, dict[str, Array]]:
-        """The rows of their observations, [observations, items], and their other fields."""
-        storage, row = self._storage, drawn["row"]
-        if sequences := self.spec.sequences:
-            rows = row[:, None] + np.arange(sequences.rows)
-            return rows.T.copy(), sequence_fields(storage, rows, drawn["state"], self.spec.rule)
-        fields = {
-            "action": storage.take("steps", "action", row),
-            "reward": drawn["reward"].copy(),
-            "discount": drawn["discount"].copy(),
-        }
-        for name in storage.names("columns"):
-            if name.startswith(EXTRAS):
-                fields[name] = storage.take("columns", name, row)
-        return np.array([row, row + drawn["length"]]), fields
-
     def _check_memory(self) -> None:
         """Frames may compress less well than the estimate before the start had it."""
         if self._storage.nbytes < self._checked_bytes + BYTES_BETWEEN_CHECKS:
@@ -204,19 +184,13 @@ class Shard:
 
     def _add(self, chunk: Chunk, masses: Array) -> None:
         capacity, entries = self.spec.capacity, np.empty(chunk.transitions, self._slots.dtype)
-        if self.spec.sequences:
-            starts, entries["row"] = chunk.columns[STARTS][chunk.owned], chunk.owned.nonzero()[0]
-            entries["state"], masses = (
-                self._storage.next_state + starts.cumsum() - 1,
-                masses * starts,
-            )
-        else:
-            for name, values in self.spec.rule.windows(chunk)._asdict().items():
-                entries[name] = values
+        fields, is_drawn = self.spec.items.index(chunk, self._storage)
+        for name, values in fields.items():
+            entries[name] = values
         entries["row"] += self._storage.append(chunk, self._inserted + len(entries))
         slots = np.arange(self._inserted, self._inserted + len(entries))[-capacity:] % capacity
         self._slots[slots] = entries[-capacity:]
-        self._set(slots, masses[-capacity:])
+        self._set(slots, (masses * is_drawn)[-capacity:])
         self._inserted += len(entries)
         oldest = self._inserted - self.size
         self._storage.release(int(self._slots["row"][oldest % capacity]))

@@ -1,13 +1,13 @@
 """Cutting an actor's stream of steps into chunks."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from distrl.arrays import Array, Observation
 from distrl.envs.stepping.records import Outcome
 from distrl.replay.chunk import Chunk, ChunkId
-from distrl.replay.data_spec import Sequences
 from distrl.replay.frames import Blocks
 
 
@@ -21,16 +21,32 @@ class ChunkLayout:
     has_frames: bool = True
     copies: int = 0
     """That hindsight makes of each step."""
-    sequences: Sequences | None = None
+    run_steps: int = 1
+    """The fewest steps of an env in a chunk."""
 
-    @property
-    def run_steps(self) -> int:
-        """For sequences: the fewest steps of an env in a chunk. Large frames get longer runs."""
-        return (16 if self.packed else 4) * self.sequences.stride if self.sequences else 1
+
+class Writer(Protocol):
+    """An actor appends what each call of its rows has finished, and takes after each rollout."""
+
+    def append(
+        self,
+        frames: Observation,
+        action: Array,
+        columns: dict[str, Array],
+        outcome: Outcome,
+        only: Array | None = None,
+    ) -> None:
+        """`frames` is what `action` was chosen on, and `outcome` what followed.
+
+        With `only`, the other envs get no row. None of those may have stepped.
+        """
+
+    def take(self, frames: Observation, is_last: bool = False) -> list[Chunk]:
+        """What is ready to be sent. `frames` are those that the envs show now."""
 
 
 class ChunkWriter:
-    """`append` takes one row from every env. `flush` gives the steps whose window is complete."""
+    """Gives the steps whose window is complete."""
 
     def __init__(self, layout: ChunkLayout, envs: int, actor: int, restart: int = 0) -> None:
         self._layout = layout
@@ -51,10 +67,6 @@ class ChunkWriter:
         outcome: Outcome,
         only: Array | None = None,
     ) -> None:
-        """`frames` is what `action` was chosen on, and `outcome` what followed.
-
-        With `only`, the other envs get no row. None of them may have stepped.
-        """
         if only is not None:
             self._partial[self._rows] = only
         steps = {
@@ -74,16 +86,8 @@ class ChunkWriter:
                 table[self._rows] = values
         self._rows += 1
 
-    def cut(self, frames: Observation) -> Chunk | None:
-        """All steps so far, given the `frames` that followed the last. For windows of one step."""
-        if not self._rows:
-            return None
-        last = {key: table[self._rows - 1] for key, table in self._tables.items()}
-        columns = {name: values for (group, name), values in last.items() if group == "columns"}
-        self.append(frames, last["steps", "action"], columns, Outcome.idle(len(self._written)))
-        chunk = self.flush()
-        self._rows -= 1
-        return chunk
+    def take(self, frames: Observation, is_last: bool = False) -> list[Chunk]:
+        return [chunk] if (chunk := self.flush()) else []
 
     def flush(self) -> Chunk | None:
         if not self._rows:
@@ -164,6 +168,20 @@ class ChunkWriter:
         if table is not None:
             grown[: self._rows] = table
         return grown
+
+
+class RoundWriter(ChunkWriter):
+    """Gives all finished steps, also an env's latest. It is for windows of one step."""
+
+    def take(self, frames: Observation, is_last: bool = False) -> list[Chunk]:
+        if not self._rows:
+            return []
+        last = {key: table[self._rows - 1] for key, table in self._tables.items()}
+        columns = {name: values for (group, name), values in last.items() if group == "columns"}
+        self.append(frames, last["steps", "action"], columns, Outcome.idle(len(self._written)))
+        chunks = super().take(frames)
+        self._rows -= 1
+        return chunks
 
 
 def _shift(flags: Array, by: int) -> Array:

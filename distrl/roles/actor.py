@@ -1,6 +1,5 @@
-"""The actor: steps its envs, one batched forward pass a step, and writes chunks."""
+"""The actor: steps its rows, one batched forward pass a step, and writes chunks."""
 
-import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,23 +7,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrl import seeds
-from distrl.agent.builder import Q_BEST, Q_TAKEN, Builder
-from distrl.arrays import EXTRAS, Array
+from distrl.agent.acting import Behaviour, Decision
+from distrl.agent.builder import Builder
+from distrl.arrays import Array
 from distrl.envs.goals import goal_parts
-from distrl.envs.stepping.batch import EnvRecipe
-from distrl.envs.stepping.records import RELABELED, Episode, Outcome
+from distrl.envs.recipe import EnvRecipe
+from distrl.envs.stepping.records import Episode, Outcome
+from distrl.envs.stepping.rows import Rows
 from distrl.networks.devices import acting_device, arithmetic
-from distrl.replay.chunk import STARTS, Chunk, ChunkId, ReturnRule
-from distrl.replay.data_spec import Episodes
+from distrl.replay.chunk import Chunk, ChunkId
+from distrl.replay.flow.control import RolloutReport
 from distrl.replay.hindsight import RelabeledWriter
-from distrl.replay.reward_scale import RewardScale
 from distrl.replay.samples import ShardStatus
-from distrl.replay.sequences import SequenceWriter
-from distrl.replay.writer import ChunkLayout, ChunkWriter
-from distrl.roles.messages import Interrupted, RolloutJob, RolloutReport
+from distrl.replay.writer import ChunkLayout, Writer
+from distrl.roles.messages import Interrupted, RolloutJob
 from distrl.roles.shares import EnvShares
 from distrl.roles.weights import Store, WeightsReceiver
-from distrl.watchdog import Stopwatch
+from distrl.watchdog import Watchdog
 
 Insert = Callable[[Chunk, Array | None], ShardStatus | None]
 """Puts a chunk, with its first priorities, into a shard. None if that has died at the run's end."""
@@ -53,79 +52,81 @@ class ActorSpec:
     @property
     def must_end(self) -> bool:
         """Whether episodes are cut off, in an env that has no limit."""
-        return bool(self.agent.data_spec.whole_episodes or self.recipe.hindsight or self.lends_envs)
+        return bool(self.layout.n_step is None or self.recipe.hindsight or self.lends_envs)
+
+    def open(
+        self, index: int, store: Store, insert: Insert, watchdog: Watchdog, restart: int = 0
+    ) -> "Actor":
+        """Makes an actor's parts, in its own process."""
+        stream = seeds.stream(self.seed, seeds.Role.ACTOR, index, restart)
+        (env_rng, acting_rng, globals_rng), envs = stream.spawn(3), self.shares.of(index)
+        model = self.agent.model(acting_device(self.device), only_acts=True)
+        model.use_precision(self.precision, envs)
+        behaviour = self.agent.behaviour(model, envs, acting_rng)
+        writer = self.agent.data.writer(self.layout, envs, index, restart)
+        if self.recipe.hindsight:
+            first_id, goals = ChunkId(index, restart, 0).of_copies(), goal_parts(self.recipe.codec)
+            writer = RelabeledWriter(writer, self.layout, goals, first_id)
+        # The behaviour policy has seeded torch.
+        seeds.seed_globals(globals_rng, with_torch=False)
+        is_past_evaluator = self.evaluator_index is not None and index >= self.evaluator_index
+        rows = self.recipe.open(
+            envs,
+            env_rng,
+            actor_index=index + is_past_evaluator,
+            must_end=self.must_end,
+            watchdog=watchdog,
+        )
+        return Actor(self, index, rows, behaviour, writer, store, insert)
 
 
 class Actor:
-    """Call `play` for each rollout, `finish` after the last, and `close` whatever happens."""
+    """Call `play` for each rollout, `finish` after the last, and `close` whatever happens.
+
+    A rollout is a number of finished steps, from whichever rows give them. A step that is still
+    open at its end goes into the next, with what was recorded when its action was chosen.
+    """
 
     def __init__(
         self,
         spec: ActorSpec,
         index: int,
+        rows: Rows,
+        behaviour: Behaviour,
+        writer: Writer,
         store: Store,
         insert: Insert,
-        stopwatch: Stopwatch,
-        restart: int = 0,
     ) -> None:
         self._spec, self._index, self._insert = spec, index, insert
-        stream = seeds.stream(spec.seed, seeds.Role.ACTOR, index, restart)
-        (env_rng, acting_rng, globals_rng), envs = stream.spawn(3), spec.shares.of(index)
-        self._model = model = spec.agent.model(acting_device(spec.device), only_acts=True)
-        model.use_precision(spec.precision, envs)
-        self.behaviour = spec.agent.behaviour(model, envs, acting_rng)
-        self._receiver = WeightsReceiver(model.receive, store, only_acts=True)
-        self._writer = (SequenceWriter if spec.layout.sequences else ChunkWriter)(
-            spec.layout, envs, index, restart
-        )
-        self._copies = None
-        if spec.recipe.hindsight:
-            first_id, goals = ChunkId(index, restart, 0).of_copies(), goal_parts(spec.recipe.codec)
-            self._copies = RelabeledWriter(spec.layout, goals, envs, first_id)
-        # The behaviour policy has seeded torch.
-        seeds.seed_globals(globals_rng, with_torch=False)
-        self.plays_whole_episodes = spec.recipe.source.settings.exclusive or isinstance(
-            spec.agent.data_spec.rounds, Episodes
-        )
-        """If so, a rollout begins with a reset, and must not be cut short but to stop the run."""
-        is_past_evaluator = spec.evaluator_index is not None and index >= spec.evaluator_index
-        self.envs = spec.recipe.open(
-            envs,
-            env_rng,
-            actor_index=index + is_past_evaluator,
-            must_end=spec.must_end,
-            stopwatch=stopwatch,
-        )
+        self.rows, self.behaviour, self._writer = rows, behaviour, writer
+        self._receiver = WeightsReceiver(behaviour.model.receive, store, only_acts=True)
         self.in_episodes, self._times_set = False, dict[str, int]()
+        self._decision: Decision
 
-    def play(
-        self, rollout: RolloutJob, interrupted: Interrupted, to_the_end: bool = False
-    ) -> RolloutReport:
-        """With `to_the_end`, it plays its episodes out, which leaves its envs free."""
-        started, to_the_end = time.perf_counter(), to_the_end or self.plays_whole_episodes
-        self._receiver.follow(rollout.weights, may_lag=self._spec.agent.data_spec.rounds is None)
+    def play(self, rollout: RolloutJob, interrupted: Interrupted) -> RolloutReport:
+        started, rows = time.perf_counter(), self.rows
+        self._receiver.follow(rollout.weights, rollout.may_lag)
         self.behaviour.follow(rollout.position)
         for name, (value, times) in rollout.env_attributes.items():
             if self._times_set.get(name) != times:
                 self._times_set[name] = times
-                self.envs.set_attributes({name: value})
-        envs, steps, episodes = self.envs, 0, list[Episode]()
+                rows.set_attributes({name: value})
         if not self.in_episodes:
-            envs.reset()
+            rows.reset()
             self.in_episodes = True
-        playing = np.ones(envs.count, bool)
-        with arithmetic(self._model.device, self._spec.precision):
+        playing, steps, episodes = np.ones(rows.count, bool), 0, list[Episode]()
+        with arithmetic(self.behaviour.model.device, self._spec.precision):
             while True:
                 outcome = self._step(playing)
                 steps += int(np.count_nonzero(outcome.stepped))
                 episodes += outcome.episodes
                 if steps >= rollout.steps:
-                    ended = outcome.terminated | outcome.truncated | envs.ended
-                    if not (playing := playing & ~ended & to_the_end).any():
+                    ended = outcome.terminated | outcome.truncated | rows.ended
+                    if not (playing := playing & ~ended & rollout.to_the_end).any():
                         break
                 if interrupted():
                     break
-        if to_the_end:
+        if rollout.to_the_end:
             self._leave_episodes()
         return self._report(steps, episodes, started)
 
@@ -133,88 +134,53 @@ class Actor:
         """Sends the steps that still wait for the rest of their window, with what they have."""
         started = time.perf_counter()
         self._leave_episodes()
-        if isinstance(self._writer, SequenceWriter):
-            self._writer.is_ending = True
-        return self._report(0, [], started)
+        return self._report(0, [], started, is_last=True)
 
     def close(self) -> None:
-        self.envs.close()
+        self.rows.close()
 
     def _step(self, playing: Array) -> Outcome:
-        frames = self.envs.frames
-        action, columns = self._act()
-        outcome = self.envs.step(action, playing)
-        self._writer.append(frames, action, columns, outcome)
-        if (last := self.envs.last) is not None:
-            # Only a truncated episode needs the value of its last observation.
-            values = (
-                self.behaviour.peek(last.observation, outcome.reward)
-                if outcome.truncated.any()
-                else columns
-            )
-            self._writer.append(last.frames, action, values, Outcome.idle(len(action)), last.envs)
-        if self._copies is not None:
-            self._copies.append(frames, action, columns, outcome.stepped)
-            for env, *_ in outcome.episodes:
-                self._copies.add(env, self.envs.info(env)[RELABELED], self.envs.frames)
+        rows, frames, (action, columns) = self.rows, self.rows.frames, self._decide()
+        outcome = rows.step(action, playing)
+        self._writer.append(frames, action, columns, outcome, rows.ready)
+        if (last := rows.last) is not None:
+            if outcome.truncated.any():  # Only then does a last observation's value count.
+                columns = self.behaviour.peek(last.observation, outcome.reward)
+            self._writer.append(last.frames, action, columns, Outcome.idle(rows.count), last.envs)
         return outcome
 
-    def _act(self) -> tuple[Array, dict[str, Array]]:
-        envs = self.envs
-        action, columns, state = self.behaviour.act(envs.observation, envs.first, envs.reward)
-        if isinstance(self._writer, SequenceWriter):
-            self._writer.state = state
-        return action, columns
+    def _decide(self) -> Decision:
+        """For all rows. One with a step open keeps the decision that it has."""
+        rows, ready = self.rows, self.rows.ready
+        action, columns = self.behaviour.act(rows.observation, rows.first, rows.reward, ready)
+        if ready is not None:
+            action = _merged(self._decision[0], ready, action)
+            columns = {k: _merged(self._decision[1][k], ready, v) for k, v in columns.items()}
+        self._decision = action, columns
+        return self._decision
 
     def _leave_episodes(self) -> None:
-        """Records what each env shows as its episode's last observation."""
+        """Records what each row shows as its episode's last observation."""
         if self.in_episodes:
-            action, columns = self._act()
-            idle = Outcome.idle(self.envs.count)
-            self._writer.append(self.envs.frames, action, columns, idle)
-            if self._copies is not None:
-                self._copies.append(self.envs.frames, action, columns, idle.stepped)
+            self._writer.append(self.rows.frames, *self._decide(), Outcome.idle(self.rows.count))
             self.in_episodes = False
 
-    def _report(self, steps: int, episodes: list[Episode], started: float) -> RolloutReport:
-        shard, data_spec = None, self._spec.agent.data_spec
-        chunk = self._writer.cut(self.envs.frames) if data_spec.rollouts else self._writer.flush()
-        if chunk is not None and data_spec.replay:
-            priorities, rule = None, data_spec.rule
-            if (
-                Q_TAKEN in chunk.columns
-                and not data_spec.sequences
-                and (scale := self._model.reward_scale).is_chosen
-            ):
-                priorities = np.abs(first_errors(chunk, rule, scale)) + self._spec.priority_epsilon
-            shard = self._send(chunk, priorities)
-            chunk = dataclasses.replace(chunk, frames={}) if data_spec.queue else None
-        shards = [shard] if shard else []
-        # The actor's values are those of the old goal, so copies get the highest priority so far.
-        if self._copies and (copies := self._copies.flush()):
-            shards += filter(None, [self._send(copies, None)])
-        seconds = time.perf_counter() - started
-        return RolloutReport(
-            self._index,
-            steps,
-            episodes,
-            self._receiver.version,
-            seconds,
-            shards,
-            chunk,
-            self.envs.take_faults(),
-        )
-
-    def _send(self, chunk: Chunk, priorities: Array | None) -> ShardStatus | None:
-        kept = STARTS, self._spec.agent.data_spec.rule.bootstrap
-        needed = {k: v for k, v in chunk.columns.items() if k in kept or k.startswith(EXTRAS)}
-        return self._insert(dataclasses.replace(chunk, columns=needed), priorities)
+    def _report(
+        self, steps: int, episodes: list[Episode], started: float, is_last: bool = False
+    ) -> RolloutReport:
+        agent, shards, queued = self._spec.agent, list[ShardStatus](), None
+        for chunk in self._writer.take(self.rows.frames, is_last):
+            sent = agent.data.deliver(chunk, agent.rule, self.behaviour.model.reward_scale)
+            errors, queued = sent.errors, sent.queued or queued
+            priorities = None if errors is None else np.abs(errors) + self._spec.priority_epsilon
+            if sent.stored and (status := self._insert(sent.stored, priorities)):
+                shards.append(status)
+        seconds, version = time.perf_counter() - started, self._receiver.version
+        faults = self.rows.take_faults()
+        return RolloutReport(self._index, steps, episodes, version, seconds, shards, queued, faults)
 
 
-def first_errors(chunk: Chunk, rule: ReturnRule, scale: RewardScale) -> Array:
-    """The TD error of each owned step, from the values that were computed while acting."""
-    row, length, reward, discount = rule.windows(chunk)
-    taken, best = chunk.columns[Q_TAKEN][row], chunk.columns[Q_BEST][row + length]
-    if rule.bootstrap is not None:  # Values that enter returns are in the env's units.
-        return np.asarray(scale.factor * (reward - taken))
-    return np.asarray(scale.rewards(reward, discount) + discount * best - taken)
+def _merged(old: Array, some: Array, new: Array) -> Array:
+    merged = old.copy()
+    merged[some] = new
+    return merged

@@ -7,16 +7,16 @@ import time
 from dataclasses import dataclass
 
 from distrl import seeds
-from distrl.agent.acting import acting_by
 from distrl.agent.builder import Builder
 from distrl.config.settings import EvalSettings
 from distrl.envs.eval_envs import EpisodeSet, EvalEnvs, Interruption
-from distrl.envs.stepping.batch import EnvBatch, EnvRecipe
+from distrl.envs.recipe import EnvRecipe
+from distrl.envs.stepping.batch import EnvBatch
 from distrl.envs.stepping.records import Episode
 from distrl.networks.devices import acting_device, arithmetic
 from distrl.roles.messages import Best, Evaluation, EvaluationReport, FinalEvaluation, Interrupted
 from distrl.roles.weights import Store, Weights, WeightsReceiver
-from distrl.watchdog import Stopwatch
+from distrl.watchdog import Watchdog
 
 MOST_FINAL_EPISODES = 200
 FRESH_SETS = 8
@@ -57,7 +57,7 @@ class Evaluator:
         self,
         spec: EvaluatorSpec,
         store: Store,
-        stopwatch: Stopwatch,
+        watchdog: Watchdog,
         lent: EnvBatch | None = None,
         restart: int = 0,
     ) -> None:
@@ -71,7 +71,7 @@ class Evaluator:
         def make(count: int) -> EnvBatch:
             rng = seeds.stream(spec.seed, seeds.Role.EVALUATOR, restart=restart)
             return recipe.open(
-                count, rng, actor_index=spec.actor_index, stopwatch=stopwatch, singly=True
+                count, rng, actor_index=spec.actor_index, watchdog=watchdog, singly=True
             )
 
         self._envs = EvalEnvs(recipe, lent) if lent else EvalEnvs.opened(recipe, spec.envs, make)
@@ -163,7 +163,7 @@ class Evaluator:
 
     def _play(self, weights: Weights, samples: bool, some: EpisodeSet) -> list[Episode]:
         self._receiver.follow(weights)
-        acting = functools.partial(acting_by, self._model, samples)
+        acting = functools.partial(self._model.acting, samples)
         return self._envs.play(
             acting, some, self._cutoff, self._settings.epsilon, self._interrupted
         )

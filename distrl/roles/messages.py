@@ -1,7 +1,8 @@
 """What the roles say to each other.
 
 The coordinator hands out three kinds of job, and each is answered by a report: a `RolloutJob`
-for an actor, a `TrainJob` for the learner, an `Evaluation` for the evaluator.
+for an actor, a `TrainJob` for the learner, an `Evaluation` for the evaluator. `RolloutReport` and
+`TrainJob` are in `replay/flow/control.py`, since flow control reads and makes them.
 """
 
 import enum
@@ -13,10 +14,11 @@ from typing import Any, NamedTuple
 from distrl.arrays import State
 from distrl.config.values import Position
 from distrl.envs.stepping.records import Episode
-from distrl.replay.chunk import Chunk
 from distrl.replay.samples import ShardStatus
 from distrl.roles.tally import Score, Tally
 from distrl.roles.weights import Weights
+
+ROLLOUT_SECONDS = 1.0
 
 Interrupted = Callable[[], bool]
 """A role calls this between steps or updates, and cuts its job short when it is true."""
@@ -41,38 +43,13 @@ class RolloutJob:
     steps: int
     weights: Weights
     position: Position
-    seconds: float = 1.0
+    seconds: float | None = ROLLOUT_SECONDS
     """After this a Ray actor sends what it has, so that a slow env's steps are soon learned."""
     env_attributes: dict[str, Assignment] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class RolloutReport:
-    actor: int
-    steps: int
-    episodes: list[Episode]
-    version: int
-    """Of the weights that it acted on."""
-    seconds: float
-    shards: list[ShardStatus] = field(default_factory=list)
-    """Of those that took its chunks."""
-    chunk: Chunk | None = None
-    """Its chunk itself, for the queue."""
-    env_faults: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class TrainJob:
-    env_steps: int
-    batches: int = 0
-    """To draw from the replay."""
-    masses: list[float] = field(default_factory=list)
-    """Of each shard."""
-    chunks: list[Chunk] = field(default_factory=list)
-    """From the queue."""
-    publish: bool = True
-    save: bool = False
-    """Whether the report should carry the learner's state. There may be nothing else to it."""
+    to_the_end: bool = False
+    """Whether it plays its episodes out, which leaves the actor's envs free."""
+    may_lag: bool = True
+    """Whether the actor may keep its weights, if these are slow to come."""
 
 
 class DeviceUse(NamedTuple):
@@ -194,6 +171,8 @@ class Saved(NamedTuple):
 class RunStatus:
     """The run as the driver sees it."""
 
+    progress: int = 0
+    """By the run's clock."""
     env_steps: int = 0
     updates: int = 0
     episodes: int = 0

@@ -11,14 +11,13 @@ from distrl.envs.spaces.codec import Part
 from distrl.envs.trial.probe import Trial, play_randomly
 from distrl.networks.devices import acting_device, torch_state
 from distrl.redaction import masked, scrubbed
-from distrl.replay.data_spec import Episodes
 from distrl.roles.learner.placement import Placement
 from distrl.runtime.driver.starts import first_checkpoint
 from distrl.runtime.driver.trackers import require_installed
 from distrl.runtime.dry_run import dry_run
 from distrl.runtime.plan import Plan, make_plan
 from distrl.runtime.ray.launch.own_files import travelling
-from distrl.watchdog import interrupting
+from distrl.runtime.signals import watching_envs
 
 TRIAL_EPISODES = 64
 TRIAL_SECONDS = 3.0
@@ -71,8 +70,8 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "actors_device": plan.actor.device,
         },
         "device": device,
-        "learns_from_rollouts": plan.agent.data_spec.rollouts is not None,
-        "updates_per_step": _updates_per_step(plan),
+        "learns_from_rollouts": plan.has_fixed_rounds,
+        "updates_per_step": plan.agent.data.updates_per_step(config),
         "memory": {
             "replay_bytes": plan.replay_memory,
             "replay_disk_bytes": plan.replay_disk,
@@ -83,15 +82,6 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "free_bytes": machine.free_memory(),
         },
     }
-
-
-def _updates_per_step(plan: Plan) -> float | None:
-    data, size = plan.agent.data_spec, plan.config.learner.batch_size
-    if isinstance(data.rounds, Episodes):
-        return 1 / data.rounds.steps
-    size *= data.steps_each
-    ratio = plan.config.replay.samples_per_insert if data.replay else None
-    return data.rounds.epochs / size if data.rounds else ratio and ratio / size
 
 
 def _on_speed(plan: Plan, is_native: bool, trial: Trial) -> list[str]:
@@ -110,7 +100,7 @@ def _on_speed(plan: Plan, is_native: bool, trial: Trial) -> list[str]:
 def _on_goals(plan: Plan) -> list[str]:
     if not plan.env.has_goals or plan.config.replay.hindsight:
         return []
-    how = "" if plan.agent.data_spec.can_relabel else ", with sac or dqn"
+    how = "" if plan.agent.data.can_relabel else ", with sac or dqn"
     return [
         f"This is a goal env. If its rewards are sparse, set replay.hindsight=4{how}: failed "
         "episodes then teach how to reach the goals that they did achieve."
@@ -134,14 +124,16 @@ def _try(plan: Plan) -> tuple[Trial, bool]:
     with (
         confined(),
         seeds.global_streams(rng.spawn(1)[0]),
-        interrupting(plan.config.step_timeout) as stopwatch,
+        watching_envs(plan.config.step_timeout) as watchdog,
         contextlib.closing(
-            actor.recipe.open(actor.envs, rng, must_end=actor.must_end, stopwatch=stopwatch)
+            actor.recipe.open(actor.envs, rng, must_end=actor.must_end, watchdog=watchdog)
         ) as envs,
     ):
         trial = play_randomly(envs, rng, TRIAL_EPISODES, TRIAL_SECONDS)
         with torch_state(threads=1, seed=plan.config.seed):
-            act = plan.agent.model(acting_device(device), only_acts=True).greedy_policy(envs.count)
+            act = plan.agent.model(acting_device(device), only_acts=True).acting(
+                False, [rng] * envs.count
+            )
             act(envs.observation, envs.first | True, envs.first | True, envs.reward)
         return trial, envs.is_native
 

@@ -2,13 +2,11 @@
 
 import tempfile
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
-from distrl.agent.adapter import ModuleBuilder
 from distrl.networks.devices import CPU, torch_state
-from distrl.replay.episodes import EpisodeRows
+from distrl.replay.queued import EpisodeRows
 from distrl.roles.learner import rehearsal
 from distrl.runtime.plan import Plan
 from distrl.storage.checkpoints.statefile import read_state, write_state
@@ -16,12 +14,12 @@ from distrl.storage.checkpoints.statefile import read_state, write_state
 
 def dry_run(plan: Plan) -> None:
     """Raises what a run would raise."""
-    agent, stack = cast(ModuleBuilder, plan.agent), plan.env.recipe.codec.stack
+    agent, stack = plan.agent, plan.env.recipe.codec.stack
     with torch_state(threads=1, seed=plan.config.seed), tempfile.TemporaryDirectory() as folder:
         model, acting = agent.model(), agent.model(only_acts=True)
         trainer = agent.trainer(model)
         chunk = rehearsal.played(agent, rehearsal.behaviour_of(agent, acting), plan.env.frames)
-        rows = EpisodeRows([chunk], agent.data_spec.rule, stack)
+        rows = EpisodeRows([chunk], agent.rule, stack)
         for name, read in (("value", model.values), ("q_values", model.q_values)):
             if hasattr(model.module, name):
                 read(rows.observation(np.arange(rehearsal.ENVS)))

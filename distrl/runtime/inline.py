@@ -5,21 +5,24 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 from distrl import seeds
 from distrl.arrays import Array
-from distrl.envs.confinement import Handlers, confined
+from distrl.envs.confinement import confined
+from distrl.envs.stepping.batch import EnvBatch
 from distrl.errors import DistrlError
+from distrl.handlers import Handlers
 from distrl.networks.devices import torch_state
 from distrl.replay.chunk import Chunk
+from distrl.replay.flow.control import TrainJob
 from distrl.replay.samples import Sample, SampleRequest, ShardStatus, shard_for
 from distrl.replay.shard import Shard
 from distrl.roles.actor import Actor
 from distrl.roles.coordinator.coordinator import Coordinator
 from distrl.roles.evaluator import Evaluator
 from distrl.roles.learner.learner import Learner
-from distrl.roles.messages import Evaluation, FinalEvaluation, RolloutJob, Stop, TrainJob
+from distrl.roles.messages import Evaluation, FinalEvaluation, RolloutJob, Stop
 from distrl.roles.weights import LocalStore
 from distrl.runtime import scaling
 from distrl.runtime.contract import Runner, TakeStart
@@ -27,7 +30,7 @@ from distrl.runtime.driver.recorder import Process, Recorder
 from distrl.runtime.driver.saver import Saver
 from distrl.runtime.plan import Plan, scaled
 from distrl.storage.checkpoints.manager import Checkpoint
-from distrl.watchdog import Stopwatch
+from distrl.watchdog import Watchdog
 
 
 @contextmanager
@@ -78,14 +81,14 @@ class Inline:
         self.actors: list[Actor] = []
         for index in range(plan.coordinator.actors):
             self.actors.append(
-                Actor(plan.actor, index, self._store, self._insert, Stopwatch(), restart)
+                plan.actor.open(index, self._store, self._insert, Watchdog(), restart)
             )
             cleanup.callback(self.actors[-1].close)
             self.coordinator.join(index)
         self.evaluator = None
         if plan.evaluator is not None:
-            lent = self.actors[0].envs if self._shares_envs else None
-            self.evaluator = Evaluator(plan.evaluator, self._store, Stopwatch(), lent, restart)
+            lent = cast(EnvBatch, self.actors[0].rows) if self._shares_envs else None
+            self.evaluator = Evaluator(plan.evaluator, self._store, Watchdog(), lent, restart)
             cleanup.callback(self.evaluator.close)
 
     def run(self) -> None:
@@ -120,9 +123,9 @@ class Inline:
     def _round(self) -> None:
         coordinator = self.coordinator
         for index, actor in enumerate(self.actors):
-            job = coordinator.next_rollout(index, to_the_end := self._waiting is not None)
+            job = coordinator.next_rollout(index, frees_envs=self._waiting is not None)
             if isinstance(job, RolloutJob):
-                coordinator.finish_rollout(actor.play(job, self._between_steps, to_the_end))
+                coordinator.finish_rollout(actor.play(job, self._between_steps))
             else:
                 self._evaluate(job)
         self._handlers.restore()

@@ -6,7 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from distrl.errors import RunError
+from distrl.handlers import SIGNALS, handlers_restored
+from distrl.threads import repeating
+from distrl.watchdog import Watchdog
+
 _unanswered: list[int] = []
 """Signals that asked the whole process to end, and so far have ended only a run."""
 
@@ -46,46 +50,42 @@ def stop_requests(request: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
-class Abandoned(BaseException):
-    """Raised inside a call that is no longer waited for."""
-
-
 @contextmanager
-def abandoning(seconds: float, is_given_up: Callable[[], bool]) -> Iterator[None]:
-    """Asks every so many seconds, on another thread. Only the main thread can be interrupted."""
-    done, thread = threading.Event(), threading.current_thread()
-    is_main, is_inside = thread is threading.main_thread(), True
+def interrupted_by(seconds: float, why: Callable[[], BaseException | None]) -> Iterator[None]:
+    """Asks every so many seconds, on another thread, for an exception to raise within the block.
 
-    def watch() -> None:
-        while not done.wait(seconds):
-            if is_given_up() and is_main:
-                signal.pthread_kill(thread.ident or 0, signal.SIGUSR2)
+    Only the main thread can be interrupted.
+    """
+    is_main, pending = threading.current_thread() is threading.main_thread(), list[BaseException]()
+    thread, is_inside = threading.get_ident(), True
 
-    def abandon(*_: object) -> None:
-        if is_inside:
-            raise Abandoned
+    def ask() -> None:
+        if (error := why()) and is_main:
+            pending.append(error)
+            signal.pthread_kill(thread, signal.SIGUSR2)
 
-    before = signal.signal(signal.SIGUSR2, abandon) if is_main else None
-    (watcher := threading.Thread(target=watch, daemon=True)).start()
-    try:
-        yield
-    finally:
-        is_inside = False
-        done.set()
-        watcher.join()
+    def interrupt(*_: object) -> None:
+        if is_inside and pending:
+            raise pending.pop()
+
+    with handlers_restored([signal.SIGUSR2]):
         if is_main:
-            signal.signal(signal.SIGUSR2, signal.SIG_DFL if before is None else before)
+            signal.signal(signal.SIGUSR2, interrupt)
+        with repeating(seconds, ask):
+            try:
+                yield
+            finally:
+                is_inside = False
 
 
 @contextmanager
-def handlers_restored() -> Iterator[None]:
-    before = {number: signal.getsignal(number) for number in SIGNALS}
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+def watching_envs(seconds: float | None) -> Iterator[Watchdog]:
+    """In the driver: a call into an env that hangs for so long raises `RunError`."""
+    watchdog = Watchdog(seconds)
+    with interrupted_by(
+        watchdog.period, lambda: RunError(t) if (t := watchdog.trouble()) else None
+    ):
+        yield watchdog
 
 
 @contextmanager

@@ -1,44 +1,87 @@
-"""Bringing the agents' arrays from earlier formats of policies and checkpoints to today's."""
+"""Bringing the policies and checkpoints of earlier formats to today's, one format at a time."""
 
 import math
+from collections.abc import Callable
 
 from torch import nn
 
 from distrl.arrays import Array, State
 
-_ON_POLICY_MODULES = ("dqn", "naf", "reinforce")
+_FORMAT_1_NETWORKS = ("dqn", "naf", "reinforce")
+_EPISODIC = ("mfec", "nec")
 
 
-def policy_from_1(agent: object, arrays: dict[str, Array]) -> dict[str, Array]:
-    """In format 1 these agents' networks were not inside a policy."""
-    if agent not in _ON_POLICY_MODULES:
-        return arrays
+def policy_arrays(version: int, agent: object, arrays: dict[str, Array]) -> dict[str, Array]:
+    """Until these formats, these agents' networks were not inside a policy."""
+    if version == 1 and agent in _FORMAT_1_NETWORKS:
+        return {f"{'head' if k == 'log_std' else 'network'}.{k}": v for k, v in arrays.items()}
+    if version < 3 and agent in _EPISODIC:
+        return {
+            name if name.startswith(("dictionaries/", "_")) else f"network.{name}": one
+            for name, one in arrays.items()
+        }
+    return arrays
+
+
+def checkpoint_states(
+    version: int, agent: str, states: State, make_policy: Callable[[], nn.Module]
+) -> State:
+    """`states` are those of the `coordinator`, the `learner` and the `run`."""
+    coordinator, learner, run = (states[role] for role in ("coordinator", "learner", "run"))
+    if version >= 3:
+        return states
+    trainer = learner["trainer"]
+    if version == 1:
+        trainer = _trainer_from_1(agent, trainer, learner["updates"], make_policy())
+    if agent in _EPISODIC:
+        trainer = _episodic_trainer_from_2(trainer, learner["updates"])
+    model = policy_arrays(version, agent, learner["model"])
     return {
-        f"{'head' if name == 'log_std' else 'network'}.{name}": one for name, one in arrays.items()
+        "coordinator": _coordinator_from_2(coordinator),
+        "learner": learner | {"model": model, "trainer": trainer},
+        "run": run | {"next_restart": run["lives"]},
     }
 
 
-def learner_from_1(agent: str, state: State, module: nn.Module) -> State:
-    """`module` is that of the agent's model."""
-    trainer = state["trainer"]
+def _trainer_from_1(agent: str, trainer: State, updates: int, policy: nn.Module) -> State:
     if agent == "nec":
-        trainer = trainer | {"optimizer": _by_name(trainer["optimizer"], module, "")}
-    elif agent in _ON_POLICY_MODULES:
-        target = policy_from_1(agent, trainer.get("target", {}))
-        trainer = {
-            "updates": state["updates"],
-            "module": {f"target.module.{name}": one for name, one in target.items()},
-            "optimizers": {"optimizer": _by_name(trainer["optimizer"], module, "policy.")},
-        }
-    return state | {"model": policy_from_1(agent, state["model"]), "trainer": trainer}
+        network = policy.get_submodule("network")
+        return trainer | {"optimizer": _by_name(trainer["optimizer"], network, "")}
+    if agent not in _FORMAT_1_NETWORKS:
+        return trainer
+    target = policy_arrays(1, agent, trainer.get("target", {}))
+    return {
+        "updates": updates,
+        "module": {f"target.module.{name}": one for name, one in target.items()},
+        "optimizers": {"optimizer": _by_name(trainer["optimizer"], policy, "policy.")},
+    }
 
 
-def scores_from_2(scores: State) -> State:
-    """Formats 1 and 2 keep a score as a bare mean. One that reached the mark was confirmed."""
+def _episodic_trainer_from_2(trainer: State, updates: int) -> State:
+    arrays = {f"mean_squares/{i}": one for i, one in enumerate(trainer.get("mean_squares", []))}
+    for action, writer in enumerate(trainer["keepers"]):
+        arrays |= {f"writers/{action}/{name}": one for name, one in writer.items()}
+    moments = {f"policy.network.{k}": v for k, v in trainer.get("optimizer", {}).items()}
+    return {"updates": updates, "module": arrays, "optimizers": {"optimizer": moments}}
+
+
+def _coordinator_from_2(state: State) -> State:
+    """A score was a bare mean, and one that reached the mark was confirmed."""
+    scores = state["scores"]
     score = None if scores["score"] is None else {"mean": scores["score"]}
     flags = dict.fromkeys(scores["info_keys"], True)
     new = {"score": score, "confirmed": score, "info_flags": flags, "longest": [0, 0.0]}
-    return {"random": [], "noted": []} | scores | new
+    extras = {f"columns/{name}": f"columns/extras/{name}" for name in ("key", "hash")}
+    queue = [
+        {extras.get(name, name): one for name, one in chunk.items()}
+        for chunk in state["pace"].get("queue", [])
+    ]
+    return state | {
+        "progress": state["env_steps"],
+        "scores": {"random": [], "noted": []} | scores | new,
+        "schedule": {"exact_period": None} | state["schedule"],
+        "pace": {"queue": queue},
+    }
 
 
 def _by_name(flat: State, module: nn.Module, prefix: str) -> State:

@@ -17,8 +17,10 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from distrl import registry
-from distrl.agent import AgentSpec, Batch
+from distrl.agent import Batch
+from distrl.agent.algorithm import AgentSpec
 from distrl.agent.builder import Builder
+from distrl.agents.fused import fuse
 from distrl.config.settings import Config
 from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
@@ -67,6 +69,8 @@ def updates_per_second(
     model.use_precision(config.learner.precision, config.learner.batch_size)
     graph = device.type == "cuda" and bool(config.learner.cuda_graph) and not agent.why_eager
     trainer = agent.trainer(model, graph)
+    if not graph:
+        fuse(trainer)
     batch = random_batch(agent.spec.codec, config.learner.batch_size, device)
     update, at_once = trainer.update, 10 if device.type == "cpu" else 200
     if graph:

@@ -22,15 +22,15 @@ import torch
 
 from distrl.config.values import Position
 from distrl.replay.chunk import Chunk, ChunkId
+from distrl.replay.flow.control import RolloutReport
 from distrl.replay.samples import ShardStatus
-from distrl.roles.actor import Actor
-from distrl.roles.messages import RolloutJob, RolloutReport, TrainReport
+from distrl.roles.messages import RolloutJob, TrainReport
 from distrl.roles.weights import LocalStore, Weights, WeightsReceiver
 from distrl.runtime.plan import Plan, make_plan
 from distrl.runtime.ray.launch import startup
 from distrl.runtime.ray.launch.worker_setup import WorkerSetup
 from distrl.storage.checkpoints.archive import Archive, SavedShard
-from distrl.watchdog import Stopwatch
+from distrl.watchdog import Watchdog
 
 ray = startup.import_ray()
 from distrl.runtime.ray.workers.links import ObjectStore  # noqa: E402
@@ -70,9 +70,11 @@ def start(kind: type, *arguments: object) -> tuple:
 
 def played(plan: Plan) -> list[Chunk]:
     chunks: list[Chunk] = []
-    actor = Actor(plan.actor, 0, LocalStore(), lambda chunk, _: chunks.append(chunk), Stopwatch())
+    actor = plan.actor.open(0, LocalStore(), lambda chunk, _: chunks.append(chunk), Watchdog())
     for _ in range(40):
-        rollout = RolloutJob(plan.coordinator.flow.rollout_steps, Weights(), Position(0, 0, 0, 1))
+        rollout = RolloutJob(
+            plan.coordinator.flow.spec.rollout_steps, Weights(), Position(0, 0, 0, 1)
+        )
         actor.play(rollout, lambda: False)
     return chunks
 

@@ -20,9 +20,9 @@ import torch
 from limits import SETTINGS, ShardProcess, played, ray, start
 
 from distrl.replay.chunk import Chunk, ChunkId
+from distrl.replay.flow.control import TrainJob
 from distrl.roles.learner.loader import Loader
 from distrl.roles.learner.placement import Placement
-from distrl.roles.messages import TrainJob
 from distrl.runtime.plan import make_plan
 from distrl.runtime.ray.launch import startup
 

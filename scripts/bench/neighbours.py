@@ -17,7 +17,8 @@ import numpy as np
 import torch
 
 import distrl
-from distrl.agents.mfec import MfecSettings, highest_return
+from distrl.agents.mfec import Mfec, highest_return
+from distrl.networks.devices import CPU, as_tensors
 from distrl.networks.dictionary.dictionary import Dictionary
 from distrl.networks.dictionary.writer import DictionaryWriter, Visits
 from distrl.roles.weights import LocalStore, Weights, WeightsReceiver
@@ -59,7 +60,7 @@ def row(size: int, rounds: list[tuple[float, ...]]) -> str:
 
 def mfec(sizes: list[int]) -> None:
     keys, store, weights = frames.keys(max(sizes) + 3 * ROUND + 2 * WRITE), LocalStore(), Weights()
-    settings = MfecSettings(name="mfec")
+    settings = Mfec.Settings(name="mfec")
     written, copy = (Dictionary(64, settings.probes) for _ in range(2))
     writer, follower = (
         DictionaryWriter(written, len(keys), settings.exact_entries),
@@ -88,14 +89,14 @@ def mfec(sizes: list[int]) -> None:
 def of_run(run: str) -> None:
     """Its largest dictionary, asked about the steps that its policy takes."""
     policy = distrl.load_policy(run, last=True)
-    env, model, queries = policy.make_env(), policy._model, []
+    env, model, queries = policy.make_env(), policy._model.module, []
     observation, _ = env.reset(seed=0)
     for _ in range(2048):
-        queries.append(model.look_up(policy._encode(observation, None))[0][0])
+        queries.append(model.look_up(as_tensors(policy._encode(observation, None), CPU))[0][0])
         observation, _, terminated, truncated, _ = env.step(policy.act(observation))
         if terminated or truncated:
             observation, _ = env.reset()
-    largest, count = max(model.dictionaries, key=len), model._settings.neighbors
+    largest, count = max(model.dictionaries, key=len), model.settings.neighbors
     print(row(len(largest), [compare(largest, np.array(queries), count) for _ in range(3)]))
 
 

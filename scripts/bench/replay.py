@@ -16,10 +16,14 @@ rng = np.random.default_rng(0)
 
 def ours() -> Callable[[np.ndarray], None]:
     from distrl.replay.chunk import Chunk, ChunkId, ReturnRule
+    from distrl.replay.items import Items
     from distrl.replay.sampler import ShardedSampler
     from distrl.replay.shard import Shard, ShardSpec
 
-    shard, sampler = Shard(ShardSpec(0, SIZE, 0.6, ReturnRule(0.99))), ShardedSampler(BATCH, rng)
+    shard, sampler = (
+        Shard(ShardSpec(0, SIZE, 0.6, Items(ReturnRule(0.99)))),
+        ShardedSampler(BATCH, rng),
+    )
     stepped, no = np.arange(1025) < 1024, np.zeros(1025, bool)
     for sequence in range(SIZE // 1024):
         frames = {"observation": rng.random((1025, WIDTH), np.float32)}

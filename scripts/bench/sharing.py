@@ -13,7 +13,7 @@ import frames
 import numpy as np
 import psutil
 
-from distrl.agents.mfec import MfecSettings, highest_return, match_or_mean
+from distrl.agents.mfec import Mfec, MfecPolicy, highest_return
 from distrl.networks.dictionary.dictionary import Dictionary
 from distrl.networks.dictionary.writer import DictionaryWriter, Visits
 from distrl.roles.weights import Weights, WeightsReceiver
@@ -23,7 +23,7 @@ ray = startup.import_ray()
 from distrl.runtime.ray.workers.links import ObjectStore  # noqa: E402
 
 WRITE, WRITES = 512, 36
-SETTINGS = MfecSettings(name="mfec")
+SETTINGS = Mfec.Settings(name="mfec")
 
 
 class Reader:
@@ -34,7 +34,7 @@ class Reader:
     def search(self, weights: Weights, queries: np.ndarray) -> None:
         self._receiver.follow(weights)
         slots = self._dictionary.nearest(queries, SETTINGS.neighbors)
-        match_or_mean(self._dictionary, queries, np.zeros(len(queries), int), slots)
+        MfecPolicy.estimate(None, self._dictionary, queries, np.zeros(len(queries), int), slots)
 
     def memory(self) -> int:
         return psutil.Process().memory_full_info().pss

@@ -15,15 +15,15 @@ from gymnasium import spaces
 from distrl import machine, registry
 from distrl.envs.eval_envs import EpisodeSet, EvalEnvs
 from distrl.networks import devices, graphs
+from distrl.replay.flow.control import TrainJob
 from distrl.replay.shard import Shard
-from distrl.roles.actor import Actor
 from distrl.roles.coordinator.coordinator import Coordinator
 from distrl.roles.learner.learner import Learner
 from distrl.roles.learner.publisher import Publisher
-from distrl.roles.messages import RolloutJob, TrainJob
+from distrl.roles.messages import RolloutJob
 from distrl.roles.weights import LocalStore
 from distrl.runtime.plan import Plan, make_plan
-from distrl.watchdog import Stopwatch
+from distrl.watchdog import Watchdog
 from scripts.gpu_check.table import Failed, Rate, Table
 from tests import tiny
 from tests.tape import Tape
@@ -90,7 +90,7 @@ class Roles:
             state=state,
             has_threads=True,
         )
-        self.actor = Actor(plan.actor, 0, store, lambda *one: shards[0].insert(*one), Stopwatch())
+        self.actor = plan.actor.open(0, store, lambda *one: shards[0].insert(*one), Watchdog())
         self.coordinator.start(self.learner.start())
 
     def act(self) -> None:
@@ -118,7 +118,9 @@ def learns(name: str, device: str, is_quick: bool) -> str:
     report = Roles(make_plan(name, settings | asked, env)).train()
     resumed, rng = Roles(on_cpu, report.state).learner, np.random.default_rng(0)
     envs = EvalEnvs(on_cpu.env.recipe, on_cpu.env.recipe.open(1, rng))
-    played = envs.play(lambda _: resumed.model.greedy_policy(1), EpisodeSet(0, 0, range(30)), 2)
+    played = envs.play(
+        lambda rngs: resumed.model.acting(False, rngs), EpisodeSet(0, 0, range(30)), 2
+    )
     score = statistics.fmean(one.score for one in played)
     if not resumed.updates or not (is_quick or score >= MARK):
         raise Failed(f"it scores {score:.2f} of 1 after {resumed.updates:,} updates")

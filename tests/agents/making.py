@@ -3,7 +3,9 @@
 import torch
 
 from distrl import registry
-from distrl.agent import AgentSpec, Batch
+from distrl.agent import Batch
+from distrl.agent.algorithm import AgentSpec
+from distrl.agents.fused import fuse
 from distrl.config.settings import LearnerSettings, NetworkSettings
 from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
@@ -33,7 +35,10 @@ def trained_by(builder, for_graph=False, device="cpu", precision="fp32", seed=0)
     torch.manual_seed(seed)
     model = builder.model(torch.device(device))
     model.use_precision(precision, 8)
-    return model, builder.trainer(model, for_graph)
+    trainer = builder.trainer(model, for_graph)
+    if not for_graph:
+        fuse(trainer)
+    return model, trainer
 
 
 def make_batch(codec=CHOICES, masked=False):

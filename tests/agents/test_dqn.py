@@ -160,7 +160,7 @@ def test_each_env_explores_as_often_as_its_epsilon_says():
     behaviour = agent.behaviour(model, 2, np.random.default_rng(0))
     behaviour.follow(Position(0, 0, 0, 2, 2))
     observation = {"observation": np.zeros((2, 1, 5), np.float32)}
-    actions = np.array([behaviour.act(observation, np.zeros(2, bool)).action for _ in range(3000)])
+    actions = np.array([behaviour.act(observation, np.zeros(2, bool))[0] for _ in range(3000)])
     assert (actions != model.greedy(observation)).mean(0) == pytest.approx([0.4, 0.24], abs=0.025)
 
 

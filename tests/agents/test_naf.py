@@ -6,10 +6,10 @@ import torch
 
 import distrl
 from distrl.agent import Position
-from distrl.agent.builder import Q_TAKEN
 from distrl.agents import Naf
 from distrl.agents.naf import naf_q
 from distrl.errors import InputError
+from distrl.replay.chunk import Q_TAKEN
 from tests import tiny
 from tests.agents.making import bounded, builder_of, make_batch, shake, trained_by
 from tests.support import curve
@@ -80,11 +80,11 @@ def noises(kind, steps=4000):
     observation = {"observation": np.zeros((2, 1, 5), np.float32)}
     decisions = [behaviour.act(observation, np.array([False, True])) for _ in range(steps)]
     value, mean, lower = model.module.quadratic({"observation": torch.zeros(2, 1, 5)})
-    action, columns, _ = decisions[0]
+    action, columns = decisions[0]
     assert columns[Q_TAKEN] == pytest.approx(
         naf_q(value, mean, lower, torch.tensor(action)).numpy(), abs=1e-6
     )
-    return (np.array([one.action for one in decisions]) - mean.numpy()) / 0.01, lower[0].numpy()
+    return (np.array([action for action, _ in decisions]) - mean.numpy()) / 0.01, lower[0].numpy()
 
 
 def test_gaussian_noise_is_independent():

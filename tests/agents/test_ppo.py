@@ -11,8 +11,8 @@ from distrl.agent import Minibatch
 from distrl.agents import Ppo
 from distrl.agents.ppo import PpoLearner, vtrace_advantage
 from distrl.envs.stepping.records import Outcome
-from distrl.replay.episodes import EpisodeRows
-from distrl.replay.writer import ChunkLayout, ChunkWriter
+from distrl.replay.queued import EpisodeRows
+from distrl.replay.writer import ChunkLayout, RoundWriter
 from distrl.roles.learner.capture import capture
 from tests import tiny
 from tests.agents.making import builder_of, shake, trained_by
@@ -46,12 +46,12 @@ def test_vtrace_follows_the_recursion_of_its_paper(steps):
 def played(builder, model):
     """Two envs for six calls. One terminates at its second step, and one truncates at its third."""
     writer, behaviour = (
-        ChunkWriter(ChunkLayout(1), 2, 0),
+        RoundWriter(ChunkLayout(1), 2, 0),
         builder.behaviour(model, 2, np.random.default_rng(0)),
     )
     frames, steps = np.random.default_rng(0).normal(size=(7, 2, 5)).astype("f"), [[], []]
     for t in range(6):
-        action, columns, _ = behaviour.act({"observation": frames[t][:, None]}, np.zeros(2, bool))
+        action, columns = behaviour.act({"observation": frames[t][:, None]}, np.zeros(2, bool))
         stepped, reward = np.array([t != 2, t != 3]), np.array([t + 1.0, -t])
         ends, cuts = np.array([t == 1, False]), np.array([False, t == 2])
         outcome = Outcome(stepped, reward * stepped, ends, cuts, ends & False, [])
@@ -67,7 +67,7 @@ def played(builder, model):
                     cuts[env] or t == 5,
                 )
             )
-    rows = EpisodeRows([writer.cut({"observation": frames[6]})], builder.data_spec.rule, 1)
+    rows = EpisodeRows(writer.take({"observation": frames[6]}), builder.rule, 1)
     return rows, [*steps[0], *steps[1]]
 
 
@@ -76,12 +76,12 @@ def test_on_its_own_steps_the_updates_are_those_of_plain_ppo_with_gae(lag):
     settings = {"gamma": 0.9, "gae_lambda": 0.8, "clip": 0.02, "entropy_bonus": 0.05}
     learner = {"batch_size": 10, "lr": 0.01, "max_grad_norm": 0.5, "optimizer_epsilon": 1e-3}
     builder = builder_of(
-        Ppo, learner=learner, normalize_values=False, max_lag_rounds=lag, **settings
+        Ppo, learner=learner, normalize_values=False, epochs=3, max_lag_rounds=lag, **settings
     )
     model, trainer = trained_by(builder)
     shake(model.module, 0.3)
     plain, (rows, steps) = copy.deepcopy(model.module), played(builder, model)
-    for batch in trainer.minibatches(rows, 3, 0):
+    for batch in trainer.batches(rows, 0):
         trainer.update(batch, 0)
 
     seen, action, reward, after, ends, cuts = (
@@ -132,7 +132,7 @@ def test_its_replayed_updates_equal_eager_ones(device):
         builder = builder_of(Ppo, learner={"batch_size": 5}, clip=falling, entropy_bonus=falling)
         model, trainer = trained_by(builder, for_graph=True, device=device)
         for env_steps in range(0, 10, 3):
-            for batch in trainer.minibatches(played(builder, model)[0], 2, env_steps):
+            for batch in trainer.batches(played(builder, model)[0], env_steps):
                 if replays and not trainer.progress.updates:
                     capture(model, trainer, batch, env_steps)
                 trainer.update(batch, env_steps)

@@ -105,7 +105,7 @@ def test_sequences_overlap_by_half_span_episodes_and_hold_their_returns(tmp_path
     env = lambda: tiny.Counter([[4]])  # noqa: E731
     shard = run_inline(tmp_path, settings, env, "r2d2").shards[0]
     sample = shard.sample(5000)
-    _, episode, step = sample.frames["observation"][:, :, 0].T
+    _, episode, step = sample.frames["observation"][0, :, :, 0].transpose(2, 0, 1)
     row, fields = 5 * episode + step, sample.fields
     assert (np.diff(row) == 1).all()
     assert set(np.diff(np.unique(row[:, 0]))) <= {3, 4}

@@ -11,7 +11,7 @@ from distrl.envs.stepping.records import Outcome
 from distrl.errors import InputError
 from distrl.networks.devices import as_tensors
 from distrl.replay.chunk import ReturnRule
-from distrl.replay.episodes import EpisodeRows
+from distrl.replay.queued import EpisodeRows
 from distrl.replay.writer import ChunkLayout, ChunkWriter
 from tests import tiny
 from tests.agents.making import builder_of
@@ -34,13 +34,14 @@ def bandit_gradient(logits, acted_logits, actions=None, pay=PAYS.__getitem__, **
     bias, on = model.module.network.head.bias, np.ones(PULLS, bool)
     bias.data[:] = torch.tensor(acted_logits)
     behaviour = agent.behaviour(model, PULLS, np.random.default_rng(0))
-    action, columns, _ = behaviour.act({"observation": frames["observation"][:, None]}, on)
+    action, columns = behaviour.act({"observation": frames["observation"][:, None]}, on)
     writer = ChunkWriter(ChunkLayout(None), PULLS, actor=0)
     writer.append(frames, action, columns, Outcome(on, pay(action), on, ~on, ~on, []))
     writer.append(frames, action, columns, Outcome(~on, np.zeros(PULLS), ~on, ~on, ~on, []))
     bias.data[:] = torch.tensor(logits)
     trainer = agent.trainer(model)
-    trainer.learn(EpisodeRows([writer.flush()], agent.data_spec.rule, 1), 0)
+    for batch in trainer.batches(EpisodeRows([writer.flush()], agent.rule, 1), 0):
+        trainer.update(batch, 0)
     gradients = trainer.module.optimizer.gradients
     return [-gradients[one].numpy() for one in (bias, *model.module.head.parameters())]
 
@@ -135,7 +136,7 @@ def test_a_round_is_whole_episodes_played_by_the_very_policy_that_learns(tmp_pat
     rounds = []
 
     def watch(system):
-        model, learn = system.learner.model, system.learner.trainer.learn
+        model, learn = system.learner.model, system.learner.trainer.batches
 
         def watched(episodes, env_steps):
             rows = episodes.stepped.nonzero()[0]
@@ -146,9 +147,9 @@ def test_a_round_is_whole_episodes_played_by_the_very_policy_that_learns(tmp_pat
             assert logs.tolist() == pytest.approx(acted, abs=1e-5)
             assert np.array_equal(episodes.discounts[rows] == 0, ~episodes.stepped[rows + 1])
             rounds.append(len(rows))
-            learn(episodes, env_steps)
+            return learn(episodes, env_steps)
 
-        system.learner.trainer.learn = watched
+        system.learner.trainer.batches = watched
 
     settings = ROUNDS | env | {"actors.count": 2, "stop.steps": 900, "learner.lr": 1e-3}
     system = run_inline(tmp_path, settings, preset="reinforce", before=watch)

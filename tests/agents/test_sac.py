@@ -7,10 +7,9 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from torch.utils._pytree import tree_leaves
 
 import distrl
-from distrl.agent.model import WEIGHTS
 from distrl.agents import Sac
 from distrl.agents.sac import pessimistic, squashed_gaussian
-from distrl.arrays import SAVED_ONLY
+from distrl.arrays import SAVED_ONLY, WEIGHTS
 from distrl.errors import InputError
 from distrl.networks.ensemble import Ensemble
 from tests import tiny

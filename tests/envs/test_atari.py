@@ -67,7 +67,7 @@ def test_life_loss_and_clipping_change_learning_only(tmp_path):
     }
     settings |= {"agent.reward_clip": 1, "agent.terminal_on_life_loss": True, "agent.n_step": 1}
     system = run_inline(tmp_path, settings | {"stop.steps": None, "stop.episodes": 1})
-    chunks, rule = system.shards[0].unsaved(0, False).chunks, system.shards[0].spec.rule
+    chunks, rule = system.shards[0].unsaved(0, False).chunks, system.shards[0].spec.items.rule
     reward, ends = (
         np.concatenate([getattr(c, name)[c.owned] for c in chunks])
         for name in ("reward", "terminated")

@@ -205,7 +205,7 @@ class Dice(tiny.Counter):
 def test_global_random_streams_come_from_the_seed_and_the_callers_are_left_alone(tmp_path, train):
     def seen(name, seed):
         system = run_inline(tmp_path / name, BRIEF | {"seed": seed}, Dice)
-        return system.actors[0].envs.frames["observation"]
+        return system.actors[0].rows.frames["observation"]
 
     first = seen("a", 0)
     assert np.array_equal(first, seen("b", 0))

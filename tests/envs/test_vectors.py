@@ -42,7 +42,7 @@ def test_every_step_is_stored_once_with_its_true_stack_and_successor(tmp_path, m
     settings = {"actors.envs_total": 3, "env.frame_stack": 2, "agent.n_step": 2, "agent.gamma": 0.5}
     settings |= {"actors.sync_every_steps": 7, "stop.steps": 150, "replay.alpha": 0}
     system = run_inline(tmp_path, settings, vector_of(Steps, mode))
-    assert system.actors[0].envs.is_native
+    assert system.actors[0].rows.is_native
     sample, steps = system.shards[0].sample(20_000), system.coordinator.status().env_steps
     now, then = sample.frames["observation"]
     assert len(np.unique(now, axis=0)) == system.shards[0].size == steps

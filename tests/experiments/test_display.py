@@ -19,7 +19,7 @@ def summary_after(busy, episodes=3, **config):
     summarizer = Summarizer(settings, RunStatus())
     busy = dict(zip(("actors", "replay", "learner"), busy, strict=True))
     shards = [ShardStatus(0, 1000, 0, 1.0, 1000, 0)]
-    summarizer.add(RunStatus(1000, 40, episodes, 10, (200, 2), 10, shards=shards, busy=busy))
+    summarizer.add(RunStatus(1000, 1000, 40, episodes, 10, (200, 2), 10, shards=shards, busy=busy))
     return summarizer.summary("running") | {"restarts": 0, "actors": 1, "actors_wanted": 1}
 
 

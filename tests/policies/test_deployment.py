@@ -8,7 +8,7 @@ from gymnasium.vector.utils import iterate
 import distrl
 from distrl.envs.vectors import batched
 from distrl.errors import InputError
-from distrl.policies.episode import preprocessing
+from distrl.policies.preprocessing import preprocessing
 from tests import tiny
 from tests.networks.test_heads import Dials
 from tests.policies.test_onnx import Mixed, corner, seen

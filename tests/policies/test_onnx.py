@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from gymnasium import spaces
 
 import distrl
@@ -43,7 +44,7 @@ CASES = {
     "vector": ("dqn", {"env.id": "CartPole-v1"}, None),
     "dict": ("dqn", {"env.frame_stack": 2, "learner.lr": 0}, Mixed),
     "masked": ("dqn", {"env.id": "Taxi"}, None),
-    "image": ("pong", {"env.id": "ALE/Breakout-v5", "agent.head_hidden": 16}, None),
+    "image": ("pong", {"env.frame_stack": 4, "env.grayscale": True}, tiny.Catch),
     "continuous": ("naf", {"env.id": "Pendulum-v1", "agent.body": "d2rl"}, None),
     "masked policy": ("reinforce", {"env.id": "Taxi", "agent.baseline": True}, None),
     "iqn": ("iqn", {"env.id": "Taxi", "agent.noisy": True}, None),
@@ -78,6 +79,9 @@ def by_name(observation, name=""):
 def test_onnxruntime_acts_as_the_policy_does(train, case):
     preset, settings, env = CASES[case]
     policy = distrl.load_policy(train(settings | {"stop.steps": 300}, env, preset), env=env)
+    if case == "image":  # So few steps leave one action the best everywhere.
+        q = np.mean([policy.q_values(observation) for observation, _ in seen(policy, 50)], axis=0)
+        list(policy._model.module.parameters())[-1].data[-3:] -= torch.tensor(q)
     ports = export_onnx(policy, Path("out/policy.onnx"))
     steps = ["policy.preprocessing.txt"] * (case in ("dict", "image"))
     assert sorted(file.name for file in Path("out").iterdir()) == ["policy.onnx", *steps]
@@ -96,7 +100,7 @@ def test_onnxruntime_acts_as_the_policy_does(train, case):
     np.testing.assert_allclose(actions, expected, atol=1e-5)
     (first,) = session.run(None, {name: values[:1] for name, values in inputs.items()})
     np.testing.assert_allclose(first, expected[:1], atol=1e-5)
-    assert case == "image" or len(np.unique(actions, axis=0)) > 1
+    assert len(np.unique(actions, axis=0)) > 1
 
 
 @pytest.mark.parametrize("preset", ["mfec", "nec"])

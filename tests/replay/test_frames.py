@@ -12,6 +12,7 @@ from distrl.errors import InputError, RunError
 from distrl.replay import shard
 from distrl.replay.byte_stores import DiskBytes
 from distrl.replay.chunk import ReturnRule
+from distrl.replay.items import Items
 from distrl.replay.sampler import ShardedSampler
 from distrl.replay.shard import Shard, ShardSpec
 from distrl.runtime.plan import make_plan
@@ -140,7 +141,7 @@ def test_packed_frames_of_several_shards_are_mixed_as_plain_ones_are():
     def mixed(packed):
         samples = []
         for index, count in enumerate((5, 0, 11)):
-            shard = Shard(ShardSpec(index, 100, 0.0, ReturnRule(1.0), stack=2))
+            shard = Shard(ShardSpec(index, 100, 0.0, Items(ReturnRule(1.0)), stack=2))
             shard.insert(chunk_of(range(20 * index, 20 * index + 20)).repacked(packed), np.ones(20))
             samples.append(shard.sample(count))
         return ShardedSampler(8, np.random.default_rng(0)).mix(samples, np.ones(3), 1.0)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from distrl.replay.chunk import ReturnRule
+from distrl.replay.items import Items
 from distrl.replay.sampler import ShardedSampler
 from distrl.replay.samples import PriorityUpdate
 from distrl.replay.shard import Shard, ShardSpec
@@ -11,7 +12,7 @@ from tests.support import chunk_of
 
 
 def make_shard(capacity=100, alpha=1.0, index=0, rule=None, **others):
-    return Shard(ShardSpec(index, capacity, alpha, rule or ReturnRule(0.9), **others))
+    return Shard(ShardSpec(index, capacity, alpha, Items(rule or ReturnRule(0.9)), **others))
 
 
 def fill(shard, values, priorities=None, sequence=0):

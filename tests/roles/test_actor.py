@@ -3,14 +3,16 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from distrl.config.values import Position
+from distrl.envs.stepping.records import Outcome
 from distrl.roles.actor import Actor
 from distrl.roles.messages import RolloutJob
 from distrl.roles.weights import LocalStore, Weights
 from distrl.runtime.plan import make_plan
-from distrl.watchdog import Stopwatch
+from distrl.watchdog import Watchdog
 from tests import tiny
 from tests.support import QUICK, run_inline
 
@@ -20,8 +22,8 @@ ACT_ONLY = {"replay.warmup": 5000, "stop.steps": 200, "actors.sync_every_steps":
 def play(plan, steps, index=0, restart=0, weights=None):
     """The actor, and the chunks and priorities that it sent."""
     sent = []
-    actor = Actor(
-        plan.actor, index, LocalStore(), lambda *pair: sent.append(pair), Stopwatch(), restart
+    actor = plan.actor.open(
+        index, LocalStore(), lambda *pair: sent.append(pair), Watchdog(), restart
     )
     actor.play(RolloutJob(steps, weights or Weights(), Position(0, 0, 0, 1)), lambda: False)
     actor.finish()
@@ -43,7 +45,7 @@ def test_no_transition_spans_two_episodes(tmp_path, monkeypatch, mode, ending):
     monkeypatch.setattr(tiny.Counter, "metadata", {"render_modes": []})
     settings = {"env.id": spec.id, "actors.envs_total": 2, "agent.n_step": 1, "agent.gamma": 0.5}
     system = run_inline(tmp_path, ACT_ONLY | settings)
-    assert system.actors[0].envs.is_native == (mode == AutoresetMode.NEXT_STEP)
+    assert system.actors[0].rows.is_native == (mode == AutoresetMode.NEXT_STEP)
     assert system.shards[0].size == system.coordinator.status().env_steps
     sample = system.shards[0].sample(3000)
     now, then = sample.frames["observation"][:, :, 0]
@@ -91,9 +93,9 @@ def test_no_two_envs_share_a_random_stream(env):
         )
         for index in range(4):
             for restart in (0, 1):
-                actor = Actor(plan.actor, index, LocalStore(), None, Stopwatch(), restart)
-                actor.envs.reset()
-                firsts += actor.envs.frames["observation"].ravel().tolist()
+                actor = plan.actor.open(index, LocalStore(), None, Watchdog(), restart)
+                actor.rows.reset()
+                firsts += actor.rows.frames["observation"].ravel().tolist()
     assert len(set(firsts)) == len(firsts) >= 32 * 3
 
 
@@ -113,7 +115,7 @@ def test_first_priorities_are_the_td_errors_of_the_weights_acted_on():
     _, sent = play(plan, 60, weights=Weights().updated(0, model.publish(), LocalStore()))
     for chunk, priorities in sent:
         q = model.q_values({"observation": chunk.frames["observation"][:, None]})
-        row, length, reward, discount = plan.agent.data_spec.rule.windows(chunk)
+        row, length, reward, discount = plan.agent.rule.windows(chunk)
         errors = reward + discount * q[row + length].max(1) - q[row, chunk.action[row]]
         assert discount.all()
         assert priorities == pytest.approx(abs(errors) + 0.125, abs=1e-5)
@@ -126,5 +128,60 @@ def test_actors_follow_the_learners_weights_and_buffers(tmp_path, favourite):
 
     system = run_inline(tmp_path, {"agent.epsilon": 0, "stop.steps": 400}, tiny.Noise, before=force)
     assert set(system.shards[0].sample(1000).fields["action"]) == {favourite}
-    normaliser = system.actors[0].behaviour._model.module.network.encoder.inputs[0].norm
+    normaliser = system.actors[0].behaviour.model.module.network.encoder.inputs[0].norm
     assert normaliser.mean.tolist() == pytest.approx([127.5] * 3, abs=20)
+
+
+class Staggered:
+    """Single envs as rows. A step of row i takes i + 1 calls."""
+
+    last = None
+
+    def __init__(self, recipe, count):
+        self.count, self.take_faults = count, list
+        self.envs = [recipe.open(1, np.random.default_rng(0)) for _ in range(count)]
+
+    def __getattr__(self, name):
+        values = [getattr(one, name) for one in self.envs]
+        if isinstance(values[0], dict):
+            return {key: np.concatenate([one[key] for one in values]) for key in values[0]}
+        return np.concatenate(values)
+
+    def reset(self):
+        self.ready, self.open, self.calls = None, {}, 0
+        for one in self.envs:
+            one.reset()
+
+    def step(self, actions, playing):
+        self.calls, self.open = self.calls + 1, dict(enumerate(actions[:, None])) | self.open
+        self.ready = self.calls % np.arange(1, self.count + 1) == 0
+        outcomes = [
+            one.step(self.open.pop(row)) if self.ready[row] else Outcome.idle(1)
+            for row, one in enumerate(self.envs)
+        ]
+        return Outcome(*(np.concatenate([one[i] for one in outcomes]) for i in range(5)), [])
+
+
+def test_rows_need_not_be_ready_at_once_and_an_open_step_goes_into_the_next_round():
+    class Echo(tiny.Counter):
+        def reward(self, action):
+            return float(action)
+
+    plan = make_plan("ppo", QUICK | {"actors.envs_total": 3}, lambda: Echo([[1000]]))
+    agent, store, rows = plan.agent, LocalStore(), Staggered(plan.actor.recipe, 3)
+    behaviour = agent.behaviour(agent.model(only_acts=True), 3, np.random.default_rng(0))
+    writer = agent.data.writer(plan.actor.layout, 3, 0, 0)
+    actor = Actor(plan.actor, 0, rows, behaviour, writer, store, None)
+    learner, weights, steps = agent.model(), Weights(), []
+    for favourite in (0, 1):
+        learner.module.actor.head.bias.data[0, 0] = 50 * torch.eye(2)[favourite]
+        weights = weights.updated(favourite, learner.publish(), store)
+        chunk = actor.play(RolloutJob(7, weights, Position(0, 0, 0, 3, 3)), lambda: False).chunk
+        own, time = chunk.owned.nonzero()[0], chunk.frames["observation"][:, 2]
+        assert (time[own + 1] == time[own] + 1).all()
+        assert (chunk.reward[own] == chunk.action[own]).all()
+        assert chunk.columns["extras/log_prob"][own] == pytest.approx(0)
+        steps.append(list(zip(time[own].tolist(), chunk.action[own].tolist(), strict=True)))
+    assert steps[0] == [(0, 0), (1, 0), (2, 0), (3, 0), (0, 0), (1, 0), (0, 0)]
+    # The last row's second step was chosen by the first weights.
+    assert steps[1] == [(4, 1), (5, 1), (6, 1), (7, 1), (2, 1), (3, 1), (1, 0)]

@@ -19,16 +19,16 @@ from distrl.config.values import Position
 from distrl.errors import InputError
 from distrl.networks import devices
 from distrl.replay.chunk import ChunkId
+from distrl.replay.flow.control import TrainJob
 from distrl.replay.shard import Shard
-from distrl.roles.actor import Actor
 from distrl.roles.learner import cache, loader
 from distrl.roles.learner.loader import Loader
 from distrl.roles.learner.placement import Placement
-from distrl.roles.messages import RolloutJob, TrainJob
+from distrl.roles.messages import RolloutJob
 from distrl.roles.weights import LocalStore, Weights
 from distrl.runtime.plan import make_plan, sizes
 from distrl.storage.transitions.export import export_replay
-from distrl.watchdog import Stopwatch
+from distrl.watchdog import Watchdog
 from tests import tiny
 from tests.support import QUICK
 
@@ -71,8 +71,8 @@ class Replay:
         where = {"replay.shards": shards, "learner.device": device, "learner.device_cache": True}
         self.plan = plan = make_plan("dqn", QUICK | SMALL | more | where, env)
         self._chunks, self._numbers, self._streamed = [], itertools.count(1), {}
-        actor = Actor(
-            plan.actor, 0, LocalStore(), lambda one, _: self._chunks.append(one), Stopwatch()
+        actor = plan.actor.open(
+            0, LocalStore(), lambda one, _: self._chunks.append(one), Watchdog()
         )
         for steps in range(4, 40, 2):
             actor.play(RolloutJob(steps, Weights(), Position(0, 0, 0, 2)), lambda: False)

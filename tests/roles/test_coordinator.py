@@ -1,26 +1,18 @@
 """The coordinator, driven by stand-ins for roles of any speed."""
 
+import dataclasses
 import heapq
 import time
 
 import pytest
 
+from distrl.agent import Episodes, Rollouts, Transitions
 from distrl.config.settings import EvalSettings, ReplaySettings, StopSettings
 from distrl.envs.stepping.records import Episode
-from distrl.replay.data_spec import Episodes, Rollouts
-from distrl.replay.flow.rounds import RoundPlan
-from distrl.replay.flow.stream import StreamPlan
+from distrl.replay.flow.control import FlowSpec, RolloutReport, TrainJob
 from distrl.replay.samples import ShardStatus
 from distrl.roles.coordinator.coordinator import Coordinator, CoordinatorSpec
-from distrl.roles.messages import (
-    Best,
-    EvaluationReport,
-    RolloutJob,
-    RolloutReport,
-    Stop,
-    TrainJob,
-    TrainReport,
-)
+from distrl.roles.messages import Best, EvaluationReport, RolloutJob, Stop, TrainReport
 from distrl.roles.shares import EnvShares
 from distrl.roles.tally import Score
 from distrl.roles.weights import Weights
@@ -32,8 +24,8 @@ def learned(updates):
 
 def started(actors=1, shards=1, ratio=8, warmup=100, every=None, rounds=None, **stop):
     replay = ReplaySettings(samples_per_insert=ratio, warmup=warmup)
-    flow = (rounds and RoundPlan(rounds, is_parallel=True)) or StreamPlan(
-        replay, shards, rollout_steps=50, batch_size=32, batches_per_call=4
+    flow = (rounds or Transitions()).flow(
+        FlowSpec(replay, shards * (not rounds), 50, 32 if not rounds else 1, 4, is_parallel=True)
     )
     spec = CoordinatorSpec(
         actors, EnvShares(1, 1), flow, EvalSettings(every_steps=every), StopSettings(**stop)
@@ -224,3 +216,21 @@ def test_a_round_of_rollouts_gives_up_on_a_late_actor_and_drops_what_is_stale(mo
     assert learn() == ["quick", "quick"]
     metrics = {one.name: one.value for one in coordinator.status().metrics}
     assert metrics["actors/dropped_steps"] == (0 if lag else 5 / 3)
+
+
+def test_with_no_actors_the_clock_counts_updates():
+    coordinator, clocks, evaluated = started(actors=0, ratio=None, every=8, steps=20), [], []
+    coordinator.shard_restored(ShardStatus(0, 500, 0, 1.0, 500, 0))
+    while (job := coordinator.next_train_job()) is not Stop.STOP:
+        clocks.append(job.progress)
+        report = dataclasses.replace(learned(job.progress + job.batches), metrics={"loss": 1.0})
+        coordinator.finish_train_job(report)
+        if due := coordinator.next_evaluation():
+            evaluated.append(due.env_steps)
+            coordinator.finish_evaluation(
+                EvaluationReport(due, 0, [], True, [Episode(0, 0, 1, {})])
+            )
+    status = coordinator.status()
+    assert (clocks, evaluated) == ([0, 4, 8, 12, 16], [8, 16])
+    assert (status.progress, status.env_steps, status.stop_reason) == (20, 0, "stop.steps")
+    assert [one[0] for one in status.metrics if one.name == "learner/loss"] == [4, 8, 12, 16, 20]

@@ -53,7 +53,7 @@ def test_beta_follows_its_schedule(tmp_path):
 
         def watched(job):
             prefetched = fetch(job)
-            smallest.append((job.env_steps, float(next(iter(prefetched.drawn)).importance.min())))
+            smallest.append((job.progress, float(next(iter(prefetched.drawn)).importance.min())))
             return prefetched
 
         system.learner.loader.fetch = watched

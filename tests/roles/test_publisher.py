@@ -64,7 +64,7 @@ def test_in_the_background_it_sends_the_weights_as_they_were_when_it_was_called(
 
     may_put, announced, device = threading.Event(), [], torch.device(device)
     model = make_plan("dqn", QUICK, tiny.Noise).agent.model(device)
-    publisher = Publisher(model, device, SlowStore(), announced.append, in_background=True)
+    publisher = Publisher(model, device, SlowStore(), announced.append, has_thread=True)
     fill(model, 1)
     publisher.publish(5, is_reported=True)
     fill(model, 2)

@@ -70,7 +70,7 @@ def test_every_agent_acts_updates_publishes_saves_and_resumes(gpu, train, capsys
     assert run.summary["device"] == {
         "name": "cpu" if name == "mfec" else "meta",
         "precision": "fp32",
-        "cache": agent.data_spec.replay,
+        "cache": agent.items is not None,
         "graph": agent.why_eager is None,
     }
     assert "warning" not in capsys.readouterr().err

@@ -32,14 +32,14 @@ def test_uneven_actors_hold_each_rung_of_the_ladder_once(tmp_path):
 
     settings = {"actors.count": 3, "actors.envs_total": 8, "stop.steps": 200}
     system = run_inline(tmp_path, settings, tiny.Noise, before=watch)
-    assert [actor.envs.count for actor in system.actors] == [3, 3, 2]
+    assert [actor.rows.count for actor in system.actors] == [3, 3, 2]
     assert [rank * 7 for i in range(3) for rank in positions[i].ranks] == pytest.approx(range(8))
 
 
 def test_a_round_has_as_many_steps_however_the_envs_are_shared(tmp_path):
     settings = {"actors.count": 3, "actors.envs_total": 4, "agent.rollout_steps": 30}
     flow = make_plan("ppo", QUICK | settings, tiny.Noise).coordinator.flow
-    assert 3 * flow.steps(3) == 4 * 30
+    assert 3 * flow.rollout_steps(3) == 4 * 30
 
 
 @pytest.mark.parametrize(
@@ -171,4 +171,4 @@ def test_the_estimate_of_memory_is_close_to_what_a_full_replay_takes(tmp_path):
 )
 def test_a_call_brings_more_batches_if_they_are_small(preset, batch_size, batches):
     plan = make_plan(preset, {"env.id": "CartPole-v1", "learner.batch_size": batch_size})
-    assert plan.coordinator.flow.batches_per_call == batches
+    assert plan.coordinator.flow.spec.batches_per_call == batches

@@ -5,10 +5,11 @@ import asyncio
 import pytest
 
 from distrl.config.settings import EvalSettings, ReplaySettings, StopSettings
-from distrl.replay.flow.stream import StreamPlan
+from distrl.replay.flow.control import FlowSpec, RolloutReport
+from distrl.replay.flow.stream import StreamControl
 from distrl.replay.samples import ShardStatus
 from distrl.roles.coordinator.coordinator import Coordinator, CoordinatorSpec
-from distrl.roles.messages import RolloutJob, RolloutReport, Stop, TrainReport
+from distrl.roles.messages import RolloutJob, Stop, TrainReport
 from distrl.roles.shares import EnvShares
 from distrl.roles.weights import Weights
 from distrl.runtime.ray.launch import startup
@@ -26,7 +27,7 @@ async def settled():
 
 async def all_waiting(actors):
     """Actor 0 has used up the slack, and the learner has yet to learn from its steps."""
-    flow = StreamPlan(ReplaySettings(samples_per_insert=1, warmup=1), 1, 10, 10, 1)
+    flow = StreamControl(FlowSpec(ReplaySettings(samples_per_insert=1, warmup=1), 1, 10, 10))
     spec = CoordinatorSpec(
         actors, EnvShares(1, 1), flow, EvalSettings(every_steps=None), StopSettings()
     )

@@ -9,8 +9,7 @@ import pytest
 
 import distrl
 from distrl.runtime import signals
-from distrl.runtime.ray.workers.progress import Progress
-from distrl.watchdog import SECONDS_TO_MAKE, Stopwatch
+from distrl.watchdog import SECONDS_TO_MAKE, Watchdog
 from tests.support import QUICK, TINY
 
 ENCODER = """
@@ -29,47 +28,57 @@ class Eyes(nn.Linear):
 """
 
 
-def seconds_until_stuck(progress, most=5000):
-    return next((second for second in range(most) if progress.trouble(1)), None)
+def seconds_until_stuck(watchdog, most=5000):
+    return next((second for second in range(most) if watchdog.trouble()), None)
 
 
 def test_a_call_is_stuck_at_the_limit_and_the_first_has_time_to_compile():
-    first, later = Progress(60), Progress(60)
+    first, later = Watchdog(work_seconds=60), Watchdog(work_seconds=60)
     later.step()
     with first.working(), later.working():
         assert seconds_until_stuck(first) == 60 + SECONDS_TO_MAKE
         assert seconds_until_stuck(later) == 60
-        assert "test_stuck.py" in later.trouble(1)
+        assert "test_stuck.py" in later.trouble()
 
 
 def test_slow_updates_are_not_stuck_and_raise_the_limit():
-    progress = Progress(60)
-    interrupted = progress.stepping(lambda: False)
-    with progress.working():
+    watchdog = Watchdog(work_seconds=60)
+    interrupted = watchdog.stepping(lambda: False)
+    with watchdog.working():
         for seconds in (200, 500):
-            assert seconds_until_stuck(progress, 1 + seconds) is None
+            assert seconds_until_stuck(watchdog, 1 + seconds) is None
             interrupted()
-        assert seconds_until_stuck(progress) == 2000
+        assert seconds_until_stuck(watchdog) == 2000
 
 
 def test_waiting_for_work_for_a_shard_or_for_an_env_is_not_being_stuck():
-    progress = Progress(60, stopwatch := Stopwatch())
-    progress.step()
-    assert seconds_until_stuck(progress) is None
-    with progress.working():
-        assert progress.waiting(seconds_until_stuck)(progress) is None
-        with stopwatch.timing():
-            assert seconds_until_stuck(progress) is None
-        assert seconds_until_stuck(progress)
+    watchdog = Watchdog(work_seconds=60)
+    watchdog.step()
+    assert seconds_until_stuck(watchdog) is None
+    with watchdog.working():
+        assert watchdog.waiting(seconds_until_stuck)(watchdog) is None
+        with watchdog.timing():
+            assert seconds_until_stuck(watchdog) is None
+        assert seconds_until_stuck(watchdog)
+
+
+def test_an_env_has_its_own_limit_and_its_slowness_raises_no_other():
+    watchdog = Watchdog(100, 60)
+    watchdog.step()
+    with watchdog.working():
+        with watchdog.timing(grace=50):
+            assert seconds_until_stuck(watchdog) == 150
+            assert "the env has not answered within 100 s" in watchdog.trouble()
+        assert seconds_until_stuck(watchdog) == 60
 
 
 def test_a_refill_on_the_loaders_thread_is_progress():
-    progress = Progress(60)
-    progress.step()
-    with progress.working():
+    watchdog = Watchdog(work_seconds=60)
+    watchdog.step()
+    with watchdog.working():
         for _ in range(10):
-            assert seconds_until_stuck(progress, 50) is None
-            (loader := threading.Thread(target=progress.waiting(list))).start()
+            assert seconds_until_stuck(watchdog, 50) is None
+            (loader := threading.Thread(target=watchdog.waiting(list))).start()
             loader.join()
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from distrl.experiments.display import Silent
 from distrl.replay.chunk import ReturnRule
+from distrl.replay.items import Items
 from distrl.replay.samples import ShardStatus
 from distrl.replay.shard import Shard, ShardSpec
 from distrl.roles.coordinator.coordinator import Coordinator
@@ -30,7 +31,7 @@ class Replay:
 
     @staticmethod
     def new_shard(index, capacity=1000):
-        return Shard(ShardSpec(index, capacity, 0.0, ReturnRule(1.0)))
+        return Shard(ShardSpec(index, capacity, 0.0, Items(ReturnRule(1.0))))
 
     def call(self, index, method, *arguments):
         if method == "unsaved":
@@ -68,8 +69,8 @@ def test_chunks_that_are_dealt_anew_are_saved_before_any_shard_is_asked_for_them
 
 def test_a_pull_ends_though_chunks_come_faster_than_they_are_saved():
     replay = three_packs()
-    answer = replay.shards[0].backlog
-    replay.shards[0].backlog = lambda *arguments: answer(*arguments, most_bytes=0)
+    answer = replay.shards[0].unsaved
+    replay.shards[0].unsaved = lambda *arguments: answer(*arguments, most_bytes=0)
     replay.on_backlog = lambda: (replay.insert(), replay.insert())
     replay.archive.pull(0, with_masses=True)
     assert 50 <= replay.archive.shards[0].end < replay.shards[0].size

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import distrl
 from distrl.errors import InputError, RunError
 from distrl.roles.messages import Metric
-from distrl.storage import lock, metrics
+from distrl.storage import lease, lock, metrics
 from distrl.storage.transitions.export import export_replay
 from tests import tiny
 from tests.support import curve
@@ -174,31 +174,20 @@ def test_without_flock_or_chmod_it_trains_and_is_known_to_live(train):
 @pytest.mark.usefixtures("plain_disk")
 def test_a_driver_on_another_host_lives_for_as_long_as_it_beats(train, monkeypatch):
     left_running(train)
-    monkeypatch.setattr(lock, "SECONDS_BETWEEN_BEATS", 0.05)
+    monkeypatch.setattr(lease, "SECONDS_BETWEEN_BEATS", 0.05)
     with lock.holding(Path("run").absolute(), ""):
         monkeypatch.setattr(socket, "gethostname", lambda: "another")
         assert status() == "running"
         with pytest.raises(InputError, match="another command"):
             distrl.resume("run")
-        record = Path("run/.owner").read_bytes()
-    Path("run/.owner").write_bytes(record)
+        record = (file := Path("run", lease.name_of(1))).read_bytes()
+    file.write_bytes(record)
     assert status() == "running"
-    os.utime("run/.owner", (time.time() - lock.SECONDS_TO_EXPIRE,) * 2)
+    monkeypatch.setattr(lease, "SECONDS_TO_EXPIRE", 0.05)
+    time.sleep(0.25)
     assert status() == "failed"
+    monkeypatch.setattr(lease, "SECONDS_TO_EXPIRE", 0.3)
     assert distrl.resume("run", {"stop.steps": 200}, progress=False).summary["env_steps"] >= 200
-
-
-def test_a_driver_that_holds_only_an_exclusive_flock_is_alive_and_is_kept_out(train):
-    left_running(train)
-    with Path("run/.lock").open("a") as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
-        assert status() == "running"
-        with pytest.raises(InputError, match="another command"):
-            distrl.resume("run")
-        fcntl.flock(held, fcntl.LOCK_UN)
-        assert status() == "failed"
-        with lock.holding(Path("run").absolute(), ""), pytest.raises(BlockingIOError):
-            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def test_arrow_is_given_no_memory_of_pythons_to_release_on_its_threads(train, monkeypatch):

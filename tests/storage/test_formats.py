@@ -45,7 +45,7 @@ STORED = sorted(str(file.parent.relative_to(FIXTURES)) for file in FIXTURES.glob
 
 def answers(policy, observations):
     in_episode = functools.partial(policy.new_episode().act, reward=0.0)
-    act = in_episode if policy._agent.data_spec.sequences else policy.act
+    act = in_episode if policy._agent.data.records_state else policy.act
     return [np.ravel(act(np.array(one))).tolist() for one in observations]
 
 
@@ -64,7 +64,6 @@ def make_fixtures(folder):
         (run.path / "train.log").write_text("")
         (run.path / "summary.json").write_text(json.dumps(run.summary | {"processes": []}))
         shutil.rmtree(run.path / "tensorboard")
-        (run.path / ".lock").unlink()
 
 
 @pytest.fixture(params=STORED)

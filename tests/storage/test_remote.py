@@ -19,8 +19,8 @@ from werkzeug.serving import make_server
 import distrl
 from distrl.errors import InputError, RunError
 from distrl.roles.messages import Metric
-from distrl.storage import metrics
-from distrl.storage.remote import lease, mirror
+from distrl.storage import lease, metrics
+from distrl.storage.remote import mirror
 from distrl.storage.remote.bucket import Bucket
 from tests import quirks
 from tests.support import (
@@ -58,7 +58,7 @@ class Server:
 @pytest.fixture(autouse=True)
 def _machine(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "machine"))
-    monkeypatch.setattr(lease, "SECONDS_TO_SETTLE", 0)
+    monkeypatch.setattr(mirror, "SECONDS_TO_SETTLE", 0)
     monkeypatch.setattr(lease, "SECONDS_BETWEEN_BEATS", 0.2)
     monkeypatch.setattr(mirror, "SECONDS_BETWEEN_PASSES", 0.2)
 
@@ -258,7 +258,7 @@ def test_of_two_drivers_that_found_a_lease_free_only_one_takes_it(server, tmp_pa
     url = server.url if store == "s3" else f"file://{tmp_path}/store"
     first, second = lease.Lease(Bucket(url)), lease.Lease(Bucket(url))
     first.take()
-    with pytest.raises(InputError, match="is in use by process"):
+    with pytest.raises(lease.Taken, match="process"):
         second.take()
     assert first.renew(lets_go=True)
     lease.Lease(Bucket(url)).take()

@@ -125,7 +125,7 @@ def test_windows_span_rows_that_follow_on_and_no_others():
         steps.iloc[order].to_parquet("steps.parquet")
         plan = make_plan("dqn", settings, Lock)
         ((chunk, _),) = first_checkpoint(plan).demonstrations
-        windows = plan.agent.data_spec.rule.windows(chunk)
+        windows = plan.agent.rule.windows(chunk)
         assert (windows.length.tolist(), windows.reward.tolist()) == (lengths, rewards)
 
 

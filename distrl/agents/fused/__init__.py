@@ -7,13 +7,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from distrl.agent import Agent, Update
+from distrl.agent.trainer import Trainer, Work
 from distrl.agents.dqn import Dqn
 from distrl.agents.fused import q_learning, sac
 from distrl.agents.naf import Naf
 from distrl.agents.sac import Sac
-
-Work = Callable[[Any], Update]
 
 _MAKERS: dict[type, Callable[[Any, Any], list[Work] | None]] = {
     Dqn: q_learning.work,
@@ -22,12 +20,11 @@ _MAKERS: dict[type, Callable[[Any, Any], list[Work] | None]] = {
 }
 
 
-def fused_work(agent: Agent, learner: Any) -> list[Work] | None:
-    """The update, and then each piece of periodic work."""
+def fuse(trainer: Trainer) -> None:
+    agent = trainer.agent
     for kind, make in _MAKERS.items():
         if isinstance(agent, kind) and _methods(type(agent), kind) == _ORIGINALS[kind]:
-            return make(agent, learner)
-    return None
+            trainer.work = make(agent, trainer.module) or trainer.work
 
 
 def _methods(kind: type, built_in: type) -> list[object]:

@@ -1,121 +1,34 @@
 """Several envs as one, in the terms of the rest of distrl."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
 from distrl import seeds
 from distrl.arrays import MASK, Array, Observation
-from distrl.envs.confinement import confined
-from distrl.envs.goals import Hindsight, Relabeler
-from distrl.envs.source import Env, EnvSource
 from distrl.envs.spaces.codec import Codec
 from distrl.envs.stepping import infos
-from distrl.envs.stepping.records import Episode, Outcome
-from distrl.envs.stepping.restarts import Restarter
+from distrl.envs.stepping.records import RELABELED, Episode, Outcome
+from distrl.envs.stepping.rows import Last
 from distrl.envs.stepping.steppers import SerialEnvs, Stepper, StepResults
 from distrl.envs.stepping.vectorized import VectorizedEnvs
-from distrl.envs.trial.notes import ONE_EACH
-from distrl.errors import InputError, RunError, UserCodeError
-from distrl.watchdog import SECONDS_TO_MAKE, Stopwatch
+from distrl.errors import InputError, RunError
 
 STEPS_TO_FORGIVE = 100
 """An env's faults are forgiven when it ends an episode or, if it need not, lasts this long."""
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
-@dataclass(frozen=True)
-class EnvRecipe:
-    """All that a process needs to make its own envs."""
-
-    source: EnvSource
-    codec: Codec
-    max_restarts: int = 0
-    """How often in a row an env that raises is made anew."""
-    hindsight: Hindsight | None = None
-    has_limit: bool = False
-    """Whether the env declares a time limit."""
-    step_seconds: float = 0.0
-
-    def open(
-        self,
-        count: int,
-        rng: np.random.Generator,
-        *,
-        actor_index: int = 0,
-        must_end: bool = False,
-        stopwatch: Stopwatch | None = None,
-        singly: bool = False,
-    ) -> "EnvBatch":
-        """With `singly` it does without the env's vector form, so that each takes its own seed."""
-        stopwatch = stopwatch or Stopwatch()
-        restarter = Restarter(count, self.max_restarts, rng.spawn(1)[0])
-        # An env that seeds a global stream as it is made would give every process the same.
-        making_rng = rng.spawn(1)[0]
-
-        def make_vector() -> Any:
-            with confined(), seeds.global_streams(making_rng):
-                return self.source.make_vector(count, must_end, actor_index)
-
-        def make(index: int) -> Env:
-            with stopwatch.timing(SECONDS_TO_MAKE), seeds.global_streams(making_rng):
-                env = self.source.make(actor_index, index, must_end=must_end)
-                return Relabeler(env, self.hindsight) if self.hindsight else env
-
-        stepper: Stepper
-        is_plain = not (self.codec.mask_source or self.codec.actions.nest)
-        needs_loop = singly or self.hindsight or not (is_plain or self.source.is_vector)
-        if not needs_loop and (vector := make_vector()) is not None:
-            stepper = VectorizedEnvs(vector, self.codec, stopwatch, restarter, make_vector)
-        else:
-            with contextlib.ExitStack() as unless_all_are_made:
-                envs = []
-                for index in range(count):
-                    try:
-                        envs.append(make(index))
-                    except UserCodeError as error:
-                        advice = f"\nThis process already had an instance. {ONE_EACH}"
-                        raise UserCodeError(f"{error}{advice if index else ''}") from None
-                    unless_all_are_made.callback(envs[-1].close)
-                unless_all_are_made.pop_all()
-            stepper = SerialEnvs(envs, self.codec, stopwatch, restarter, make)
-        return EnvBatch(stepper, self.codec, count, rng, must_end, self.source.settings.summed_info)
-
-    def around(
-        self,
-        env: Env,
-        rng: np.random.Generator,
-        stopwatch: Stopwatch | None = None,
-        remake: Callable[[], Env] | None = None,
-    ) -> "EnvBatch":
-        """A batch of one env that is already made. Only `remake` replaces it if it raises."""
-        restarter = Restarter(1, self.max_restarts if remake else 0, rng)
-        make = (lambda _: remake()) if remake else (lambda _: env)
-        loop = SerialEnvs([env], self.codec, stopwatch or Stopwatch(), restarter, make)
-        return EnvBatch(loop, self.codec, 1, rng, summed=self.source.settings.summed_info)
-
-
-class Last(NamedTuple):
-    envs: Array
-    """Which envs it is for. The arrays have a row for all."""
-    frames: Observation
-    observation: Observation
-
-
 class EnvBatch:
-    """Call `reset`, then `step` with an action for each row of `observation`.
+    """`Rows` in lockstep: each is an env, or a slot of a vector env, and all are always ready.
 
-    Where `ended` is set, the row is an episode's last observation. Its action is ignored, and the
-    env starts a new episode instead. An env that raises is made anew, and its row counts as such a
-    one: the episode is cut, but not terminated, and has no score.
-
-    A vector env may instead have reset at once. Then `ended` is never set, and `last` holds the
-    last observations of the episodes that the latest step ended.
+    An env that raises is made anew, and its row counts as `ended`: the episode is cut, but not
+    terminated, and has no score.
     """
+
+    ready = None
 
     def __init__(
         self,
@@ -125,21 +38,20 @@ class EnvBatch:
         rng: np.random.Generator,
         must_end: bool = False,
         summed: Sequence[str] = (),
+        relabels: bool = False,
     ) -> None:
+        self._relabels = relabels
         self._sums = {key: np.full(count, np.nan) for key in summed}
         """Of keys of `info`, over each env's episode. NaN until it has given one."""
         self.last: Last | None = None
         self.count, self.codec, self._must_end = count, codec, must_end
         self.frames: Observation = {}
-        """The newest frame of each env."""
         self.observation: Observation = {}
-        """The stack of frames of each env, padded with an episode's first."""
         self.info: Callable[[int], dict[str, Any]]
         """The newest of one env."""
         self.ended = np.ones(count, bool)
         self.first = np.ones(count, bool)
         self.reward = np.zeros(count)
-        """Of the latest step."""
         self._stepper = stepper
         self.lost: list[Episode] = []
         """What the latest call had played of the episodes whose envs raised in it."""
@@ -192,13 +104,17 @@ class EnvBatch:
             sums[adds] = np.nan_to_num(sums[adds]) + values[adds]
         self.first, self.ended = self.ended, terminated | truncated
         episodes = [self._finish(index, raw) for index in self.ended.nonzero()[0].tolist()]
+        relabeled = {
+            index: (raw.info(index)[RELABELED], raw.frames)
+            for index, *_ in (episodes if self._relabels else ())
+        }
         if self._stepper.restarter.has_streaks:
             has_lasted = (self._lengths >= STEPS_TO_FORGIVE) & (not self._must_end)
             self._stepper.restarter.forgive(self.ended | has_lasted)
         self._show(raw)
         if raw.reset_frames is not None:
             self._begin_again(raw, raw.reset_frames)
-        return Outcome(stepped, reward, terminated, truncated, life_lost, episodes)
+        return Outcome(stepped, reward, terminated, truncated, life_lost, episodes, relabeled)
 
     def skip(self, seed: int) -> None:
         """Resets the first of some single envs, only so that it moves on to its next case."""
@@ -215,7 +131,6 @@ class EnvBatch:
         self._stepper.set_attributes(attributes)
 
     def take_faults(self) -> list[str]:
-        """What the envs that were made anew have raised since the last call."""
         return self._stepper.restarter.take_faults()
 
     def close(self) -> None:

@@ -1,13 +1,19 @@
 """What stepping envs gives."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from distrl.arrays import Array
+from distrl.arrays import Array, Observation
 
 RELABELED = "_distrl_copies"
 """The key of `info` that holds an episode's `RelabeledSteps`."""
+
+
+Act = Callable[[Observation, Array, Array, Array], Array]
+"""Takes the observations of some envs; and for all envs, which those are, which have just begun an
+episode, and their last rewards. Gives the actions of those."""
 
 
 class Episode(NamedTuple):
@@ -22,24 +28,6 @@ class Episode(NamedTuple):
     """Whether it had not ended when its evaluation stopped it."""
 
 
-class Outcome(NamedTuple):
-    """One call of `EnvBatch.step`, with arrays of one entry per env."""
-
-    stepped: Array
-    """False where the call was no step, but a reset or a wait. The other entries are then zero."""
-    reward: Array
-    terminated: Array
-    truncated: Array
-    """Never set together with `terminated`."""
-    life_lost: Array
-    episodes: list[Episode]
-
-    @staticmethod
-    def idle(envs: int) -> "Outcome":
-        no = np.zeros(envs, bool)
-        return Outcome(no, np.zeros(envs), no, no, no, [])
-
-
 class RelabeledSteps(NamedTuple):
     """Steps of one episode under other goals, with arrays of one entry per copy."""
 
@@ -52,3 +40,23 @@ class RelabeledSteps(NamedTuple):
     """[copies, n]: of each step in the window."""
     terminated: Array
     """At the window's end."""
+
+
+class Outcome(NamedTuple):
+    """One call of `Rows.step`, with arrays of one entry per row."""
+
+    stepped: Array
+    """False where the call was no step, but a reset or a wait. The other entries are then zero."""
+    reward: Array
+    terminated: Array
+    truncated: Array
+    """Never set together with `terminated`."""
+    life_lost: Array
+    episodes: list[Episode]
+    relabeled: dict[int, tuple[RelabeledSteps, Observation]] = {}  # noqa: RUF012
+    """With hindsight, for each env that has ended: its copies, and all envs' newest frames."""
+
+    @staticmethod
+    def idle(envs: int) -> "Outcome":
+        no = np.zeros(envs, bool)
+        return Outcome(no, np.zeros(envs), no, no, no, [])

@@ -8,7 +8,6 @@ import contextlib
 import copy
 import functools
 import os
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -21,7 +20,7 @@ from distrl.envs.spaces.codec import Codec
 from distrl.envs.stepping.infos import number_at
 from distrl.envs.stepping.restarts import Restarter
 from distrl.errors import DistrlError, InputError, UserCodeError
-from distrl.watchdog import Stopwatch
+from distrl.watchdog import Watchdog
 
 
 class StepResults(NamedTuple):
@@ -66,14 +65,14 @@ class SerialEnvs:
         self,
         envs: list[Env],
         codec: Codec,
-        stopwatch: Stopwatch,
+        watchdog: Watchdog,
         restarter: Restarter,
         make: Callable[[int], Env],
     ) -> None:
         self.restarter, self._make = restarter, make
         self._remade: list[int] = []
         self._pid, self._attributes = os.getpid(), dict[str, Any]()
-        self._envs, self._codec, self._stopwatch = envs, codec, stopwatch
+        self._envs, self._codec, self._watchdog = envs, codec, watchdog
         self._parts: list[list[Array]] = [[] for _ in envs]
         self._masks: list[Any] = [None for _ in envs]
         self._infos: list[dict[str, Any]] = [{} for _ in envs]
@@ -104,11 +103,11 @@ class SerialEnvs:
     def close(self) -> None:
         with usercode.running("closing the env"), contextlib.ExitStack() as all_of_them:
             for env in self._envs:
-                all_of_them.callback(self._stopwatch.timing()(env.close))
+                all_of_them.callback(self._watchdog.timing()(env.close))
 
     def skip(self, seed: int) -> None:
         """A case that raises is passed over too, and must not have the env made anew."""
-        with contextlib.suppress(Exception, SystemExit), self._stopwatch.timing():
+        with contextlib.suppress(Exception, SystemExit), self._watchdog.timing():
             self._envs[0].reset(seed=seed)
 
     def _call(self, index: int, action: Any, seed: int | None = None) -> tuple[float, bool, bool]:
@@ -120,7 +119,7 @@ class SerialEnvs:
             return self.restarter.restart(index, error, functools.partial(self._remake, index))
 
     def _remake(self, index: int, seed: int) -> tuple[float, bool, bool]:
-        with contextlib.suppress(Exception, SystemExit), self._stopwatch.timing():
+        with contextlib.suppress(Exception, SystemExit), self._watchdog.timing():
             self._envs[index].close()
         self._envs[index] = self._make(index)
         self._equip(self._envs[index], self._attributes)
@@ -134,7 +133,7 @@ class SerialEnvs:
 
     def _attempt(self, index: int, action: Any, seed: int | None) -> tuple[float, bool, bool]:
         env = self._envs[index]
-        self._stopwatch.since = time.monotonic()
+        self._watchdog.enter_env()
         try:
             if action is None:
                 observation, info = reset(env, seed)
@@ -150,7 +149,7 @@ class SerialEnvs:
             usercode.end_if_forked(error, self._pid)
             raise explain(error, "reset" if action is None else "step") from None
         finally:
-            self._stopwatch.since = None
+            self._watchdog.leave_env()
         return outcome
 
     def _mask(self, index: int, observation: Any, over: bool) -> Array:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from distrl.envs.stepping.infos import vector_numbers
 from distrl.envs.stepping.restarts import Restarter
 from distrl.envs.stepping.steppers import StepResults, explain, lacks_attribute
 from distrl.errors import DistrlError, InputError, UserCodeError
-from distrl.watchdog import Stopwatch
+from distrl.watchdog import Watchdog
 
 
 class VectorizedEnvs:
@@ -25,12 +24,12 @@ class VectorizedEnvs:
         self,
         vector: vectors.Vector,
         codec: Codec,
-        stopwatch: Stopwatch,
+        watchdog: Watchdog,
         restarter: Restarter,
         make: Callable[[], Any],
     ) -> None:
         self.restarter, self._make = restarter, make
-        self._codec, self._stopwatch = codec, stopwatch
+        self._codec, self._watchdog = codec, watchdog
         self._count, self._mode = vector.num_envs, vectors.autoreset_mode(vector)
         self._no_lives, self._attributes = np.zeros(self._count, int), dict[str, Any]()
         self._use(vector)
@@ -122,13 +121,13 @@ class VectorizedEnvs:
         return self._reset(seed)._replace(remade=np.ones(self._count, bool))
 
     def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        self._stopwatch.since = time.monotonic()
+        self._watchdog.enter_env()
         try:
             return getattr(self._vector, method)(*arguments, **keywords)
         except (Exception, SystemExit) as error:
             raise explain(error, method) from None
         finally:
-            self._stopwatch.since = None
+            self._watchdog.leave_env()
 
     def _raw(self, observation: Any, outcome: list[Any], info: Any, over: Array) -> StepResults:
         reward, terminated, truncated = map(np.array, outcome, (float, bool, bool))

@@ -12,10 +12,6 @@ from distrl.envs.spaces.codec import Codec, Part
 from distrl.envs.stepping.infos import metric_name
 from distrl.errors import InputError, did_you_mean
 
-ONE_EACH = (
-    "If a process can hold only one, set actors.envs_each=1 (with runtime=inline, also "
-    "actors.count=1). If the machine can hold only one, set env.exclusive=true."
-)
 SMALLEST_PICTURE = 36
 """The network standardises a smaller image, so the bounds of that do not matter."""
 _MEANT = {

@@ -15,6 +15,7 @@ from distrl.arrays import MASK, Observation
 from distrl.config import usercode
 from distrl.envs import goals, normalizers
 from distrl.envs.confinement import Within, confined, counting_output, muted
+from distrl.envs.recipe import EnvRecipe
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.spaces.codec import Codec, converted
 from distrl.envs.spaces.reading import (
@@ -25,13 +26,13 @@ from distrl.envs.spaces.reading import (
     observation_parts,
 )
 from distrl.envs.stepping import steppers
-from distrl.envs.stepping.batch import EnvBatch, EnvRecipe
+from distrl.envs.stepping.batch import EnvBatch
 from distrl.envs.stepping.infos import numbers
 from distrl.envs.stepping.records import Episode
 from distrl.envs.trial import neighbours, notes
 from distrl.envs.vectors import attribute_names
 from distrl.errors import DistrlError, InputError, UserCodeError
-from distrl.watchdog import SECONDS_TO_MAKE, Stopwatch
+from distrl.watchdog import SECONDS_TO_MAKE, Watchdog
 
 SLOW_STEP = 0.002
 GOAL_TRIAL = 20, 0.5
@@ -71,7 +72,7 @@ class Trial:
 def probe(
     source: EnvSource,
     seed: int,
-    stopwatch: Stopwatch | None = None,
+    watchdog: Watchdog | None = None,
     *,
     kinds: Kinds = PLAIN_KINDS,
     in_company: bool = False,
@@ -82,26 +83,26 @@ def probe(
     `kinds` is as for `action_codec`. With `in_company`, a second env is tried beside it.
     With `relabels`, it must be fit for hindsight.
     """
-    rng, stopwatch = seeds.stream(seed, seeds.Role.PLAYER), stopwatch or Stopwatch()
+    rng, watchdog = seeds.stream(seed, seeds.Role.PLAYER), watchdog or Watchdog()
     remarks = notes.on_arguments(source)
     try:
         with confined(), seeds.global_streams(rng.spawn(1)[0]), contextlib.ExitStack() as cleanup:
-            with stopwatch.timing(SECONDS_TO_MAKE):
+            with watchdog.timing(SECONDS_TO_MAKE):
                 env = source.make()
-            cleanup.callback(_close, env, stopwatch)
+            cleanup.callback(_close, env, watchdog)
             tried = goals.Relabeler(env, goals.Hindsight(1, 1)) if relabels else env
-            found = _examine(source, tried, rng, stopwatch, kinds)
+            found = _examine(source, tried, rng, watchdog, kinds)
             remarks += found.notes
             if isinstance(tried, goals.Relabeler):
                 goals.require_fitting_parts(found.recipe.codec, source)
                 with contextlib.suppress(UserCodeError):  # It may raise only now and then.
-                    play_randomly(found.recipe.around(tried, rng, stopwatch), rng, *GOAL_TRIAL)
+                    play_randomly(found.recipe.around(tried, rng, watchdog), rng, *GOAL_TRIAL)
             if in_company:
                 first = Within(env, muted) if source.is_muted else env
-                if trouble := neighbours.on_a_second(found.recipe, first, stopwatch):
+                if trouble := neighbours.on_a_second(found.recipe, first, watchdog):
                     cleanup.pop_all()
                     with contextlib.suppress(DistrlError):  # The second may have closed them both.
-                        _close(env, stopwatch)
+                        _close(env, watchdog)
                     raise InputError(trouble)
     except DistrlError as error:
         if remarks:  # One of them may be the cause.
@@ -111,13 +112,13 @@ def probe(
 
 
 def _examine(
-    source: EnvSource, env: Env, rng: np.random.Generator, stopwatch: Stopwatch, kinds: Kinds
+    source: EnvSource, env: Env, rng: np.random.Generator, watchdog: Watchdog, kinds: Kinds
 ) -> Probe:
     parts = observation_parts(env.observation_space, source.settings.image_layout)
     actions = action_codec(env.action_space, kinds)
     pid = os.getpid()
     try:
-        with stopwatch.timing():
+        with watchdog.timing():
             first, info = steppers.reset(env, seeds.draw_seed(rng))
     except (Exception, SystemExit) as error:
         usercode.end_if_forked(error, pid)
@@ -139,7 +140,7 @@ def _examine(
         replace(part, dtype="float64") if (part.kind, part.dtype) == ("vector", "float32") else part
         for part in parts
     )
-    envs = EnvRecipe(source, replace(codec, parts=wide)).around(env, rng, stopwatch)
+    envs = EnvRecipe(source, replace(codec, parts=wide)).around(env, rng, watchdog)
     exact, printed, seconds = _sample_frames(envs, rng)
     frames = exact | {part.key: converted(exact[part.key], part.dtype, part.name) for part in parts}
     remarks = notes.on_normalizers(names, source.keeps_normalizers) + notes.on_values(codec, exact)
@@ -156,8 +157,8 @@ def _examine(
     return replace(found, has_goals=not goals.why_no_goals(env), attributes=attribute_names(env))
 
 
-def _close(env: Env, stopwatch: Stopwatch) -> None:
-    with stopwatch.timing(), usercode.running("closing the env"):
+def _close(env: Env, watchdog: Watchdog) -> None:
+    with watchdog.timing(), usercode.running("closing the env"):
         env.close()
 
 

@@ -24,8 +24,6 @@ _MAY_CHANGE = (
     *("actors.device", "learner.cuda_graph"),
 )
 """When a sweep is run again. Any other change would mix two experiments in one run."""
-_EARLIER_DEFAULTS = {"agent.reward_scale": (1.0, 0.1), "learner.lr": (1e-3,)}
-"""The presets once had these. A sweep that began with them keeps them, in all its runs."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ def jobs_of(words: list[str], seeds: int, out: Path) -> list[Job]:
             config = read_config(source, overrides)
             varied = [shown(word, config) for word in varied]
             folder = out / _name([stem if stems.count(stem) == 1 else source, *varied])
-            if kept := _kept_defaults(config, overrides, folder):
+            if kept := _kept_defaults(config, folder):
                 config = read_config(source, overrides := (*overrides, *kept))
             if (text := json.dumps(config.saved(), sort_keys=True)) in seen:
                 remedy = "Drop it" + ", or set env.not_secret" * any(MARK in one for one in varied)
@@ -128,22 +126,26 @@ def _name(words: list[str]) -> str:
     return name if name == wanted else f"{name}-{files.checksum(ascii(wanted).encode())[:6]}"
 
 
-def _kept_defaults(config: Config, overrides: tuple[str, ...], folder: Path) -> list[str]:
+def _kept_defaults(config: Config, folder: Path) -> list[str]:
+    """A preset may have changed since a sweep began. All its runs keep the values from then."""
     begun = next(filter(directory.holds_run, sorted(folder.glob("seed-*"))), None)
-    if begun is None:
+    if begun is None or config.init_from:
         return []
-    saved, wanted = (
-        dotted(read_config(begun / filenames.CONFIG, is_needed=False).saved()),
-        dotted(config.saved()),
-    )
-    preset = dotted(read_config("dqn").saved())
+    saved = dotted(read_config(begun / filenames.CONFIG, is_needed=False).saved())
+    given = _given(config, begun)
     return [
-        f"{key}={saved[key]}"
-        for key, earlier in _EARLIER_DEFAULTS.items()
-        if wanted[key] == preset[key] != saved[key]
-        and saved[key] in earlier
-        and key not in map(_key, overrides)
+        f"{key}={as_text(saved[key])}"
+        for key, value in dotted(config.saved()).items()
+        if saved.get(key, value) != value
+        and not any(f"{key}.".startswith(f"{one}.") for one in given)
+        and not key.startswith((*_MAY_CHANGE, "seed"))
     ]
+
+
+def _given(config: Config, run_dir: Path) -> set[str]:
+    """The settings that the user gives now, or gave this run. The others are a preset's."""
+    record = edits.read_source(run_dir).get("settings") or {}
+    return {*config.origin.given, *(k for k, some in record.items() if "preset" not in some[-1])}
 
 
 def _changes(job: Job) -> tuple[str, ...]:
@@ -153,11 +155,7 @@ def _changes(job: Job) -> tuple[str, ...]:
     wanted = dotted(job.variant.config.saved() | {"seed": job.seed})
     changed = {key: as_text(value) for key, value in wanted.items() if saved.get(key) != value}
     if (config := job.variant.config).init_from:  # Its exploration went on from that policy's.
-        record = edits.read_source(job.run_dir).get("settings") or {}
-        given = {
-            *config.origin.given,
-            *(k for k, some in record.items() if "preset" not in some[-1]),
-        }
+        given = _given(config, job.run_dir)
         changed = {k: v for k, v in changed.items() if k in given or not k.startswith("agent.")}
     for key, value in changed.items():
         if not key.startswith(_MAY_CHANGE):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from distrl.arrays import Array
+from distrl.config import extras
 
 CELLS_PER_ROOT = 4.0
 """n keys are sorted into this many times √n cells."""
@@ -130,7 +131,6 @@ def _empty_index(key_size: int, cells: int) -> Any:
 
 def _faiss() -> Any:
     """Imported late, as small dictionaries do without it. Each thread keeps it to one core."""
-    import faiss
-
+    faiss = extras.require("faiss", "a dictionary of this size")
     faiss.omp_set_num_threads(1)
     return faiss

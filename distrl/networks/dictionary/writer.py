@@ -64,13 +64,13 @@ class DictionaryWriter:
         self._used.put(slots, self._clock)
 
     def state_dict(self) -> State:
-        return {"used": self._used.rows(), "clock": self._clock}
+        return {"used": self._used.rows(), "clock": np.array(self._clock)}
 
     def load_state_dict(self, state: State) -> None:
         """The dictionary is loaded first."""
         self._used.load(state["used"])
         self._oldest = self._oldest[:0]
-        self._clock, self._slots = state["clock"], _Slots(self._dictionary.hashes)
+        self._clock, self._slots = int(state["clock"]), _Slots(self._dictionary.hashes)
 
     def _vacate(self, count: int) -> Array:
         size = len(self._dictionary)

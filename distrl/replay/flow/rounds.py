@@ -7,29 +7,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from distrl.arrays import State
-from distrl.replay.data_spec import Episodes, Rollouts
+from distrl.replay.flow.control import FlowControl, FlowSpec, RolloutReport, TrainJob
 from distrl.replay.samples import ShardStatus
-from distrl.roles.messages import RolloutReport, TrainJob, TrainReport
 
 SLOW_FACTOR, SLOW_SECONDS = 2.0, 0.05
 """A rollout is slow if it takes so many times as long as the other actors' do, and so much more."""
-
-
-@dataclass(frozen=True)
-class RoundPlan:
-    data: Episodes | Rollouts
-    envs_each: float = 1
-    """On average. Every rollout has as many steps, so an actor with fewer envs is not idle."""
-    batch_size: int = 1
-    is_parallel: bool = False
-    """Whether actors work at the same time, so that one can be late."""
-
-    def steps(self, rollouts: int) -> int:
-        """Of each, in a round of so many."""
-        if isinstance(self.data, Episodes):
-            return math.ceil(self.data.steps / rollouts)
-        return math.ceil(max(self.data.length * self.envs_each, self.batch_size / rollouts))
 
 
 @dataclass
@@ -50,7 +32,7 @@ class _Start(NamedTuple):
     """The rounds that had gone into its weights."""
 
 
-class RoundControl:
+class RoundControl(FlowControl):
     """A round is as many rollouts as there are actors, taken by any of them.
 
     No rollout opens for a round more than `max_lag` ahead of the learner. A round of episodes waits
@@ -60,10 +42,15 @@ class RoundControl:
     next weights could not use it.
     """
 
-    is_warm = True
+    max_lag: int
 
-    def __init__(self, plan: RoundPlan) -> None:
-        self._plan, self._rollouts_each = plan, 1
+    def __init__(
+        self, spec: FlowSpec, max_lag: int, steps: int, steps_each: float = 0, whole: bool = False
+    ) -> None:
+        """A round has at least `steps`, and each of its rollouts at least `steps_each`."""
+        super().__init__(spec)
+        self.max_lag, self.plays_to_the_end = max_lag, whole
+        self._steps, self._steps_each, self._rollouts_each = steps, steps_each, 1
         self._rounds: dict[int, _Round] = {}
         self._begun = self._taught = self._learned = 0
         self._starts: dict[int, _Start] = {}
@@ -74,7 +61,6 @@ class RoundControl:
         self._dropped_steps = 0
         self.version = 0
         """Of the learner's weights."""
-        self.shards: list[ShardStatus] = []
 
     @property
     def open_rollouts(self) -> dict[int, int]:
@@ -82,14 +68,18 @@ class RoundControl:
         return {actor: number for number, one in self._rounds.items() for actor in one.awaited}
 
     @property
-    def owes_train_job(self) -> bool:
-        return self._learned < self._begun
+    def is_settled(self) -> bool:
+        return self._learned == self._begun
+
+    def rollout_steps(self, actors: int) -> int:
+        """All have as many, so an actor with fewer envs is not idle."""
+        return math.ceil(max(self._steps_each, self._steps / actors))
+
+    def start(self, version: int) -> None:
+        self.version = version
 
     def resize(self, wanted: int, present: int) -> None:
         self._rollouts_each = wanted
-
-    def limit_calls(self, batches: int) -> None:
-        pass
 
     def open_rollout(self, actor: int, steps_left: float) -> int | None:
         now, limit = time.monotonic(), self._slow_seconds(actor)
@@ -102,22 +92,24 @@ class RoundControl:
                 return None
             joined.awaited.add(actor)
         self._starts[actor] = _Start(now, self._learned)
-        return self._plan.steps(
+        return self.rollout_steps(
             self._rounds[self.open_rollouts.get(actor, self._begun - 1)].rollouts
         )
 
-    def close_rollout(self, report: RolloutReport) -> None:
+    def close_rollout(self, report: RolloutReport, version: int) -> dict[str, float]:
+        """A round's lag is known only once it has been learned from."""
         if (start := self._starts.pop(report.actor, None)) is None:
-            return
+            return {}
         self._seconds[report.actor] = report.seconds
         if (number := self.open_rollouts.get(report.actor)) is not None:
             self._rounds[number].awaited.remove(report.actor)
         else:
             number = self._taught
-        if number in self._rounds and number <= start.learned + self._plan.data.max_lag:
+        if number in self._rounds and number <= start.learned + self.max_lag:
             self._rounds[number].delivered.append(report)
         else:
             self._dropped_steps += report.steps
+        return {}
 
     def cancel_rollout(self, actor: int) -> None:
         self._starts.pop(actor, None)
@@ -125,7 +117,7 @@ class RoundControl:
         for one in self._rounds.values():
             one.awaited.discard(actor)
 
-    def open_train_job(self, env_steps: int) -> TrainJob | None:
+    def open_train_job(self, progress: int) -> TrainJob | None:
         oldest = self._rounds.get(self._taught)
         if oldest is None or oldest.awaited or oldest.lacks > 0:
             return None
@@ -135,23 +127,14 @@ class RoundControl:
             self._learned += 1  # Every env raised, or the run is stopping.
             return None
         self._versions.append(statistics.fmean(one.version for one in oldest.delivered))
-        return TrainJob(env_steps, chunks=chunks)
+        return TrainJob(progress, chunks=chunks)
 
-    def close_train_job(self, report: TrainReport) -> dict[str, float]:
+    def close_train_job(self, version: int, shards: list[ShardStatus]) -> dict[str, float]:
         metrics = {"actors/policy_lag": self.version - self._versions.popleft()}
-        if isinstance(self._plan.data, Rollouts):
+        if not self.plays_to_the_end:
             metrics["actors/dropped_steps"], self._dropped_steps = self._dropped_steps, 0
-        self._learned, self.version = self._learned + 1, report.updates
+        self._learned, self.version = self._learned + 1, version
         return metrics
-
-    def replace_shard(self, status: ShardStatus) -> None:
-        raise AssertionError("rounds have no shards")
-
-    def state_dict(self) -> State:
-        return {}
-
-    def load_state_dict(self, state: State) -> None:
-        pass
 
     def _lacking(self, steps_left: float, is_needed: bool = True) -> _Round | None:
         """The first round with room for a rollout. One that has begun goes on past the budget."""
@@ -159,9 +142,9 @@ class RoundControl:
             if one.lacks > 0 or not is_needed:
                 return one
         promised = sum(
-            len(one.awaited) * self._plan.steps(one.rollouts) for one in self._rounds.values()
+            len(one.awaited) * self.rollout_steps(one.rollouts) for one in self._rounds.values()
         )
-        if self._begun > self._learned + self._plan.data.max_lag or steps_left <= promised:
+        if self._begun > self._learned + self.max_lag or steps_left <= promised:
             return None
         self._rounds[self._begun] = begun = _Round(self._rollouts_each)
         self._begun += 1
@@ -170,7 +153,7 @@ class RoundControl:
     def _slow_seconds(self, actor: int) -> float:
         """Beyond this, a rollout of this actor is slow. The quickest actor never is."""
         others = [seconds for other, seconds in self._seconds.items() if other != actor]
-        if isinstance(self._plan.data, Episodes) or not (self._plan.is_parallel and others):
+        if self.plays_to_the_end or not (self.spec.is_parallel and others):
             return math.inf
         return SLOW_FACTOR * statistics.median_low(others) + SLOW_SECONDS
 

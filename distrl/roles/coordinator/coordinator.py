@@ -6,6 +6,7 @@ beside the learner, so that the learner's work does not grow with the actors. No
 """
 
 import bisect
+import copy
 import dataclasses
 import itertools
 import math
@@ -16,13 +17,13 @@ from typing import Literal
 from distrl.arrays import State
 from distrl.config.settings import EnvSettings, EvalSettings, StopSettings
 from distrl.config.values import Position
-from distrl.replay.flow.rounds import RoundControl, RoundPlan
-from distrl.replay.flow.stream import FlowControl, StreamControl, StreamPlan
+from distrl.replay.flow.control import FlowControl, RolloutReport, TrainJob
 from distrl.replay.samples import ShardStatus
 from distrl.roles.coordinator.counters import Counters
 from distrl.roles.coordinator.scheduler import Scheduler
 from distrl.roles.coordinator.scores import Scores
 from distrl.roles.messages import (
+    ROLLOUT_SECONDS,
     Assignment,
     Best,
     DeviceUse,
@@ -32,11 +33,9 @@ from distrl.roles.messages import (
     FinalEvaluation,
     Notice,
     RolloutJob,
-    RolloutReport,
     RunStatus,
     Saved,
     Stop,
-    TrainJob,
     TrainReport,
 )
 from distrl.roles.shares import EnvShares
@@ -54,7 +53,7 @@ CURVE_POINTS = 200
 class CoordinatorSpec:
     actors: int
     shares: EnvShares
-    flow: StreamPlan | RoundPlan
+    flow: FlowControl
     eval: EvalSettings
     stop: StopSettings
     actor_evaluates: bool = False
@@ -69,7 +68,7 @@ class CoordinatorSpec:
 
     @property
     def shards(self) -> int:
-        return self.flow.shards if isinstance(self.flow, StreamPlan) else 0
+        return self.flow.spec.shards
 
 
 class Coordinator:
@@ -78,12 +77,8 @@ class Coordinator:
     ) -> None:
         """`best` is the policy in the run's file, which may be newer than the `state`."""
         self._spec = spec
-        self.flow: FlowControl = (
-            RoundControl(spec.flow)
-            if isinstance(spec.flow, RoundPlan)
-            else StreamControl(spec.flow)
-        )
-        self._counters, env = Counters(), spec.env
+        self.flow = copy.deepcopy(spec.flow)
+        self._counters, env = Counters(counts_updates=not spec.actors), spec.env
         self._scores = Scores(spec.eval, env.summed_info, env.cutoff_steps, self._notify, best)
         self._final: Literal["due", "open", "done"] = "due"
         self._scheduler = Scheduler(
@@ -167,34 +162,27 @@ class Coordinator:
             self._first_envs[-1],
             spec.shares.of(actor),
         )
-        seconds = min(LONGEST_ROLLOUT, max(1.0, len(self._present) / SHORT_ROLLOUTS_PER_SECOND))
-        return RolloutJob(steps, self._weights, position, seconds, self._env_attributes)
+        seconds = max(ROLLOUT_SECONDS, len(self._present) / SHORT_ROLLOUTS_PER_SECOND)
+        may_lag = self.flow.max_lag is None
+        to_the_end = self.flow.plays_to_the_end or spec.actor_evaluates or frees_envs
+        limit = min(LONGEST_ROLLOUT, seconds) if may_lag and not to_the_end else None
+        return RolloutJob(
+            steps, self._weights, position, limit, self._env_attributes, to_the_end, may_lag
+        )
 
     def finish_rollout(self, report: RolloutReport) -> None:
-        counters = self._counters
-        self.flow.close_rollout(report)
+        counters, before = self._counters, self._counters.progress
+        version = max(counters.updates, self._weights.version if self._weights else 0)
+        counters.means.add(self.flow.close_rollout(report, version), report.steps)
         counters.env_steps += report.steps
         counters.episodes += len(report.episodes)
         counters.busy["actors"] += report.seconds / max(1, len(self._present))
         counters.env_faults.update(report.env_faults)
         self._note_warmth()
-        if self._weights is not None:
-            self._scheduler.stepped(
-                counters.env_steps - report.steps,
-                counters.env_steps,
-                self._weights,
-                self._spec.stop.steps or math.inf,
-            )
-            if isinstance(self.flow, StreamControl):  # A round's lag is known once it is learned.
-                lag = max(counters.updates, self._weights.version) - report.version
-                counters.means.add({"actors/policy_lag": lag}, report.steps)
-            known = self._scores.trained(report.episodes) if report.episodes else {}
-            for name, values in known.items():
-                counters.means.add({name: statistics.fmean(values)}, len(values))
-        budget = self._spec.stop.steps
-        if budget and counters.env_steps - counters.logged_steps >= budget / CURVE_POINTS:
-            counters.log_means()
-        self._check_budgets()
+        known = self._scores.trained(report.episodes) if report.episodes else {}
+        for name, values in known.items():
+            counters.means.add({name: statistics.fmean(values)}, len(values))
+        self._moved_on(before)
 
     def shard_restored(self, status: ShardStatus) -> None:
         self.flow.replace_shard(status)
@@ -202,8 +190,7 @@ class Coordinator:
     def start(self, report: TrainReport) -> None:
         """Takes the learner's first weights. The run's clock starts here."""
         self._hear(report)
-        if isinstance(self.flow, RoundControl):
-            self.flow.version = report.updates
+        self.flow.start(report.updates)
         self._counters.start()
         self._note_warmth()
 
@@ -219,25 +206,25 @@ class Coordinator:
     def next_train_job(self) -> TrainJob | Stop | None:
         if self.stop_reason:
             return Stop.STOP
-        job = self.flow.open_train_job(self._counters.env_steps)
+        job = self.flow.open_train_job(self._counters.progress)
         if self._wants_state:
             self._wants_state = False
-            return dataclasses.replace(job or TrainJob(self._counters.env_steps), save=True)
+            return dataclasses.replace(job or TrainJob(self._counters.progress), save=True)
         return job
 
     def finish_train_job(self, report: TrainReport) -> None:
-        counters = self._counters
+        counters, before = self._counters, self._counters.progress
         counters.updates = report.updates
         self._hear(report)
         if report.has_learned:
             counters.busy["learner"] += report.seconds
             counters.busy["replay"] += report.fetch_seconds
-            counters.means.add(self.flow.close_train_job(report))
+            counters.means.add(self.flow.close_train_job(report.updates, report.shards))
             counters.means.add({f"learner/{name}": value for name, value in report.metrics.items()})
         if report.state is not None:
             counters.log_means()
             self._saved = Saved(self.state_dict(), report.state)
-        self._check_budgets()
+        self._moved_on(before)
 
     def finish_learning(self, report: TrainReport) -> None:
         """Takes the learner's last weights and state."""
@@ -245,14 +232,14 @@ class Coordinator:
         self.finish_train_job(report)
 
     def next_evaluation(self) -> Evaluation | FinalEvaluation | Stop | None:
-        is_last, env_steps = self.stop_reason is not None, self._counters.env_steps
+        is_last, now = self.stop_reason is not None, self._counters.progress
         if self._scheduler.evaluation_steps is None or self.hurried:
             return Stop.STOP if is_last else None
-        is_ending = is_last or env_steps >= (self._spec.stop.steps or math.inf)
+        is_ending = is_last or now >= (self._spec.stop.steps or math.inf)
         if self._weights is None or (is_ending and self._is_learning):
             return None
         if self.stop_reason not in DECIDED and self._final == "due":
-            due = self._scheduler.evaluation(self._weights, env_steps, is_last)
+            due = self._scheduler.evaluation(self._weights, now, is_last)
             if due is not None:
                 job = self._scores.evaluation(*due, self._spec.stop.score)
                 is_last &= job.weights.serial == self._weights.serial
@@ -260,7 +247,7 @@ class Coordinator:
         if not is_last or self._final != "due":
             return Stop.STOP if is_last else None
         self._final = "open"
-        steps_each = env_steps / self._spec.shares.envs
+        steps_each = now / self._spec.shares.envs
         return self._scores.final_evaluation(self._weights, steps_each, self._spec.stop.score)
 
     def finish_evaluation(self, report: EvaluationReport) -> None:
@@ -306,6 +293,7 @@ class Coordinator:
         evaluated, self.evaluated = self.evaluated, []
         is_best_new, self._scores.is_best_new = self._scores.is_best_new, False
         return RunStatus(
+            progress=counters.progress,
             env_steps=counters.env_steps,
             updates=counters.updates,
             episodes=counters.episodes,
@@ -342,7 +330,7 @@ class Coordinator:
     def load_state_dict(self, state: State) -> None:
         self._counters.load_state_dict(state)
         self._scores.load_state_dict(state["scores"])
-        self._scheduler.load_state_dict(state["schedule"], self._counters.env_steps)
+        self._scheduler.load_state_dict(state["schedule"], self._counters.progress)
         self._answered_steps = self._scheduler.state_dict()["evaluated_steps"]
         self.flow.load_state_dict(state["pace"])
 
@@ -354,7 +342,7 @@ class Coordinator:
         used = {
             "episodes": counters.episodes,
             "seconds": counters.seconds,
-            "steps": counters.env_steps,
+            "steps": counters.progress,
         }
         spent = (name for name, count in used.items() if count >= (getattr(stop, name) or math.inf))
         return next((f"stop.{name}" for name in spent), None)
@@ -373,10 +361,19 @@ class Coordinator:
         if report.batches_per_call:
             self.flow.limit_calls(report.batches_per_call)
 
+    def _moved_on(self, before: int) -> None:
+        """From this reading of the clock."""
+        counters, budget = self._counters, self._spec.stop.steps or math.inf
+        if self._weights is not None:
+            self._scheduler.stepped(before, counters.progress, self._weights, budget)
+        if counters.progress - counters.logged_at >= budget / CURVE_POINTS:
+            counters.log_means()
+        self._check_budgets()
+
     def _check_budgets(self) -> None:
         reason = self.reached()
         # The learner makes all the updates that it owes, so their number never varies.
-        if reason == "stop.steps" and (self.flow.open_rollouts or self.flow.owes_train_job):
+        if reason == "stop.steps" and not self.flow.is_settled:
             return
         if reason is not None:
             self.stop(reason, hurried=False)

@@ -70,7 +70,7 @@ class Scheduler:
     def load_state_dict(self, state: State, env_steps: int) -> None:
         self._evaluated_steps = done = state["evaluated_steps"]
         # The weights of multiples that were passed under other settings are gone.
-        if (period := self._exact_period) and period != state.get("exact_period"):
+        if (period := self._exact_period) and period != state["exact_period"]:
             self._evaluated_steps = max(done, env_steps // period * period)
 
     @property

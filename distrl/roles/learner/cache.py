@@ -116,7 +116,7 @@ class DeviceCache:
                 frames = Unpacker().selections([frames], [places])[places]
             first = {k: cast(Array, v)[:, : frames.shape[1]] for k, v in located.frames.items()}
             cached = self.gather(first)[key].take(slice(None)).cpu().numpy()
-            if cached.tobytes() != (frames[:, :, -1] if key == MASK else frames).tobytes():
+            if cached.tobytes() != (frames[..., -1, :] if key == MASK else frames).tobytes():
                 return False
         return True
 

@@ -9,9 +9,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from distrl.agent import Update
-from distrl.agent.builder import Model
-from distrl.agent.trainer import ModuleTrainer
-from distrl.agents.fused import Work
+from distrl.agent.model import Model
+from distrl.agent.trainer import Trainer, Work
 from distrl.arrays import Array, State
 from distrl.errors import UserCodeError, first_line, raised_line
 from distrl.networks import devices, graphs
@@ -25,7 +24,7 @@ class NotCaptured(Exception):
     """The message is a clause that says why."""
 
 
-def capture(model: Model, trainer: ModuleTrainer, batch: Any, env_steps: int) -> None:
+def capture(model: Model, trainer: Trainer, batch: Any, clock: int) -> None:
     """Puts graphs in the place of the trainer's work, or raises `NotCaptured`.
 
     Either way, the model, the trainer and the random state are left as they were.
@@ -51,10 +50,10 @@ def capture(model: Model, trainer: ModuleTrainer, batch: Any, env_steps: int) ->
 
     first = state = save()
     try:
-        outcome(first, env_steps, eager)  # So that the schedules are captured where they are now.
+        outcome(first, clock, eager)  # So that the schedules are captured where they are now.
         replayed = _graphs(eager, batch)
         # The schedules go to both their ends, since one replay would not show a frozen number.
-        for steps in (env_steps, 0, 2**62):
+        for steps in (clock, 0, 2**62):
             expected, found = outcome(state, steps, eager), outcome(state, steps, replayed)
             _compare(state | {"priorities": 0.0}, expected, found)
             state = found

@@ -70,18 +70,18 @@ def _results(
 ) -> Results:
     seeds.seed_globals(np.random.default_rng(seed))
     model, gradients = agent.model(device), dict[str, Tensor]()
-    trainer = agent.trainer(model, for_graph=True)  # So that a CPU uses autograd too.
+    trainer = agent.trainer(model, for_graph=True)
 
     def keep(name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
             gradients.setdefault(name, gradient.detach().clone())
 
-    for name, parameter in getattr(trainer, "module", model.module).named_parameters():
+    for name, parameter in trainer.module.named_parameters():
         if parameter.requires_grad:
             parameter.register_hook(functools.partial(keep, name))
     behaviour = rehearsal.behaviour_of(agent, model, seed)
     with _NoiseFromCpu() as noise:  # type: ignore[no-untyped-call]
-        action, columns, _ = rehearsal.acted(agent, behaviour, frames, 0)
+        action, columns = rehearsal.acted(agent, behaviour, frames, 0)
         rehearsal.learn_from(chunk, agent, trainer, device)
     trainer.metrics()
     return Results({"action": action} | columns, {} if noise.has_missed else to_arrays(gradients))

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from distrl.agent import Batch, SequenceBatch
-from distrl.arrays import EXTRAS, under
 from distrl.networks.devices import Gather
 from distrl.networks.encoders import Tensors
-from distrl.replay.chunk import STATE
+from distrl.replay.kinds.kind import Kind
 from distrl.replay.sampler import Batches
 from distrl.roles.learner.cache import DeviceCache
 
@@ -17,11 +16,12 @@ from distrl.roles.learner.cache import DeviceCache
 class Observations(Mapping[str, Tensor]):
     """Those of a call's batches. As a mapping it gives them end to end."""
 
-    def __init__(self, parts: Mapping[str, Tensor | Gather], has_steps: bool = False) -> None:
-        self._parts, self._has_steps = parts, has_steps
+    def __init__(self, parts: Mapping[str, Tensor | Gather], axes: int) -> None:
+        """So many `axes` come before an observation's own."""
+        self._parts, self._axes = parts, axes
 
     def __getitem__(self, key: str) -> Tensor:
-        return self._take(key, slice(None)).flatten(0, 1 + self._has_steps)
+        return self._take(key, slice(None)).flatten(0, self._axes - 1)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._parts)
@@ -46,16 +46,9 @@ class DeviceBatches:
     fields: list[Tensors]
     source: Batches
     cache: DeviceCache | None
+    kind: Kind
 
-    def __iter__(self) -> Iterator[Batch | SequenceBatch]:
+    def __iter__(self) -> Iterator[Any]:
         now, then = self.observations, self.next_observations
         for index, fields in enumerate(self.fields):
-            yield batch_of(now.of_batch(index), then.of_batch(index), fields)
-
-
-def batch_of(now: Tensors, then: Tensors, fields: Tensors) -> Batch | SequenceBatch:
-    """Sequences have no next observations."""
-    named, extras = {k: v for k, v in fields.items() if "/" not in k}, under(EXTRAS, fields)
-    if then:
-        return Batch(now, then, **named, extras=extras)
-    return SequenceBatch(now, under(STATE, fields), **named, extras=extras)
+            yield self.kind.batch(now.of_batch(index), then.of_batch(index), fields)

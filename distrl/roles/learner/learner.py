@@ -3,26 +3,26 @@
 import dataclasses
 import math
 import time
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from distrl import seeds
-from distrl.agent.builder import EpisodeTrainer, ReplayTrainer
-from distrl.agent.model import WEIGHTS
-from distrl.agent.trainer import ModuleTrainer
-from distrl.arrays import State
+from distrl.agents.fused import fuse
+from distrl.arrays import WEIGHTS, State
 from distrl.errors import RunError
 from distrl.networks import devices
-from distrl.replay.episodes import EpisodeRows
+from distrl.replay.flow.control import TrainJob
+from distrl.replay.queued import EpisodeRows
 from distrl.roles.diagnosis import ValueBound
 from distrl.roles.learner.capture import NotCaptured, capture
 from distrl.roles.learner.device_batches import DeviceBatches
 from distrl.roles.learner.loader import Draw, Loader, Prefetched
 from distrl.roles.learner.placement import FEWEST_GPU_UPDATES, LearnerSpec, Placement
 from distrl.roles.learner.publisher import Announce, Publisher
-from distrl.roles.messages import DeviceUse, Interrupted, Notice, TrainJob, TrainReport
+from distrl.roles.messages import DeviceUse, Interrupted, Notice, TrainReport
 from distrl.roles.weights import Store
 
 
@@ -46,19 +46,19 @@ class Learner:
         torch.set_num_threads(self._placement.threads)
         self.model = spec.agent.model(device)
         self._precision = self.model.use_precision(
-            spec.settings.precision, spec.settings.batch_size * spec.agent.data_spec.steps_each
+            spec.settings.precision, spec.settings.batch_size * spec.agent.data.steps_each
         )
         if state is not None:
             self.model.load_state_dict(state["model"])
         self.trainer, self.updates = spec.agent.trainer(self.model, self._placement.graph), 0
+        if not self._placement.graph:
+            fuse(self.trainer)
         if state is not None and "trainer" in state:
             self.trainer.load_state_dict(state["trainer"])
             self.updates = state["updates"]
         self.loader = Loader(self._placement, draw, rng)
-        # With a queue, actors need what each train job has added, and on-policy ones wait for it.
-        self._streams_to_gpu = device.type != "cpu" and not spec.agent.data_spec.queue
-        in_background = has_threads and self._streams_to_gpu
-        self._publisher = Publisher(self.model, device, store, announce, in_background)
+        has_thread = has_threads and device.type != "cpu"
+        self._publisher = Publisher(self.model, device, store, announce, has_thread)
         self._is_ahead = self._has_graph = False
         self._noted_scale, self._value_bound = self.model.reward_scale, ValueBound()
 
@@ -74,14 +74,10 @@ class Learner:
     def learn(self, prefetched: Prefetched, interrupted: Interrupted) -> TrainReport:
         started, job, metrics = time.perf_counter(), prefetched.job, {}
         with devices.arithmetic(self._placement.device, self._spec.settings.precision):
-            if prefetched.episodes and (rollouts := self._spec.agent.data_spec.rollouts):
-                self._round(prefetched.episodes, rollouts.epochs, job.env_steps, interrupted)
-            elif prefetched.episodes is not None:
-                cast(EpisodeTrainer, self.trainer).learn(prefetched.episodes, job.env_steps)
-                self.updates += not self._spec.agent.data_spec.replay
-                self._is_ahead = True
+            if prefetched.episodes is not None:
+                self._queued(prefetched.episodes, job.progress, interrupted)
             if prefetched.drawn is not None:
-                self._replay(prefetched.drawn, job.env_steps, interrupted)
+                self._replay(prefetched.drawn, job.progress, interrupted)
         if prefetched.episodes or prefetched.drawn:
             metrics = self.trainer.metrics()
             for name in ("loss", "value", "gradient_norm"):
@@ -89,7 +85,8 @@ class Learner:
             metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
             self._take_notes(metrics, prefetched.drawn)
             if self._is_ahead and self._is_due(job):
-                self._publish(is_reported=True)
+                # Actors need what queued steps have taught, and on-policy ones wait for it.
+                self._publish(is_reported=True, is_awaited=bool(job.chunks))
         self._require_finite("policy", not self._publisher.has_diverged)
         return dataclasses.replace(
             self._report(),
@@ -115,27 +112,21 @@ class Learner:
         self._require_finite("policy", self.model.is_finite({WEIGHTS: model}))
         return {"updates": self.updates, "model": model, "trainer": self.trainer.state_dict()}
 
-    def _round(
-        self, rows: EpisodeRows, epochs: int, env_steps: int, interrupted: Interrupted
-    ) -> None:
-        trainer = cast(ModuleTrainer, self.trainer)
-        for batch in trainer.minibatches(rows, epochs, env_steps):
-            self._capture(batch, env_steps)
-            trainer.update(batch, env_steps)
-            self.updates, self._is_ahead = self.updates + 1, True
+    def _queued(self, rows: EpisodeRows, clock: int, interrupted: Interrupted) -> None:
+        self._is_ahead = True
+        for batch in self.trainer.batches(rows, clock):
+            self._update(batch, clock)
             if interrupted():
                 break
 
-    def _replay(self, drawn: DeviceBatches, env_steps: int, interrupted: Interrupted) -> None:
-        trainer, on_device = cast(ReplayTrainer, self.trainer), []
-        trainer.observe(drawn.observations)
-        if (rule := self._spec.agent.data_spec.rule).bootstrap is None:  # Else these are returns.
+    def _replay(self, drawn: DeviceBatches, clock: int, interrupted: Interrupted) -> None:
+        on_device = []
+        self.trainer.observe(drawn.observations)
+        if (rule := self._spec.agent.rule).bootstrap is None:  # Else these are returns.
             fields = drawn.source.fields
             self.model.fit_reward_scale(fields["reward"], fields["discount"], rule.n_step)
         for batch in drawn:
-            self._capture(batch, env_steps)
-            on_device.append(trainer.update(batch, env_steps))
-            self.updates, self._is_ahead = self.updates + 1, True
+            on_device.append(self._update(batch, clock))
             if self._is_due():
                 self._publish(is_reported=False)
             if interrupted():
@@ -156,20 +147,22 @@ class Learner:
             text = f"rewards are scaled by {scale.factor:.4g}, and values offset by "
             self._noted_scale = scale
             notices.append(Notice(f"{text}{scale.offset:.6g}."))
-        if drawn is not None and self._spec.agent.data_spec.rule.bootstrap is None:
+        if drawn is not None and self._spec.agent.rule.bootstrap is None:
             reward, discount = drawn.source.fields["reward"], drawn.source.fields["discount"]
             value = metrics.get("value", 0.0)
             if note := self._value_bound.note(value, scale.rewards(reward, discount), discount):
                 notices.append(Notice(note, is_warning=True))
 
-    def _capture(self, batch: Any, env_steps: int) -> None:
-        if not self.will_capture:
-            return
-        try:
-            capture(self.model, cast(ModuleTrainer, self.trainer), batch, env_steps)
-            self._has_graph = True
-        except NotCaptured as why:
-            self._placement.drop_graph(str(why))
+    def _update(self, batch: Any, clock: int) -> Tensor | None:
+        if self.will_capture:
+            try:
+                capture(self.model, self.trainer, batch, clock)
+                self._has_graph = True
+            except NotCaptured as why:
+                self._placement.drop_graph(str(why))
+        priorities = self.trainer.update(batch, clock)
+        self.updates, self._is_ahead = self.updates + 1, True
+        return priorities
 
     def _is_due(self, ended: TrainJob | None = None) -> bool:
         """Whether to publish, after an update or at the end of a train job."""
@@ -177,11 +170,13 @@ class Learner:
         waiting = self.updates - self._publisher.version
         if period != "auto":
             return waiting >= period
-        is_early = self._streams_to_gpu and waiting < FEWEST_GPU_UPDATES
-        return ended is not None and ended.publish and not is_early and self.model.is_due()
+        is_early = self._placement.device.type != "cpu" and waiting < FEWEST_GPU_UPDATES
+        if ended is None or not ended.publish or (is_early and not ended.chunks):
+            return False
+        return self.model.module.should_publish()
 
-    def _publish(self, is_reported: bool) -> None:
-        self._publisher.publish(self.updates, is_reported)
+    def _publish(self, is_reported: bool, is_awaited: bool = False) -> None:
+        self._publisher.publish(self.updates, is_reported, is_awaited)
         self._is_ahead = False
 
     def _report(self) -> TrainReport:

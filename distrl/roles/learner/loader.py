@@ -15,8 +15,9 @@ from distrl.arrays import Array
 from distrl.config.values import value_at
 from distrl.networks import devices
 from distrl.networks.devices import Transfer
-from distrl.replay.episodes import EpisodeRows
+from distrl.replay.flow.control import TrainJob
 from distrl.replay.frames import Unpacker
+from distrl.replay.queued import EpisodeRows
 from distrl.replay.sampler import Batches, ShardedSampler
 from distrl.replay.samples import (
     CacheState,
@@ -29,7 +30,6 @@ from distrl.replay.samples import (
 from distrl.roles.learner.cache import CacheSpec, DeviceCache
 from distrl.roles.learner.device_batches import DeviceBatches, Observations
 from distrl.roles.learner.placement import Placement, batch_bytes
-from distrl.roles.messages import TrainJob
 
 Draw = Callable[[dict[int, SampleRequest]], list[Sample]]
 """Asks these shards at once. One that has died while the run stops gives no answer."""
@@ -69,14 +69,14 @@ class Loader:
         started, prefetched, agent = time.perf_counter(), Prefetched(job), self._spec.agent
         if job.chunks:
             stack = agent.spec.codec.stack
-            prefetched.episodes = EpisodeRows(job.chunks, agent.data_spec.rule, stack)
+            prefetched.episodes = EpisodeRows(job.chunks, agent.rule, stack)
         if job.batches:
             counts, shares = self._sampler.split(job.batches, job.masses)
             samples = self._sample(self._requests(counts.tolist()))
             prefetched.shards = [sample.status for sample in samples]
             # A shard that was replaced may be empty. The next train job will know.
             if sum(len(sample.probability) for sample in samples) == counts.sum():
-                beta = value_at(self._spec.replay.beta, job.env_steps)
+                beta = value_at(self._spec.replay.beta, job.progress)
                 prefetched.drawn = self._send(self._sampler.mix(samples, shares, beta))
         prefetched.seconds = time.perf_counter() - started
         return prefetched
@@ -166,14 +166,12 @@ class Loader:
             if cache
             else self._transfer.send(*sides)
         )
-        now, then = (Observations(one, not source.next_observation) for one in sent)
+        now, then = (Observations(one, source.fields["reward"].ndim) for one in sent)
         (fields,) = self._transfer.send(source.fields)
         if cache is not None:
             cache.lend()
-        rows = zip(*fields.values(), strict=True)
-        return DeviceBatches(
-            now, then, [dict(zip(fields, row, strict=True)) for row in rows], source, cache
-        )
+        each = [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
+        return DeviceBatches(now, then, each, source, cache, self._spec.agent.data)
 
 
 def _add_all(cache: DeviceCache, replies: list[Sample]) -> None:

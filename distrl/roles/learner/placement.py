@@ -23,9 +23,6 @@ from distrl.roles.messages import Notice
 
 T = TypeVar("T")
 
-CALL_SAMPLES, USUAL_BATCHES, MOST_BATCHES = 2**14, 64, 256
-SEQUENCE_BATCHES = 8
-"""Each is tens of times the work of a batch of transitions."""
 CPU_CALL_BYTES, GPU_CALL_BYTES = 2**24, 2**28
 """The most that the observations of one streamed call should take, unpacked."""
 FEWEST_GPU_UPDATES = 32
@@ -68,14 +65,9 @@ def batches_per_call(
     cache: bool,
     rollout_updates: float = math.inf,
 ) -> int:
-    """Small batches are quickly learned, so a call brings more; unless episodes wait meanwhile."""
     if settings.batches_per_call != "auto":
         return settings.batches_per_call
-    size = settings.batch_size
-    wanted = min(
-        MOST_BATCHES, max(USUAL_BATCHES, 0 if agent.data_spec.queue else CALL_SAMPLES // size)
-    )
-    wanted = SEQUENCE_BATCHES if agent.data_spec.sequences else wanted
+    wanted = agent.data.batches_per_call(size := settings.batch_size)
     if cache or device != "cpu":
         # Two calls are open at once, and their weights and priorities should not age by a rollout.
         wanted = int(min(wanted, max(FEWEST_GPU_UPDATES, rollout_updates / 2)))
@@ -89,8 +81,8 @@ def cache_room(free: float, share: float, actors_bytes: int) -> float:
 
 
 def batch_bytes(agent: Builder, batch_size: int) -> int:
-    codec, sequences = agent.spec.codec, agent.data_spec.sequences
-    return (sequences.rows if sequences else 2) * batch_size * codec.stack * codec.frame_bytes
+    codec = agent.spec.codec
+    return agent.data.observations_each * batch_size * codec.stack * codec.frame_bytes
 
 
 class Placement:

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from distrl.agent.builder import Model
+from distrl.agent.model import Model
 from distrl.arrays import Changes
 from distrl.networks import devices
 from distrl.roles.weights import Store, Weights
@@ -15,7 +15,7 @@ Announce = Callable[[Weights], object]
 
 
 class Publisher:
-    """`in_background`, the copy from a GPU and the store's work take nothing from the updates."""
+    """With a thread, the copy from a GPU and the store's work take nothing from the updates."""
 
     def __init__(
         self,
@@ -23,10 +23,10 @@ class Publisher:
         device: torch.device,
         store: Store,
         announce: Announce,
-        in_background: bool,
+        has_thread: bool,
     ) -> None:
         self._model, self._device, self._store, self._announce = model, device, store, announce
-        self._thread = ThreadPoolExecutor(1) if in_background else None
+        self._thread = ThreadPoolExecutor(1) if has_thread else None
         self._job: Future[None] | None = None
         self.latest = Weights()
         """The newest that are in the store."""
@@ -35,9 +35,9 @@ class Publisher:
         self.has_diverged = False
         """Whether it has held back weights that were not finite."""
 
-    def publish(self, version: int, is_reported: bool) -> None:
+    def publish(self, version: int, is_reported: bool, is_awaited: bool = False) -> None:
         """Takes the weights as they are after the updates that have been started."""
-        if self._thread is None:
+        if self._thread is None or is_awaited:
             self._put(*self._take(version), announces=not is_reported)
         else:
             self._job = self._thread.submit(self._put, *self._take(version), announces=True)

@@ -64,6 +64,10 @@ Callback = Callable[[Summary], Any]
 OnEval = Callable[[EvalEvent], Any]
 
 
+class _Abandoned(BaseException):
+    """Raised inside a call that is no longer waited for."""
+
+
 class Callbacks:
     def __init__(self, callback: Callback | None = None, on_eval: OnEval | None = None) -> None:
         self._callback, self.on_eval, self._metrics = callback, on_eval, dict[str, float]()
@@ -109,14 +113,14 @@ class Callbacks:
         )
 
     def _call(self, name: str, function: Callable[[Any], Any], argument: Any) -> None:
-        def is_given_up() -> bool:
+        def is_given_up() -> _Abandoned | None:
             self.on_slow_call(name)
-            return self.is_hurried
+            return _Abandoned() if self.is_hurried else None
 
         try:
-            with signals.abandoning(SLOW_SECONDS, is_given_up):
+            with signals.interrupted_by(SLOW_SECONDS, is_given_up):
                 answer = function(argument)
-        except signals.Abandoned:
+        except _Abandoned:
             warn(f"{name} had not returned, so the run ends without it.")
             self._callback = self.on_eval = answer = None
         except BaseException as error:

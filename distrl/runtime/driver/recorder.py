@@ -200,9 +200,9 @@ class Recorder:
     def _go_to(self, start: Checkpoint) -> None:
         then = Coordinator(self._plan.coordinator, start.coordinator, self.stored_best()).status()
         if start.coordinator is not None:
-            self.log.info("going on from the checkpoint at %d steps", then.env_steps)
-        self.checkpoint_steps: int | None = None if start.coordinator is None else then.env_steps
-        self._metrics = MetricsWriter(self.path, then.env_steps, then.seconds, self.log.alert)
+            self.log.info("going on from the checkpoint at %d steps", then.progress)
+        self.checkpoint_steps: int | None = None if start.coordinator is None else then.progress
+        self._metrics = MetricsWriter(self.path, then.progress, then.seconds, self.log.alert)
         self._summarizer = Summarizer(self._plan.config, then)
         self._policies = PolicyWriter(self._plan, self.path)
         summary = self._summarizer.summary("starting")

@@ -44,7 +44,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1) if in_background else None
         self._job: Future[Any] | None = None
         self._saved_at = self._pulled_at = time.monotonic()
-        self._first_steps = (start.coordinator or {}).get("env_steps", 0)
+        self._started_at = (start.coordinator or {}).get("progress", 0)
         self._is_restored = self._is_failing = self._is_awaited = False
 
     def restore(self, shard: int | None = None) -> Future[list[ShardStatus]]:
@@ -105,7 +105,7 @@ class Saver:
 
     def _save(self, coordinator: State, learner: State, run: State) -> None:
         # A run that is stopped as it starts must not push older checkpoints out.
-        if not self._is_restored or coordinator["env_steps"] == self._first_steps:
+        if not self._is_restored or coordinator["progress"] == self._started_at:
             self._saved_at = time.monotonic()
             return
         started, replay = time.monotonic(), []
@@ -117,7 +117,7 @@ class Saver:
         folder = self._checkpoints.add(Checkpoint(coordinator, learner, replay, run))
         self._prune(replay)
         self._saved_at = self._pulled_at = time.monotonic()
-        steps, seconds = coordinator["env_steps"], self._saved_at - started
+        steps, seconds = coordinator["progress"], self._saved_at - started
         self._recorder.checkpoint_steps = steps
         self._recorder.log.info(
             "checkpoint %s, at %d steps, took %.2f s", folder.name, steps, seconds

@@ -5,12 +5,11 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from distrl import registry
-from distrl.agent.model import TorchModel
 from distrl.arrays import Array
 from distrl.config import references
 from distrl.envs.spaces.codec import Codec
@@ -77,23 +76,21 @@ def latest_checkpoint(
     checkpoint = CheckpointManager(run_dir, warn).newest()
     if checkpoint is None:
         return first_checkpoint(plan)
-    assert checkpoint.learner is not None
     remedy = "Leave it as it was, or start a new run."
     if Codec.from_json(checkpoint.run["codec"]) != plan.env.recipe.codec:
         raise InputError(
             f"the env's spaces, masks or preprocessing differ from the checkpoint's. {remedy}"
         )
-    learner = checkpoint.learner
-    if checkpoint.format_version == 1:
-        module = cast(TorchModel[Any], registry.blank_model(plan.agent)).module
-        learner = migrations.learner_from_1(plan.config.agent.name, learner, module)
-        checkpoint = dataclasses.replace(checkpoint, learner=learner)
-    if misfit := _misfit(plan, learner["model"]):
+    states = migrations.checkpoint_states(
+        checkpoint.format_version,
+        plan.config.agent.name,
+        {role: getattr(checkpoint, role) for role in ("coordinator", "learner", "run")},
+        lambda: registry.blank_model(plan.agent).module,
+    )
+    checkpoint = dataclasses.replace(checkpoint, **states)
+    if misfit := _misfit(plan, states["learner"]["model"]):
         raise InputError(f"a setting changes the network, so the checkpoint {misfit}. {remedy}")
-    assert checkpoint.coordinator is not None
-    scores = checkpoint.coordinator["scores"]
-    if checkpoint.format_version < 3:
-        checkpoint.coordinator["scores"] = scores = migrations.scores_from_2(scores)
+    scores = states["coordinator"]["scores"]
     afresh: dict[str, Any] = {"score": None, "confirmed": None, "latest": []}
     if scores["evaluates"] != (plan.evaluator is not None):  # These cannot be compared.
         scores |= afresh

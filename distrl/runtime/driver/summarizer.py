@@ -27,7 +27,7 @@ class Summarizer:
         )
         before, self.latest = self._recent[-1], status
         seconds = status.training_seconds - before.training_seconds
-        if seconds <= 0 or status.env_steps == before.env_steps:
+        if seconds <= 0 or status.progress == before.progress:
             return []
         self._recent.append(status)
         values = {
@@ -38,7 +38,7 @@ class Summarizer:
         }
         for role, busy in status.busy.items():
             values[f"busy/{role}"] = (busy - before.busy.get(role, 0.0)) / seconds
-        return [Metric(status.env_steps, status.seconds, *pair) for pair in values.items()]
+        return [Metric(status.progress, status.seconds, *pair) for pair in values.items()]
 
     def summary(self, status: str) -> Summary:
         config, now = self._config, self.latest
@@ -108,7 +108,7 @@ class Summarizer:
         stop, then, now = self._config.stop, self._recent[0], self.latest
         elapsed = now.training_seconds - then.training_seconds
         counts = [
-            (stop.steps, now.env_steps, then.env_steps),
+            (stop.steps, now.progress, then.progress),
             (stop.episodes, now.episodes, then.episodes),
             (stop.seconds, now.training_seconds, then.training_seconds),
         ]

@@ -5,7 +5,7 @@ import math
 import torch
 
 from distrl import machine
-from distrl.agent.builder import Footprint
+from distrl.agent.model import Footprint
 from distrl.config.settings import Config
 from distrl.errors import InputError
 from distrl.networks import devices, drivers

@@ -3,30 +3,27 @@
 import dataclasses
 import math
 
-import numpy as np
-
 from distrl import registry
-from distrl.agent import AgentSpec
-from distrl.agent.builder import Builder, Footprint
-from distrl.arrays import EXTRAS, MASK, under
+from distrl.agent.algorithm import AgentSpec
+from distrl.agent.builder import Builder
+from distrl.agent.model import Footprint
 from distrl.config import usercode
 from distrl.config.entries import Overrides, Source
 from distrl.config.settings import Config
 from distrl.envs import catalog
 from distrl.envs.goals import Hindsight
+from distrl.envs.recipe import EnvRecipe
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces.codec import Codec
-from distrl.envs.stepping.batch import EnvRecipe
 from distrl.envs.trial.probe import Probe, probe
 from distrl.errors import InputError
 from distrl.networks import graphs
 from distrl.networks.devices import torch_state
-from distrl.replay.flow.rounds import RoundPlan
-from distrl.replay.flow.stream import StreamPlan
-from distrl.replay.writer import ChunkLayout
+from distrl.replay.flow.control import FlowSpec
 from distrl.roles.actor import ActorSpec
 from distrl.roles.coordinator.coordinator import CoordinatorSpec
 from distrl.roles.evaluator import EvaluatorSpec
+from distrl.roles.learner import rehearsal
 from distrl.roles.learner.placement import LearnerSpec, batches_per_call
 from distrl.roles.shares import EnvShares
 from distrl.runtime.plan.earlier import earlier_codec, with_exploration
@@ -41,7 +38,7 @@ from distrl.runtime.plan.hardware import (
 from distrl.runtime.plan.resources import check_disk, check_memory, check_more_actors
 from distrl.runtime.plan.sizes import cache_spec, replay_bytes
 from distrl.runtime.plan.specs import Hardware, Plan
-from distrl.watchdog import interrupting
+from distrl.runtime.signals import watching_envs
 
 ACTORS_PER_SHARD = 64
 FRAMES_TO_COMPARE = 8
@@ -84,7 +81,7 @@ def plan_for(
     )
     kinds = tuple(registry.find(config.agent.name, kind).actions)
 
-    with interrupting(config.step_timeout) as watch, usercode.noting_files():
+    with watching_envs(config.step_timeout) as watch, usercode.noting_files():
         found = probe(
             EnvSource(config.env, env, earlier_codec(config)),
             config.seed,
@@ -117,7 +114,7 @@ def with_on_eval(plan: Plan) -> Plan:
 def _with_vector_size(config: Config, source: EnvSource, agent: Builder) -> Config:
     """An actor has one vector env, which here decides for itself how many envs it holds."""
     size = source.vector_size
-    if source.why_no_vector(agent.data_spec.whole_episodes) or config.replay.hindsight:
+    if source.why_no_vector(agent.data.layout().n_step is None) or config.replay.hindsight:
         return config
     if config.actors.envs_each not in ("auto", size):
         raise InputError(
@@ -132,7 +129,7 @@ def _with_vector_size(config: Config, source: EnvSource, agent: Builder) -> Conf
 def _eval_recipe(config: Config, training: EnvRecipe) -> EnvRecipe:
     factory = None if config.eval.env.id else training.source.factory
     try:
-        with interrupting(config.step_timeout) as watch, usercode.noting_files():
+        with watching_envs(config.step_timeout) as watch, usercode.noting_files():
             source = EnvSource(config.eval.env.over(config.env), factory, training.codec)
             found = probe(source, config.seed, watch, kinds=(training.codec.actions.kind,)).recipe
     except InputError as error:
@@ -155,19 +152,11 @@ def _lends_envs(config: Config, actors: int) -> bool:
 
 def _footprint(agent: Builder, env: Probe) -> Footprint:
     """It acts once, to see what the policy records."""
-    stack = agent.spec.codec.stack
-    seen = {k: v[:1] if k == MASK else v[:1, None].repeat(stack, 1) for k, v in env.frames.items()}
     with torch_state(threads=1, seed=0):
-        model = agent.model()
-        behaviour = agent.behaviour(model, 1, np.random.default_rng(0))
-        _, columns, state = behaviour.act(seen, np.ones(1, bool))
-    footprint, nbytes = (
-        model.footprint(),
-        sum(one.nbytes for one in under(EXTRAS, columns).values()),
-    )
-    if sequences := agent.data_spec.sequences:
-        nbytes += math.ceil(sum(one.nbytes for one in state.values()) / sequences.stride)
-    return footprint._replace(extras_bytes=nbytes)
+        behaviour = rehearsal.behaviour_of(agent, agent.model())
+        _, columns = rehearsal.acted(agent, behaviour, env.frames, 0)
+    nbytes = agent.data.recorded_bytes({name: values[0] for name, values in columns.items()})
+    return behaviour.model.footprint()._replace(extras_bytes=nbytes)
 
 
 def fitted(plan: Plan, cluster: Hardware) -> Plan:
@@ -220,41 +209,28 @@ def _with_shares(
 ) -> Plan:
     recipe, codec = found.recipe, found.recipe.codec
     actors, envs_each = shares.actors, shares.most
-    item = footprint._replace(
-        multiplications=footprint.multiplications * agent.data_spec.steps_each
-    )
+    item = footprint._replace(multiplications=footprint.multiplications * agent.data.steps_each)
     device, why_device = learner_device(config, hardware, item)
     _require_fitting_settings(config, agent, device, why_device)
     # Actors share the learner's GPU, if it has one.
     acting_device: str = config.actors.device if footprint.multiplications else "cpu"
     acting_device = device if "cpu" not in (device, acting_device) else acting_device
-    flow: RoundPlan | StreamPlan
-    if rounds := agent.data_spec.rounds:
-        flow = RoundPlan(rounds, shares.mean, config.learner.batch_size, config.runtime == "ray")
-    else:
-        flow = _stream_plan(config, agent, shares, device)
+    flow = _flow(config, agent, shares, device)
     coordinator = CoordinatorSpec(
         actors,
         shares,
-        flow,
+        agent.data.flow(flow),
         config.eval,
         config.stop,
         config.env.exclusive,
         config.checkpoint.snapshot_every_steps,
         env=config.env.model_copy(update={"kwargs": {}, "wrappers": []}),
     )
-    data_spec = agent.data_spec
-    layout = ChunkLayout(
-        None if data_spec.whole_episodes else data_spec.rule.n_step,
-        codec.stack,
-        _packed_keys(config, codec),
-        has_frames=data_spec.replay or data_spec.rounds is not None,
-        copies=config.replay.hindsight,
-        sequences=data_spec.sequences,
-    )
-    hindsight = Hindsight(layout.copies, data_spec.rule.n_step) if layout.copies else None
+    layout = agent.data.layout(codec.stack, _packed_keys(config, codec))
+    layout = dataclasses.replace(layout, copies=config.replay.hindsight)
+    hindsight = Hindsight(layout.copies, agent.rule.n_step) if layout.copies else None
     memory, disk, cache = 0, 0, None
-    if isinstance(flow, StreamPlan) and flow.shards:
+    if flow.shards:
         memory, disk = replay_bytes(
             found, layout, flow, envs_each, footprint.extras_bytes, config.runtime
         )
@@ -301,7 +277,10 @@ def _with_shares(
             config.seed,
             {key: frames[-FRAMES_TO_COMPARE:] for key, frames in found.frames.items()},
             (actors + 1) * GPU_BYTES_PER_ACTOR if shares_gpu else 0,
-            flow.updates_for(actors) if isinstance(flow, StreamPlan) else math.inf,
+            actors
+            * flow.rollout_steps
+            * (config.replay.samples_per_insert or math.inf)
+            / flow.batch_size,
         ),
         evaluator if config.eval.every_steps else None,
         memory,
@@ -328,22 +307,11 @@ def _require_fitting_settings(config: Config, agent: Builder, device: str, why_d
             f"eval.actions is sampled, and the policy of {name} has no distribution to draw from. "
             "Set it to auto, or use ppo or reinforce."
         )
-    if config.replay.hindsight and not agent.data_spec.can_relabel:
-        raise InputError(
-            f"replay.hindsight needs an agent that learns from replayed transitions alone, and "
-            f"{name} does not. Set it to 0, or use sac, dqn, iqn or naf."
-        )
-    periods = ("auto",) if agent.data_spec.rollouts else ("auto", 1)
-    if agent.data_spec.rounds and settings.publish_every_updates not in periods:
-        raise InputError(
-            f"{name} must act on its newest weights, so it publishes after each round. "
-            "Remove learner.publish_every_updates."
-        )
 
 
-def _stream_plan(config: Config, agent: Builder, shares: EnvShares, device: str) -> StreamPlan:
+def _flow(config: Config, agent: Builder, shares: EnvShares, device: str) -> FlowSpec:
     rollout_steps, codec = config.actors.sync_every_steps, agent.spec.codec
-    shards = config.replay.shards if agent.data_spec.replay else 0
+    shards = config.replay.shards if agent.items else 0
     if rollout_steps == "auto":
         # A stack's overlap is stored with every chunk, so longer runs of steps pay.
         rollout_steps = max(128, shares.most * (32 if codec.stack == 1 else 64))
@@ -352,15 +320,9 @@ def _stream_plan(config: Config, agent: Builder, shares: EnvShares, device: str)
     batches = batches_per_call(agent, config.learner, device, cache=False)
     if shards == "auto":
         shards = math.ceil(shares.actors / ACTORS_PER_SHARD)
-    if (
-        sequences := agent.data_spec.sequences
-    ) and config.replay.capacity < 2 * shards * sequences.rows:
-        raise InputError(
-            f"a sequence has {sequences.rows:,} steps, and each shard needs room for two. "
-            "Raise replay.capacity, or shorten the sequences."
-        )
-    size = config.learner.batch_size * agent.data_spec.steps_each
-    return StreamPlan(config.replay, shards, rollout_steps, size, batches)
+    agent.data.check(config, shards)
+    size, is_parallel = config.learner.batch_size * agent.data.steps_each, config.runtime == "ray"
+    return FlowSpec(config.replay, shards, rollout_steps, size, batches, shares.mean, is_parallel)
 
 
 def _shares(config: Config, hardware: Hardware, most_actors: float = math.inf) -> EnvShares:

@@ -42,11 +42,7 @@ def check_memory(plan: Plan) -> None:
             "Lower replay.capacity, or set learner.device_cache=auto."
         )
     free -= plan.cache_memory
-    if (
-        plan.agent.data_spec.rollouts
-        and not plan.config.env.exclusive
-        and plan.episode_memory > free
-    ):
+    if plan.has_fixed_rounds and not plan.config.env.exclusive and plan.episode_memory > free:
         raise InputError(
             f"rounds of rollouts need about {size(plan.episode_memory)} and {size(free)} is free. "
             f"Shorten the rollouts, or lower actors.envs_total.{_resize_hint(plan)}"

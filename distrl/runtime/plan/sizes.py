@@ -4,12 +4,12 @@ import math
 
 from distrl.envs.spaces.codec import Codec
 from distrl.envs.trial.probe import Probe
-from distrl.replay.flow.stream import StreamPlan
+from distrl.replay.flow.control import FlowSpec
 from distrl.replay.frames import Blocks
 from distrl.replay.shard import BYTES_PER_SLOT
 from distrl.replay.writer import ChunkLayout
 from distrl.roles.learner.cache import CacheSpec
-from distrl.roles.messages import RolloutJob
+from distrl.roles.messages import ROLLOUT_SECONDS
 
 BYTES_PER_ROW = 24
 """A row's action, reward and flags."""
@@ -22,29 +22,28 @@ CACHE_SLACK = 1.05
 """Rows stay in the device cache a little past their eviction, for the batches that wait."""
 
 
-def steps_each(env: Probe, flow: StreamPlan, envs_each: int, runtime: str) -> float:
+def steps_each(env: Probe, flow: FlowSpec, envs_each: int, runtime: str) -> float:
     """The steps that one env adds to a chunk. Infinite if no episode is ever cut."""
     if env.recipe.source.settings.exclusive:
         return math.inf
     steps = flow.rollout_steps / envs_each
     if runtime == "ray" and env.recipe.step_seconds:
-        steps = min(steps, RolloutJob.seconds / env.recipe.step_seconds / envs_each)
+        steps = min(steps, ROLLOUT_SECONDS / env.recipe.step_seconds / envs_each)
     return math.ceil(steps)
 
 
 def rows_each(layout: ChunkLayout, steps: float) -> float:
     """Rows for each transition: its own, the overlap of chunks, and episodes' last observations."""
-    if layout.sequences:
-        beyond = layout.sequences.rows + layout.stack
-        return 1.05 + beyond / max(steps, layout.run_steps)
     overlap = 0 if layout.n_step is None else layout.n_step + layout.stack - 1
-    return (1.05 + overlap / steps + layout.copies * (overlap + 1)) / (1 + layout.copies)
+    return (1.05 + overlap / max(steps, layout.run_steps) + layout.copies * (overlap + 1)) / (
+        1 + layout.copies
+    )
 
 
-def cache_spec(codec: Codec, layout: ChunkLayout, flow: StreamPlan, envs_each: int) -> CacheSpec:
+def cache_spec(codec: Codec, layout: ChunkLayout, flow: FlowSpec, envs_each: int) -> CacheSpec:
     """A ring that proves too small grows, so it starts from no more than two rows a transition."""
-    capacity = math.ceil(flow.settings.capacity / flow.shards)
-    most = math.inf if layout.copies or layout.sequences else 2.0
+    capacity = math.ceil(flow.replay.capacity / flow.shards)
+    most = math.inf if layout.copies or layout.run_steps > 1 else 2.0
     each = min(most, rows_each(layout, math.ceil(flow.rollout_steps / envs_each)))
     rows = CACHE_SLACK * capacity * each
     return CacheSpec(codec, flow.shards, capacity, int(rows) + 2 * flow.rollout_steps)
@@ -53,7 +52,7 @@ def cache_spec(codec: Codec, layout: ChunkLayout, flow: StreamPlan, envs_each: i
 def replay_bytes(
     env: Probe,
     layout: ChunkLayout,
-    flow: StreamPlan,
+    flow: FlowSpec,
     envs_each: int,
     extras_bytes: int,
     runtime: str,
@@ -75,8 +74,8 @@ def replay_bytes(
             packed += sum(Blocks.pack(one).data.nbytes for one in runs) / len(frames)
         else:
             plain += frames[0].nbytes
-    capacity = flow.settings.capacity
+    capacity = flow.replay.capacity
     rows, chunks = capacity * each, capacity / (steps * envs_each)
-    on_disk = int(rows * packed) if flow.settings.storage == "disk" else 0
+    on_disk = int(rows * packed) if flow.replay.storage == "disk" else 0
     total = capacity * BYTES_PER_SLOT + chunks * BYTES_PER_CHUNK + rows * (plain + packed)
     return int(total) - on_disk, on_disk

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from distrl.agent.builder import Builder, Footprint
+from distrl.agent.builder import Builder
+from distrl.agent.model import Footprint
 from distrl.config.settings import Config
 from distrl.envs.trial.probe import Probe
-from distrl.replay.flow.stream import StreamPlan
 from distrl.replay.shard import ShardSpec
 from distrl.roles.actor import ActorSpec
 from distrl.roles.coordinator.coordinator import CoordinatorSpec
@@ -53,10 +53,8 @@ class Plan:
     @property
     def call_bytes(self) -> int:
         """The observations of one streamed sample call, unpacked."""
-        flow = self.coordinator.flow
-        if not isinstance(flow, StreamPlan) or not flow.shards:
-            return 0
-        return flow.batches_per_call * batch_bytes(self.agent, self.config.learner.batch_size)
+        flow, size = self.coordinator.flow.spec, self.config.learner.batch_size
+        return flow.batches_per_call * batch_bytes(self.agent, size) if flow.shards else 0
 
     @property
     def cache_memory(self) -> int:
@@ -73,20 +71,25 @@ class Plan:
         """The most that rounds and whole episodes take on their way, at their longest."""
         layout, flow, spec = self.actor.layout, self.coordinator.flow, self.coordinator
         is_whole = layout.n_step is None or self.config.env.exclusive
-        if isinstance(flow, StreamPlan) and not is_whole:
+        if flow.max_lag is None and not is_whole:
             return 0
         row = BYTES_PER_HELD_ROW + self.footprint.entry_bytes + self.footprint.extras_bytes
         row += self.env.recipe.codec.frame_bytes if layout.has_frames else 0
         each = spec.envs_each * self.env.longest_episode * is_whole
-        if not isinstance(flow, StreamPlan):
+        if flow.max_lag is not None:
             # The actor's table, the chunks that wait, and the learner's, unpacked and then joined.
-            return (4 + flow.data.max_lag) * spec.actors * (each + flow.steps(spec.actors)) * row
-        each += flow.rollout_steps
+            return (4 + flow.max_lag) * spec.actors * (each + flow.rollout_steps(spec.actors)) * row
+        each += flow.rollout_steps(spec.actors)
         # The actor's table, the chunk that is cut from it, and that chunk on its way.
         rows = 3 * min(spec.actors * each, self.config.stop.steps or spec.actors * each)
         # A shard drops only whole chunks, so it holds two more, and is copied as it grows for them.
         growth = 0 if layout.packed else self.replay_memory
         return (rows + 2 * spec.shards * each) * row + growth
+
+    @property
+    def has_fixed_rounds(self) -> bool:
+        flow = self.coordinator.flow
+        return flow.max_lag is not None and not flow.plays_to_the_end
 
     @property
     def gpu(self) -> str | None:
@@ -124,24 +127,23 @@ class Plan:
         )
 
     def shard(self, index: int, run_dir: Path, restart: int = 0) -> ShardSpec:
+        assert self.agent.items is not None
         replay, count = self.config.replay, self.coordinator.shards
         return ShardSpec(
             index,
             capacity=replay.capacity // count + (index < replay.capacity % count),
             alpha=replay.alpha,
-            rule=self.agent.data_spec.rule,
+            items=self.agent.items,
             stack=self.env.recipe.codec.stack,
             seed=self.config.seed,
             restart=restart,
             rows_each=self._rows_each,
             folder=run_dir.absolute() / "replay" if replay.storage == "disk" else None,
-            sequences=self.agent.data_spec.sequences,
         )
 
     @property
     def _rows_each(self) -> float:
-        flow = self.coordinator.flow
-        assert isinstance(flow, StreamPlan)
+        flow = self.coordinator.flow.spec
         return rows_each(
             self.actor.layout, steps_each(self.env, flow, self.actor.envs, self.config.runtime)
         )

@@ -39,7 +39,7 @@ class Checkpoint:
     demonstrations: list[tuple[Chunk, Array]] = field(default_factory=list)
     """Chunks for the shards, with their masses. They are saved as part of the replay."""
     format_version: int = FORMAT_VERSION
-    """Of the learner's state."""
+    """That of its files. `storage/migrations.py` brings its states to today's."""
 
 
 class CheckpointManager:

@@ -18,6 +18,8 @@ class StoreError(InputError):
 
 
 class Bucket:
+    inode = 0
+
     def __init__(self, url: str) -> None:
         self.url = scrubbed(url).rstrip("/")
         if url.lower().startswith(("http://", "https://")):

@@ -9,14 +9,14 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from distrl.errors import InputError, RunError, warn
-from distrl.storage import files, lock
+from distrl.storage import files, lease, lock
 from distrl.storage.checkpoints.chunk_files import FOLDER as CHUNK_FILES
 from distrl.storage.checkpoints.statefile import MANIFEST
 from distrl.storage.filenames import BEST, CHECKPOINTS, CONFIG, LOG, SUMMARY, TENSORBOARD, is_of_run
-from distrl.storage.remote import lease
 from distrl.storage.remote.bucket import Bucket, StoreError
 
 SECONDS_BETWEEN_PASSES, SECONDS_TO_MENTION, SECONDS_TO_GIVE_UP = 5.0, 60.0, 120.0
+SECONDS_TO_SETTLE = 1.0
 GROWTH = 1.5
 TOKEN, STAGE = ".mirrored-by", ".mirror"
 
@@ -47,12 +47,7 @@ class Mirror:
             )
         if self.folder.exists() and lock.is_held(self.folder):
             raise InputError(f"{self.url} is in use on this machine. Stop that run first.")
-        self._lease = lease.Lease(self._bucket)
-        if is_ahead := resumes and self._wrote_last():
-            # Before the store hears of the new token, since this driver may die at any moment.
-            with (self.folder / TOKEN).open("a") as tokens:
-                tokens.write(f" {self._lease.token}")
-        self._lease.take()
+        is_ahead = self._take_lease(resumes)
         threading.Thread(target=self._beat, daemon=True).start()
         try:
             self._catch_up(is_ahead)
@@ -75,6 +70,21 @@ class Mirror:
                 f"the end of the run has not reached {self.url}. It is in {self.folder}. Once the "
                 "store is back, the same command with --resume, on this machine, uploads it."
             )
+
+    def _take_lease(self, resumes: bool) -> bool:
+        """Returns whether the local folder may be ahead of the store."""
+        try:
+            self._lease = lease.Lease(self._bucket)
+            if is_ahead := resumes and self._wrote_last():
+                # Before the store hears of the new token, since this driver may die at any moment.
+                with (self.folder / TOKEN).open("a") as tokens:
+                    tokens.write(f" {self._lease.token}")
+            self._lease.take(SECONDS_TO_SETTLE)
+        except lease.Taken as by:
+            raise InputError(
+                f"{self.url} is in use by {by}. Stop that run first, or set another run_dir."
+            ) from None
+        return is_ahead
 
     def _wrote_last(self) -> bool:
         """Only then can the local folder be ahead of the store."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distrl.config.entries import is_url
 from distrl.errors import InputError
-from distrl.storage import files
+from distrl.storage import files, lease
 from distrl.storage.filenames import CONFIG, ELSEWHERE, METRICS, SUMMARY, is_of_run
 
 Place = str | os.PathLike[str]
@@ -22,7 +22,6 @@ def local(place: Place, *parts: str) -> Path:
     """A run's folder. Of a run at a URL, a fresh copy of its summary, settings and these parts."""
     if not is_url(place):
         return Path(place).expanduser()
-    from distrl.storage.remote import lease
     from distrl.storage.remote.bucket import Bucket
 
     folder, listing = (bucket := Bucket(str(place))).local_folder("views"), bucket.listing()
@@ -40,8 +39,7 @@ def local(place: Place, *parts: str) -> Path:
         if is_wanted and not is_fresh and bucket.download(name, folder / name):
             known[name] = stamp
     files.write_text(folder / STAMPS, json.dumps(known))
-    holder = lease.holder(bucket)
-    if holder and holder.seems_alive:
+    if lease.seems_held(bucket):
         (folder / ELSEWHERE).touch()
     else:
         (folder / ELSEWHERE).unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 from distrl import machine
 from distrl.errors import DistrlError, InputError
+from distrl.handlers import handlers_restored
 from distrl.runtime import signals
 from distrl.runtime.plan import Hardware, Plan
 from distrl.runtime.ray.launch import code_archive, handshake, internals, startup
@@ -136,7 +137,7 @@ def joined(address: str, plan: Plan) -> Iterator[Cluster]:
 
 def _connect(ray: Any, address: str) -> None:
     try:
-        with signals.handlers_restored(), warnings.catch_warnings(action="ignore"):
+        with handlers_restored(), warnings.catch_warnings(action="ignore"):
             ray.init(
                 address=address,
                 log_to_driver=False,

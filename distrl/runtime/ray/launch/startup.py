@@ -24,6 +24,7 @@ from typing import Any
 
 from distrl import machine
 from distrl.errors import InputError, RunError
+from distrl.handlers import handlers_restored
 from distrl.runtime import signals
 from distrl.runtime.ray.launch import internals, reaper
 
@@ -139,7 +140,7 @@ def _init(ray: Any, scratch: Path, cpus: int, gpu: int | None, store_bytes: int)
     private["RAY_worker_maximum_startup_concurrency"] = str(max(4, machine.cores()))
     private["PYTHONPATH"] = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
     # Ray's processes inherit the block, so a signal to the whole group reaches only the driver.
-    with signals.blocked(), signals.handlers_restored(), _environment(private):
+    with signals.blocked(), handlers_restored(), _environment(private):
         try:
             with warnings.catch_warnings(action="ignore"), internals.without_helpers(ray):
                 ray.init(

@@ -24,7 +24,7 @@ from distrl.runtime.ray.supervise.budget import RestartBudget
 from distrl.runtime.ray.supervise.restores import Restores, call_shard
 from distrl.runtime.ray.supervise.worker import Worker, first_cause
 from distrl.runtime.ray.supervise.worker_group import WorkerGroup
-from distrl.runtime.ray.workers.links import SECONDS_TO_ANSWER, STARTING, ObjectStore, WorkerId
+from distrl.runtime.ray.workers.links import SECONDS_TO_ANSWER, Heartbeat, ObjectStore, WorkerId
 from distrl.runtime.ray.workers.services import StatusRequest
 from distrl.storage.checkpoints.manager import Checkpoint
 from distrl.watchdog import SECONDS_TO_MAKE
@@ -240,21 +240,17 @@ class Supervisor:
             raise failure
         self._replace(worker, str(failure) if failure else worker.death(cause))
 
-    def _check_heartbeats(self, heard: dict[WorkerId, str | None]) -> None:
+    def _check_heartbeats(self, heard: dict[WorkerId, Heartbeat]) -> None:
         elapsed, self._polled = min(2.0, time.monotonic() - self._polled), time.monotonic()
         for worker in self._group:
-            if (trouble := heard.get(worker.key)) == STARTING:
-                # Each env may take its time. Past that, the start itself counts as silence.
-                is_late = worker.waited > (1 + self.plan.actor.envs) * self._longest_silence(worker)
-                worker.silence, trouble = worker.silence + elapsed if is_late else 0.0, None
-            elif worker.key in heard:
-                worker.is_ready, worker.silence = True, 0.0
+            if beat := heard.get(worker.key):
+                worker.is_ready, worker.silence = worker.is_ready or beat.is_ready, 0.0
             elif worker.role == "replay" and worker.call is None:
                 worker.call = worker.handle.call.remote("status")
             elif worker.call is not None and not worker.entering:
                 worker.silence += elapsed
-            if trouble:
-                self._replace(worker, f"in {worker.name}, {trouble}")
+            if beat and beat.trouble:
+                self._replace(worker, f"in {worker.name}, {beat.trouble}")
             elif worker.silence > self._longest_silence(worker):
                 self._replace(worker, worker.death(ray.exceptions.GetTimeoutError()))
 

@@ -140,9 +140,10 @@ class WorkerGroup:
         recorder.actors = sum(worker.is_ready for worker in self.of_role("actor"))
 
     def _set_to_work(self, worker: Worker, loop: Any, spec: Any, *arguments: Any) -> None:
-        patience = max(LEAST_PATIENCE, self._plan.config.env.step_timeout_seconds or math.inf)
+        step = self._plan.config.env.step_timeout_seconds
+        limits = step, max(LEAST_PATIENCE, step or math.inf)
         worker.call = worker.handle.run.remote(
-            PickledLoop.of(loop, spec), worker.key, self.coordinator.handle, patience, *arguments
+            PickledLoop.of(loop, spec), worker.key, self.coordinator.handle, limits, *arguments
         )
 
     def _spawn(self, role: str, index: int, restart: int, kind: type, *arguments: Any) -> Worker:

@@ -1,11 +1,11 @@
 """How a worker reaches the other processes, which may die at any moment."""
 
 import functools
-import threading
+import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -15,14 +15,14 @@ from distrl.replay.chunk import Chunk
 from distrl.replay.samples import Sample, SampleRequest, ShardStatus, shard_for
 from distrl.roles.messages import Stop
 from distrl.roles.weights import SECONDS_TO_FETCH
+from distrl.threads import repeating
+from distrl.watchdog import Watchdog
 
 SECONDS_TO_ANSWER = 60.0
 """After this much silence a process is taken for dead. Over a cut link, Ray itself would wait."""
 SECONDS_BETWEEN_ASKS = 0.5
 SECONDS_BETWEEN_BEATS = 5.0
 
-STARTING = "starting"
-"""What a process beats in place of a trouble, while it makes its envs."""
 
 Handle = Any
 WorkerId = tuple[str, int, int]
@@ -54,26 +54,35 @@ class StopFlag:
         return self._stopping
 
 
+class Heartbeat(NamedTuple):
+    is_ready: bool
+    """False while the process makes its role."""
+    trouble: str | None
+    """For one that cannot raise, because its main thread is stuck."""
+
+
 @contextmanager
-def beating(
-    coordinator: Handle, key: WorkerId, trouble: Callable[[float], str | None] | None
-) -> Iterator[None]:
-    """Lets the driver know, from a thread, that this process still runs, and if it is stuck.
+def beating(coordinator: Handle, key: WorkerId, watchdog: Watchdog) -> Iterator[Callable[[], None]]:
+    """Tells the driver, from a thread, that this process still runs, and if it is stuck.
 
-    With no `trouble` to ask, the process is still starting.
+    Call what it gives once the role is ready.
     """
-    done = threading.Event()
+    is_ready, looks, every = (
+        False,
+        itertools.count(),
+        round(SECONDS_BETWEEN_BEATS / watchdog.period),
+    )
 
-    def beat() -> None:
-        coordinator.beat.remote(key, None if trouble else STARTING)
-        while not done.wait(SECONDS_BETWEEN_BEATS):
-            coordinator.beat.remote(key, trouble(SECONDS_BETWEEN_BEATS) if trouble else STARTING)
+    def look() -> None:
+        if (trouble := watchdog.trouble()) or next(looks) % every == 0:
+            coordinator.beat.remote(key, Heartbeat(is_ready, trouble))
 
-    threading.Thread(target=beat, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
+    def ready() -> None:
+        nonlocal is_ready
+        coordinator.beat.remote(key, Heartbeat(is_ready := True, None))
+
+    with repeating(watchdog.period, look):
+        yield ready
 
 
 class Shards:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import ray
 
 from distrl.arrays import State
+from distrl.replay.flow.control import RolloutReport, TrainJob
 from distrl.replay.samples import ShardStatus
 from distrl.replay.shard import Shard, ShardSpec
 from distrl.roles.coordinator.coordinator import Coordinator, CoordinatorSpec
@@ -21,15 +22,14 @@ from distrl.roles.messages import (
     EvaluationReport,
     FinalEvaluation,
     RolloutJob,
-    RolloutReport,
     RunStatus,
     Stop,
-    TrainJob,
     TrainReport,
 )
 from distrl.roles.weights import Weights
 from distrl.runtime.ray.launch.worker_setup import WorkerSetup
-from distrl.runtime.ray.workers.links import STARTING, Handle, WorkerId
+from distrl.runtime.ray.workers.links import Handle, Heartbeat, WorkerId, beating
+from distrl.watchdog import Watchdog
 
 LONGEST_WAIT = 2.0
 """Seconds. A caller that got no job by then gets None, and asks again."""
@@ -49,7 +49,7 @@ class RoleProcess:
 
 @dataclass(frozen=True)
 class PickledLoop:
-    """A loop of `workers` and its spec. Opening it imports torch and the user's code.
+    """One of `loops` and its spec. Opening it imports torch and the user's code.
 
     If Ray opened it, what that raises would be lost in an error of Ray's own.
     """
@@ -63,10 +63,18 @@ class PickledLoop:
 
 class WorkerProcess(RoleProcess):
     def run(
-        self, pickled: PickledLoop, key: WorkerId, coordinator: Handle, *arguments: Any
+        self,
+        pickled: PickledLoop,
+        key: WorkerId,
+        coordinator: Handle,
+        limits: tuple[float | None, float],
+        *arguments: Any,
     ) -> None:
-        loop, spec = pickle.loads(pickled.contents)
-        loop(key, coordinator, spec, *arguments)
+        """`limits` are those of its `Watchdog`."""
+        with beating(coordinator, key, watchdog := Watchdog(*limits)) as ready:
+            with watchdog.working():
+                loop, spec = pickle.loads(pickled.contents)
+            loop(key, coordinator, watchdog, ready, spec, *arguments)
 
 
 @dataclass(frozen=True)
@@ -98,7 +106,7 @@ class CoordinatorProcess(RoleProcess):
         """The actors that wait for a job. Only the first is tried, since all get one answer."""
         self._actors = spec.actors
         self._shards: list[Handle] = [None] * spec.shards
-        self._heard: dict[WorkerId, str | None] = {}
+        self._heard: dict[WorkerId, Heartbeat] = {}
         self._dismissed: set[WorkerId] = set()
         """A killed process may have calls under way, which must not count."""
 
@@ -134,12 +142,9 @@ class CoordinatorProcess(RoleProcess):
                 self._coordinator.finish_evaluation(report)
         self._announce()
 
-    async def beat(self, key: WorkerId, trouble: str | None = None) -> None:
-        """`trouble` is for a process that cannot raise, because its main thread is stuck."""
-        if (known := self._heard.get(key, STARTING)) == STARTING or (
-            not known and trouble != STARTING
-        ):
-            self._heard[key] = trouble
+    async def beat(self, key: WorkerId, beat: Heartbeat) -> None:
+        known = self._heard.get(key, beat)
+        self._heard[key] = Heartbeat(known.is_ready or beat.is_ready, known.trouble or beat.trouble)
 
     async def dismiss(self, key: WorkerId) -> None:
         self._dismissed.add(key)
@@ -184,7 +189,7 @@ class CoordinatorProcess(RoleProcess):
         """With `hurried`: so that even an evaluation should be dropped."""
         return self._coordinator.hurried if hurried else bool(self._coordinator.stop_reason)
 
-    async def status(self, request: StatusRequest) -> tuple[RunStatus, dict[WorkerId, str | None]]:
+    async def status(self, request: StatusRequest) -> tuple[RunStatus, dict[WorkerId, Heartbeat]]:
         """Also gives the workers that were heard from since the last one."""
         self._coordinator.scale(request.actors)
         if request.actors < self._actors:

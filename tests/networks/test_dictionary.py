@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distrl.agents.mfec import highest_return, match_or_mean
+from distrl.agents.mfec import MfecPolicy, highest_return
 from distrl.agents.nec import running_return
 from distrl.arrays import under
 from distrl.networks.dictionary import columns
@@ -107,7 +107,9 @@ def test_a_match_refreshes_the_key_only_if_asked(refresh):
 def test_mfec_takes_a_match_or_the_mean_of_the_entries_that_there_are():
     dictionary, _ = filled(4)
     slots = np.pad(dictionary.nearest(KEYS[[3, 9]], 11), [(0, 0), (0, 2)], constant_values=-1)
-    assert match_or_mean(dictionary, KEYS[[3, 9]], np.array([3, 9]), slots).tolist() == [3, 1.5]
+    assert MfecPolicy.estimate(
+        None, dictionary, KEYS[[3, 9]], np.array([3, 9]), slots
+    ).tolist() == [3, 1.5]
 
 
 def test_exact_search_tells_apart_keys_that_are_far_from_zero():

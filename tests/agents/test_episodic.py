@@ -13,6 +13,7 @@ from distrl.agent import Batch
 from distrl.agent.episodic import best_action, hashes_of
 from distrl.agents.mfec import highest_return
 from distrl.errors import InputError
+from distrl.networks.devices import CPU, as_tensors
 from distrl.networks.dictionary.writer import Visits
 from distrl.roles.weights import LocalStore, WeightsReceiver
 from distrl.runtime.plan import make_plan
@@ -32,7 +33,7 @@ def nec_with_entries(count=12, **settings):
     settings = {"agent.key_size": 3, "agent.neighbors": 4, "agent.delta": 0.05} | settings
     plan, rng = make_plan("nec", QUICK | settings, tiny.Noise), np.random.default_rng(0)
     model = plan.agent.model()
-    for writer in model.writers():
+    for writer in plan.agent.trainer(model).module.writers:
         keys = rng.standard_normal((count, 3), np.float32)
         writer.write(Visits(keys, np.arange(count), rng.normal(size=count)), highest_return, False)
     seen = {"observation": torch.randn(6, 1, 3)}
@@ -44,13 +45,13 @@ def test_necs_gradient_matches_finite_differences_and_touches_only_neighbours():
     # With so large an epsilon, RMSprop is plain descent at a rate of 0.01.
     plain = {"learner.optimizer_epsilon": 1e8, "learner.lr": 100, "learner.max_grad_norm": None}
     model, trainer, batch = nec_with_entries(40, **plain)
-    network = copy.deepcopy(model.module)
+    network = copy.deepcopy(model.module.network)
     network.double().encoder.inputs[0].forward = lambda values: values.flatten(1).double()
 
     def entries():
         return [
             [column.rows().astype(float) for column in (one.keys, one.values)]
-            for one in model.dictionaries
+            for one in model.module.dictionaries
         ]
 
     before, used = entries(), set()
@@ -85,7 +86,7 @@ def test_necs_gradient_matches_finite_differences_and_touches_only_neighbours():
         }
     expected = gradients(network.layers[0].weight.detach().numpy())
     assert np.abs(expected).max() > 1e-3
-    gradient = trainer.optimizer.gradients[model.module.layers[0].weight]
+    gradient = trainer.module.optimizer.gradients[model.module.network.layers[0].weight]
     np.testing.assert_allclose(gradient, expected, atol=1e-5)
 
 
@@ -94,7 +95,7 @@ def test_nec_holds_its_changes_back_until_there_are_enough():
     due = []
     for _ in range(30):
         trainer.update(batch, 0)
-        due.append(model.is_due())
+        due.append(model.module.should_publish())
     assert (due[0], due[-1]) == (False, True)
 
 
@@ -112,11 +113,13 @@ def test_equal_observations_have_one_hash_whatever_their_layout():
 
 @BOTH
 def test_an_action_with_no_entry_is_tried_first(name):
-    model = make_plan(name, QUICK, tiny.Noise).agent.model()
+    model = (agent := make_plan(name, QUICK, tiny.Noise).agent).model()
     seen = {"observation": np.ones((5, 1, 3), np.float32)}
-    keys, hashes, _ = model.look_up(seen)
+    keys, hashes, _ = model.module.look_up(as_tensors(seen, CPU))
     assert model.values(seen).tolist() == [0] * 5
-    model.writers()[0].write(Visits(keys, hashes, np.full(5, 99.0)), highest_return, False)
+    agent.trainer(model).module.writers[0].write(
+        Visits(keys, hashes, np.full(5, 99.0)), highest_return, False
+    )
     assert (model.greedy(seen).tolist(), model.values(seen).tolist()) == ([1] * 5, [99] * 5)
 
 
@@ -158,11 +161,13 @@ def test_mfec_projects_only_what_is_larger_than_a_key(tmp_path, width, key_size)
         tmp_path, {"actors.count": 2, "stop.steps": 300}, lambda: tiny.Noise((width,)), "mfec"
     )
     seen = {"observation": np.random.default_rng(0).normal(size=(50, 1, width)).astype("f")}
-    keys = system.learner.model.look_up(seen)[0]
+    keys = system.learner.model.module.look_up(as_tensors(seen, CPU))[0]
     assert keys.shape == (50, key_size)
     assert (keys**2).sum() == pytest.approx((seen["observation"] ** 2).sum(), rel=0.1)
     for actor in system.actors:
-        np.testing.assert_array_equal(actor.behaviour._model.look_up(seen)[0], keys)
+        np.testing.assert_array_equal(
+            actor.behaviour.model.module.look_up(as_tensors(seen, CPU))[0], keys
+        )
 
 
 @BOTH
@@ -170,8 +175,8 @@ def test_a_saved_policy_and_a_late_actor_act_as_the_learner_does(tmp_path, name)
     settings = {"agent.exact_entries": 64, "agent.capacity": 500, "agent.neighbors": 5}
     system = run_inline(tmp_path, settings | {"stop.steps": 2000}, tiny.Noise, name)
     model = system.learner.model
-    assert model.entries == 1000
-    assert all(one.segments for one in model.dictionaries)
+    assert model.module.entries == 1000
+    assert all(one.segments for one in model.module.dictionaries)
     late = make_plan(name, QUICK | settings, tiny.Noise).agent.model()
     WeightsReceiver(late.receive, LocalStore()).follow(system.coordinator.status().latest)
     policy = distrl.load_policy(tmp_path, last=True)
