@@ -154,12 +154,13 @@ class EpisodicLearner(LearnerModule):
         self.writers = [DictionaryWriter(one, *limits) for one in policy.dictionaries]
 
     def saved_arrays(self) -> dict[str, Array]:
-        arrays: dict[str, Array] = {}
+        arrays = super().saved_arrays()
         for action, writer in enumerate(self.writers):
             arrays |= prefixed(f"writers/{action}", writer.state_dict())
         return arrays
 
     def load_saved_arrays(self, arrays: dict[str, Array]) -> None:
+        super().load_saved_arrays({name: one for name, one in arrays.items() if "/" not in name})
         for action, writer in enumerate(self.writers):
             writer.load_state_dict(under(f"writers/{action}", arrays))
 

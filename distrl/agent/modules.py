@@ -102,11 +102,14 @@ class LearnerModule(nn.Module):
         self._periodic: list[tuple[int, Callable[[Any, Progress], Update | None]]] = []
 
     def update(self, batch: Any, progress: Progress) -> Update | None:
-        """`batch` is a `Batch`, `SequenceBatch`, `Minibatch` or `EpisodeBatch`, as `data` asks."""
+        """`batch` is of the kind that the agent's `data` asks for."""
         raise NotImplementedError
 
     def prepare(self, rollouts: Any, progress: Progress) -> Tensors:
-        """For `Rollouts`: the `targets` of a round's minibatches, each [N, ...]. No gradients."""
+        """Gets queued steps before they are learned from, with gradients off.
+
+        For `Rollouts`, it gives the `targets` of the round's minibatches, each [N, ...].
+        """
         return {}
 
     def every(self, updates: int, work: Callable[[Any, Progress], Update | None]) -> None:

@@ -116,9 +116,9 @@ class NecLearner(EpisodicLearner):
         self.optimizer = agent.optimizer(policy.parameters())
         self._descents = [Descent(one, self.optimizer) for one in policy.dictionaries]
 
-    def prepare(self, rollouts: ReturnBatch, progress: Progress) -> Tensors:
+    def prepare(self, episodes: ReturnBatch, progress: Progress) -> Tensors:
         rule = functools.partial(running_return, rate=self.policy.settings.write_rate)
-        for action, visits in visits_by_action(rollouts):
+        for action, visits in visits_by_action(episodes):
             new = self.writers[action].write(visits, rule, refresh_keys=True)
             self._descents[action].mean_squares.put(new, 0.0)
         return {}

@@ -48,6 +48,9 @@ def command(
     with shared.others_to_stderr():
         shares = share_out(every, jobs, _say)
     _say(f"Runs: {len(every)}, {shares.slots} at a time, in {out}")
+    for name, variant in {job.variant.folder.name: job.variant for job in every}.items():
+        if kept := [shown(word, variant.config) for word in variant.kept]:
+            _say(f"{name} keeps the settings of its first run: {shlex.join(kept)}")
     pool = Pool(every, shares, _say)
     pool.run()
     ran = (job.run_dir for job in every if (job.run_dir / filenames.SUMMARY).exists())

@@ -55,7 +55,8 @@ class EnvRecipe:
         making_rng = rng.spawn(1)[0]
 
         def make_vector() -> Any:
-            with confined(), seeds.global_streams(making_rng):
+            timing = watchdog.timing(count * SECONDS_TO_MAKE)
+            with timing, confined(), seeds.global_streams(making_rng):
                 return self.source.make_vector(count, must_end, actor_index)
 
         def make(index: int) -> Env:

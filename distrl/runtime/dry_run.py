@@ -3,10 +3,7 @@
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from distrl.networks.devices import CPU, torch_state
-from distrl.replay.queued import EpisodeRows
 from distrl.roles.learner import rehearsal
 from distrl.runtime.plan import Plan
 from distrl.storage.checkpoints.statefile import read_state, write_state
@@ -14,15 +11,14 @@ from distrl.storage.checkpoints.statefile import read_state, write_state
 
 def dry_run(plan: Plan) -> None:
     """Raises what a run would raise."""
-    agent, stack = plan.agent, plan.env.recipe.codec.stack
+    agent = plan.agent
     with torch_state(threads=1, seed=plan.config.seed), tempfile.TemporaryDirectory() as folder:
         model, acting = agent.model(), agent.model(only_acts=True)
         trainer = agent.trainer(model)
         chunk = rehearsal.played(agent, rehearsal.behaviour_of(agent, acting), plan.env.frames)
-        rows = EpisodeRows([chunk], agent.rule, stack)
         for name, read in (("value", model.values), ("q_values", model.q_values)):
             if hasattr(model.module, name):
-                read(rows.observation(np.arange(rehearsal.ENVS)))
+                read(rehearsal.observed(agent, plan.env.frames))
         for _ in range(2):  # The second update is that of the loaded state.
             rehearsal.learn_from(chunk, agent, trainer, CPU)
             trainer.metrics()

@@ -50,7 +50,7 @@ class Holder(NamedTuple):
             return None if self.beat else False
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
-            is_same = abs(process.create_time() - self.started) < 2 and self.inode == store.inode
+            is_same = abs(_start_of(process) - self.started) < 2 and self.inode == store.inode
             if is_same and process.status() != psutil.STATUS_ZOMBIE:
                 return True if store.inode else None
         return False
@@ -88,7 +88,7 @@ class Lease:
     def __init__(self, store: Store) -> None:
         """Waits for an earlier lease to expire. Raises `Taken` if its driver is at work."""
         self._store, (self._number, self.previous) = store, _newest(store)
-        started = psutil.Process().create_time()
+        started = _start_of(psutil.Process())
         self._me = Holder(secrets.token_hex(8), _host(), os.getpid(), started, 0, store.inode)
         deadline = time.monotonic() + SECONDS_TO_EXPIRE
         while self.previous and time.monotonic() < deadline:
@@ -130,6 +130,11 @@ class Lease:
 
     def _beating(self, beat: float) -> bytes:
         return json.dumps(self._me._replace(beat=beat)._asdict()).encode()
+
+
+def _start_of(process: psutil.Process) -> float:
+    """In seconds since the machine's, which a change of the clock leaves as they are."""
+    return -psutil.boot_time() + process.create_time()
 
 
 def _host() -> str:

@@ -69,8 +69,9 @@ def holding(path: Path, remedy: str) -> Iterator[None]:
             own.renew()
 
     def let_go() -> None:
+        """A later lease stays, or the driver that it has displaced would hold the run again."""
         with contextlib.suppress(OSError, files.FileError):
-            if own.is_held():
+            if own.renew(lets_go=True) and own.name == lease.name_of(1):
                 files.patiently(lambda: folder.remove(own.name))
 
     with ExitStack() as cleanup:

@@ -15,7 +15,9 @@ CODE_FILE = re.compile(r'(?<=")/[^"]*\.py(?=:)')
 
 
 def save_settings(config: Config, run_dir: Path) -> None:
-    source = config.origin.source or edits.read_source(run_dir).get("settings")
+    earlier, is_new = edits.read_source(run_dir), not (run_dir / filenames.CONFIG).exists()
+    given = sorted(config.origin.given) if is_new else earlier.get("given", [])
+    source = config.origin.source or earlier.get("settings")
     source, of_source = masked(source, config.env.not_secret)
     secrets = {"settings": config.secrets(), "source": of_source}
     if any(secrets.values()) or any(references.read_secrets(run_dir).values()):
@@ -23,7 +25,7 @@ def save_settings(config: Config, run_dir: Path) -> None:
     files.write_text(run_dir / filenames.CONFIG, yamltext.dump(saved := config.saved()))
     named = CODE_FILE.findall(json.dumps(saved, ensure_ascii=False))
     code = {name: checksum for name in named if (checksum := checksum_of(name))}
-    record = {"settings": source, "code": code, "variables": variables_of(config)}
+    record = {"settings": source, "given": given, "code": code, "variables": variables_of(config)}
     files.write_text(run_dir / SOURCE, json.dumps(record, indent=2, default=repr))
 
 

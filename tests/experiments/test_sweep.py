@@ -131,3 +131,11 @@ def test_a_budget_that_was_raised_in_the_file_reaches_the_runs_that_exist():
         (job,) = jobs_of(["mine.yaml"], 1, Path("out"))
         run = distrl.train("mine.yaml", job.arguments[2:-1], resume=True, progress=False)
         assert steps <= run.summary["env_steps"] < steps + 4
+
+
+def test_an_override_that_is_dropped_is_not_taken_for_a_retuned_preset():
+    (job,) = jobs_of(small("agent.double=false"), 1, Path("out"))
+    for _ in range(2):
+        assert distrl_in_process(*job.arguments).returncode == 0
+        with pytest.raises(distrl.InputError, match=r"holds a run with agent\.double=false"):
+            jobs_of(small(), 2, Path("out"))

@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -188,6 +189,26 @@ def test_a_driver_on_another_host_lives_for_as_long_as_it_beats(train, monkeypat
     assert status() == "failed"
     monkeypatch.setattr(lease, "SECONDS_TO_EXPIRE", 0.3)
     assert distrl.resume("run", {"stop.steps": 200}, progress=False).summary["env_steps"] >= 200
+
+
+@pytest.mark.usefixtures("plain_disk")
+def test_a_driver_that_was_taken_over_stays_out_once_the_other_has_ended(tmp_path, monkeypatch):
+    (suspended := lease.Lease(lock.Folder(tmp_path))).take()
+    monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    monkeypatch.setattr(lease, "SECONDS_TO_EXPIRE", 0.05)
+    monkeypatch.setattr(lease, "SECONDS_BETWEEN_BEATS", 0.05)
+    with lock.holding(tmp_path, ""):
+        pass
+    assert (suspended.is_held(), lock.is_held(tmp_path)) == (False, False)
+
+
+def test_a_driver_lives_on_when_the_clock_is_set(tmp_path, monkeypatch):
+    booted, started = psutil.boot_time(), psutil.Process.create_time
+    with lock.holding(tmp_path, ""):
+        at = started(psutil.Process())
+        monkeypatch.setattr(psutil, "boot_time", lambda: booted + 3600)
+        monkeypatch.setattr(psutil.Process, "create_time", lambda _: at + 3600)
+        assert lock.is_held(tmp_path)
 
 
 def test_arrow_is_given_no_memory_of_pythons_to_release_on_its_threads(train, monkeypatch):

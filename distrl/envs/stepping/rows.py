@@ -17,6 +17,7 @@ class Rows(Protocol):
     """Call `reset`, then `step` again and again. Every array has an entry for each row.
 
     A row that is not `ready` has a step open, and goes on showing what its action was chosen on.
+    Writers keep the arrays, so a step makes new ones and never changes the old.
     """
 
     count: int
@@ -34,13 +35,16 @@ class Rows(Protocol):
 
     @property
     def ready(self) -> Array | None:
-        """Those that wait for an action. None stands for all."""
+        """Those that wait for an action. None stands for all, as after `reset`."""
 
     def reset(self) -> None:
         """Starts a new episode in every row, and drops the open steps."""
 
     def step(self, actions: Array, playing: Array) -> Outcome:
-        """Gives the ready rows their actions, and waits for some. Those are the ready ones now."""
+        """Gives the ready rows their actions, and waits for some. Those are the ready ones now.
+
+        A row that is not `playing` is of no more use until the next `reset`.
+        """
 
     def set_attributes(self, attributes: dict[str, Any]) -> None: ...
 

@@ -32,6 +32,8 @@ class Variant:
     overrides: list[str]
     config: Config
     folder: Path
+    kept: list[str]
+    """Those of the overrides that only keep what its first run had."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def jobs_of(words: list[str], seeds: int, out: Path) -> list[Job]:
                     f"{' '.join([source, *varied])} repeats another variant. {remedy}."
                 )
             seen.add(text)
-            variants.append(Variant(source, list(overrides), config, folder))
+            variants.append(Variant(source, list(overrides), config, folder, kept))
     jobs = [Job(one, one.config.seed + index) for index in range(seeds) for one in variants]
     return [dataclasses.replace(job, changes=_changes(job)) for job in jobs]
 
@@ -144,8 +146,7 @@ def _kept_defaults(config: Config, folder: Path) -> list[str]:
 
 def _given(config: Config, run_dir: Path) -> set[str]:
     """The settings that the user gives now, or gave this run. The others are a preset's."""
-    record = edits.read_source(run_dir).get("settings") or {}
-    return {*config.origin.given, *(k for k, some in record.items() if "preset" not in some[-1])}
+    return {*config.origin.given, *edits.read_source(run_dir).get("given", ())}
 
 
 def _changes(job: Job) -> tuple[str, ...]:

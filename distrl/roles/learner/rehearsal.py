@@ -29,9 +29,12 @@ def behaviour_of(agent: Builder, model: ActingModel, seed: int = 0) -> Behaviour
 
 
 def acted(agent: Builder, behaviour: Behaviour, frames: Observation, step: int) -> Decision:
+    return behaviour.act(observed(agent, frames, step), np.full(ENVS, not step))
+
+
+def observed(agent: Builder, frames: Observation, step: int = 0) -> Observation:
     stack, shown = agent.spec.codec.stack, _shown(frames, step)
-    seen = {k: v if k == MASK else v[:, None].repeat(stack, 1) for k, v in shown.items()}
-    return behaviour.act(seen, np.full(ENVS, not step))
+    return {k: v if k == MASK else v[:, None].repeat(stack, 1) for k, v in shown.items()}
 
 
 def played(agent: Builder, behaviour: Behaviour, frames: Observation) -> Chunk:
