@@ -3,37 +3,22 @@
 import numpy as np
 import torch
 
-from distrl.config.settings import LearnerSettings, NetworkSettings
-from distrl.envs.spaces.actions import DiscreteActions
-from distrl.envs.spaces.codec import Codec, Part
-from distrl.networks.fused.passes import FusedNetwork
-from distrl.networks.network import Network
+from distrl.config.settings import LearnerSettings
+from distrl.networks.ensemble import Ensemble
 from distrl.networks.optimizer import Optimizer
+from distrl.networks.tape.accelerator import EAGER_CALLS, Accelerator
 from distrl.replay.tree import SumTree
-
-VECTOR = Part((), "vector", (2,), "float32")
-PICTURE = Part((), "image", (36, 36), "uint8")
-STACK = 4
 
 
 def main() -> None:
     tree = SumTree(1)
     tree.set(np.zeros(1, int), np.ones(1))
     tree.find(np.zeros(1))
-    for part, layer_norm, bf16 in [
-        (VECTOR, True, False),
-        (PICTURE, False, False),
-        (PICTURE, False, True),
-    ]:
-        codec = Codec((part,), DiscreteActions((), "int64", (0,), (2,)), STACK)
-        network = Network(codec, NetworkSettings(layer_norm=layer_norm), outputs=2)
-        network.bf16 = bf16
-        optimizer = Optimizer(network.parameters(), LearnerSettings())
-        fused = FusedNetwork(network, 2, optimizer.gradients)
-        frames = torch.from_numpy(np.zeros((2, STACK, *part.shape), part.dtype))
-        fused.backward(fused.forward({part.key: frames}))
-        optimizer.compile()
-        optimizer.descend()
+    network = Ensemble(1, [4, 64, 64, 1], layer_norm=True)
+    (optimizer := Optimizer(network.parameters(), LearnerSettings())).compile()
+    update = Accelerator(network).taped(lambda rows: optimizer.minimize(network(rows).sum()))
+    for _ in range(EAGER_CALLS + 2):
+        update(torch.randn(64, 4))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Agents as users write them."""
 
-import functools
 import os
 import shutil
 import signal
@@ -27,7 +26,7 @@ from distrl.agent import (
     value_at,
 )
 from distrl.agent.acting import Greedy, carries_state
-from distrl.agents import Dqn, Naf, Reinforce, dqn
+from distrl.agents import Dqn, Reinforce
 from distrl.cli.findings import in_words
 from distrl.errors import InputError, RunError
 from distrl.experiments.sweeps.grid import jobs_of
@@ -35,7 +34,7 @@ from distrl.policies.onnx_graph import export_onnx
 from distrl.registry import read_config
 from distrl.runtime.checking import check
 from tests import tiny
-from tests.agents.making import bounded, builder_of, make_batch, trained_by
+from tests.agents.making import builder_of, make_batch
 from tests.support import COMMAND, QUICK, ROOT, TINY, curve, launched, run_inline, words
 
 EXAMPLES = ROOT / "docs" / "examples"
@@ -162,25 +161,6 @@ def test_a_subclass_learns_by_its_own_loss_and_keeps_the_presets_settings(train)
     assert distrl.load_policy(run, agent=Pessimist).value(np.ones(3)) == pytest.approx(-2, abs=0.1)
     with pytest.raises(InputError, match="defined in a script or notebook"):
         distrl.load_policy(run)
-
-
-@pytest.mark.parametrize("kind", [Dqn, Naf])
-@pytest.mark.parametrize("method", ["error", "loss", "make_policy", "network", "exploration"])
-def test_the_fused_passes_never_skip_an_override(kind, method):
-    own = type(
-        "Own", (kind,), {method: lambda *given, **named: getattr(kind, method)(*given, **named)}
-    )
-    builder = builder_of(own, *([bounded(2)] if kind is Naf else []))
-    is_fused = not isinstance(trained_by(builder)[1].work[0], functools.partial)
-    assert is_fused == (method == "exploration")
-
-
-@pytest.mark.parametrize("place", [(Dqn, "loss"), (dqn, "td_loss")])
-def test_nor_a_function_that_is_replaced_in_place(monkeypatch, place):
-    monkeypatch.setattr(*place, lambda *given: given[place[0] is Dqn] * 0 + 7)
-    trainer = trained_by(builder_of(Dqn))[1]
-    trainer.update(make_batch()._replace(importance=torch.ones(8)), 0)
-    assert trainer.metrics()["loss"] == 7
 
 
 def test_hooks_and_parametrisations_of_a_network_work():
@@ -367,13 +347,13 @@ def test_periodic_work_comes_after_every_so_many_updates_and_may_give_the_priori
         (
             "return Step(action)",
             "return action",
-            "returned float32 [1, 2]. Return a",
+            "returned float32 [3, 2]. Return a",
             "def forward(self, observation, s",
         ),
         (
             "Step(action)",
             "Step(action[:, 0])",
-            "Give floats of shape [1, 2]",
+            "Give floats of shape [3, 2]",
             "def forward(self, observation, s",
         ),
         (

@@ -16,7 +16,8 @@ from distrl.errors import InputError, RunError
 from distrl.networks import devices
 from distrl.networks.devices import as_tensors
 from distrl.networks.graphs import unvalidated_distributions
-from distrl.networks.state import to_arrays
+from distrl.networks.state import storable, to_arrays
+from distrl.networks.tape.accelerator import Accelerator
 from distrl.replay.chunk import Q_BEST, Q_TAKEN, STATE
 
 Decision = tuple[Array, dict[str, Array]]
@@ -30,13 +31,14 @@ class ActingModel(Model):
     def greedy(self, observation: Observation) -> Array:
         """Raises `InputError` if the action depends on earlier steps too."""
         first = self.initial_state(len(next(iter(observation.values()))))
-        action, after = Greedy(self.module)(as_tensors(observation, self.device), first)
-        if carries_state(first, after):
+        with unvalidated_distributions():
+            step = self.step(as_tensors(observation, self.device), first, None)
+        if carries_state(first, step.state or {}):
             raise InputError(
                 "this policy carries a state from step to step, so one observation does not decide "
                 "its action. Play it with policy.new_episode()."
             )
-        return self._action(action, observation)
+        return self.allowed(step.action.numpy(), observation)
 
     def acting(self, samples: bool, rngs: list[np.random.Generator]) -> Act:
         """Without exploration, in as many envs as there are generators."""
@@ -47,7 +49,10 @@ class ActingModel(Model):
             if samples:
                 return self.sampled(observation, [rngs[row] for row in playing.nonzero()[0]])
             self.move_on(state, first, reward)
-            return self.step_some(observation, state, None, playing)[1]
+            seen = as_tensors(observation, self.device)
+            step = self.step(seen, self.rows_of(state, playing), None)
+            self.write_rows(state, playing, step.state or {})
+            return self.allowed(step.action.numpy(), observation)
 
         return act
 
@@ -65,7 +70,7 @@ class ActingModel(Model):
     def sampled(self, observation: Observation, rngs: list[np.random.Generator]) -> Array:
         """Each row's action is drawn from its own generator."""
         action = distributions.drawn(self.distribution(observation), self.spec.codec.actions, rngs)
-        return self._action(torch.from_numpy(action), observation)
+        return self.allowed(action, observation)
 
     def values(self, observation: Observation) -> Array:
         return self._optional("value", observation)
@@ -92,59 +97,50 @@ class ActingModel(Model):
                 kept[rows] = values[rows].to(kept.dtype)
                 state[name] = kept
 
-    def step(
-        self, observation: Observation, state: Tensors, explore: Tensor | None
-    ) -> tuple[Step, Array]:
-        """Also gives the action as an array, and moves `state` on."""
-        policy, names = self.module, set(state)
-        step = call(policy, as_tensors(observation, self.device), state, explore, returns=Step)
-        action = self._action(step.action, observation)
+    def step(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
+        """The policy's, with its form checked. `state` is always the whole next one."""
+        policy, rows, state = self.module, len(next(iter(observation.values()))), dict(state)
+        names, step = set(state), call(policy, observation, state, explore, returns=Step)
+        actions = self.spec.codec.actions
+        shape = (rows,) if (is_index := actions.kind == "discrete") else (rows, actions.size)
+        fits = isinstance(step.action, Tensor) and step.action.shape == shape
+        if not fits or step.action.is_floating_point() == is_index:
+            remedy = f"Give {'integers' if is_index else 'floats'} of shape {list(shape)}."
+            raise mistake(policy, f"gave {described(step.action)} as the action", remedy)
         if step.state is not None:
             if not isinstance(step.state, dict) or step.state.keys() != names:
                 remedy = "Give a dict with the keys that initial_state gives."
                 raise mistake(policy, f"gave {described(step.state)} as the state", remedy)
             for name, values in step.state.items():
-                require_rows(policy, f"state[{name!r}]", values, len(action))
-            state.update(step.state)
-        return step, action
+                require_rows(policy, f"state[{name!r}]", values, rows)
+        action = step.action.to("cpu", torch.int64 if is_index else torch.float32)
+        return Step(action, step.state or state, *step[2:])
 
-    def step_some(
-        self, observation: Observation, state: Tensors, explore: Tensor | None, some: Array
-    ) -> tuple[Step, Array]:
-        """As `step`, where `observation` is that of `some` of the rows."""
-        rows = self._rows(some)
-        own = {name: values[rows] for name, values in state.items()}
-        result = self.step(observation, own, None if explore is None else explore[rows])
-        for name, values in own.items():
-            state[name] = state[name].to(values.dtype).index_put((rows,), values)
-        return result
+    def rows_of(self, state: Tensors, some: Array) -> Tensors:
+        return {name: values[self._rows(some)] for name, values in state.items()}
 
-    def _rows(self, flags: Array) -> Tensor:
-        return torch.from_numpy(flags.nonzero()[0]).to(self.device)
+    def write_rows(self, state: Tensors, some: Array, new: Tensors) -> None:
+        for name, values in new.items():
+            state[name] = state[name].to(values.dtype).index_put((self._rows(some),), values)
 
-    def _action(self, tensor: Any, observation: Observation) -> Array:
-        policy, size = self.module, self.spec.codec.actions.size
-        count, is_index = (
-            len(next(iter(observation.values()))),
-            self.spec.codec.actions.kind == "discrete",
-        )
-        shape = (count,) if is_index else (count, size)
-        fits = isinstance(tensor, Tensor) and tensor.shape == shape
-        if not fits or tensor.is_floating_point() == is_index:
-            remedy = f"Give {'integers' if is_index else 'floats'} of shape {list(shape)}."
-            raise mistake(policy, f"gave {described(tensor)} as the action", remedy)
-        action: Array = tensor.to("cpu", torch.int64 if is_index else torch.float32).numpy()
-        if not is_index:
+    def allowed(self, action: Array, observation: Observation) -> Array:
+        """The action, unless the env could not take it."""
+        policy, actions, mask = self.module, self.spec.codec.actions, observation.get(MASK)
+        if actions.kind != "discrete":
             if np.isnan(action).any():
                 raise RunError("the policy gave NaN as an action. Lower learner.lr.")
-            if self.spec.codec.actions.kind == "factored":
-                self._check_elements(self.spec.codec.actions, action, observation.get(MASK))
-        elif action.view(np.uint64).max() >= size:
-            raise mistake(policy, "chose an action that the env lacks", f"Give 0 to {size - 1}.")
-        elif MASK in observation and not observation[MASK][np.arange(count), action].all():
+            if actions.kind == "factored":
+                self._check_elements(actions, action, mask)
+        elif np.count_nonzero(action.view(np.uint64) >= actions.size):
+            remedy = f"Give 0 to {actions.size - 1}."
+            raise mistake(policy, "chose an action that the env lacks", remedy)
+        elif mask is not None and not mask[np.arange(len(action)), action].all():
             remedy = "Pass its scores through distrl.agent.masked."
             raise mistake(policy, "chose an action that the mask forbids", remedy)
         return action
+
+    def _rows(self, flags: Array) -> Tensor:
+        return torch.from_numpy(flags.nonzero()[0]).to(self.device)
 
     def _check_elements(self, actions: FactoredActions, action: Array, mask: Array | None) -> None:
         given = action[:, : len(actions.sizes)]
@@ -198,8 +194,12 @@ class Behaviour:
         self, agent: Agent, model: ActingModel, envs: int, seed: int, records_state: bool
     ) -> None:
         self._agent, self.model, self._state = agent, model, model.initial_state(envs)
-        self._explore, self._records_state = torch.zeros(envs, device=model.device), records_state
+        self._explore, self._records_state = np.zeros(envs, np.float32), records_state
         devices.seed(seed, model.device)
+        self._accelerator = Accelerator(model.module, agent)
+        self._decide = self._accelerator.taped(self._step)
+        self._decided: Any = None
+        self._arrays: Decision
 
     def follow(self, position: Position) -> None:
         """Called before each rollout, for schedules."""
@@ -208,7 +208,8 @@ class Behaviour:
         if numbers.shape not in ((), (1,), self._explore.shape) or numbers.dtype.kind not in "biuf":
             remedy = "Give a number, or one for each of position.ranks."
             raise mistake(self._agent.exploration, f"gave {given!r:.60}", remedy)
-        self._explore = torch.empty_like(self._explore).copy_(torch.tensor(numbers))
+        self._explore = np.full_like(self._explore, numbers)
+        self._accelerator.verify()
 
     def peek(self, observation: Observation, reward: Array) -> dict[str, Array]:
         """The columns of a last observation, in which nothing is done."""
@@ -217,7 +218,6 @@ class Behaviour:
         self._state = state
         return columns
 
-    @torch.inference_mode()
     def act(
         self,
         observation: Observation,
@@ -226,20 +226,39 @@ class Behaviour:
         ready: Array | None = None,
     ) -> Decision:
         """The arguments are for all rows. With `ready`, it decides for those alone."""
-        model, rows = self.model, slice(None) if ready is None else ready
-        model.move_on(self._state, first if ready is None else first & ready, reward)
-        before = to_arrays(self._state) if self._records_state else {}
-        columns = prefixed(STATE, {name: values[rows] for name, values in before.items()})
+        model, state, explore = self.model, self._state, self._explore
+        if state:
+            model.move_on(state, first if ready is None else first & ready, reward)
+        if ready is not None:
+            observation = {key: values[ready] for key, values in observation.items()}
+            state, explore = model.rows_of(state, ready), explore[ready]
+        before = prefixed(STATE, to_arrays(state)) if self._records_state else {}
+        decided = action, after, recorded = self._decide((observation, state, explore))
+        if decided is not self._decided:  # A tape gives the same tensors each time.
+            self._decided = decided
+            self._arrays = action.numpy(), {name: one.numpy() for name, one in recorded.items()}
         if ready is None:
-            step, action = model.step(observation, self._state, self._explore)
+            self._state = {name: values.clone() for name, values in after.items()}
         else:
-            seen = {key: values[ready] for key, values in observation.items()}
-            step, action = model.step_some(seen, self._state, self._explore, ready)
-        extras = named(model.module, "extras", step.extras)
-        for name, values in extras.items():
-            require_rows(model.module, f"extras[{name!r}]", values, len(action))
+            model.write_rows(self._state, ready, after)
+        columns = {name: values.copy() for name, values in self._arrays[1].items()}
+        return model.allowed(self._arrays[0].copy(), observation), before | columns
+
+    @torch.no_grad()
+    def _step(self, given: tuple[Any, Tensors, Tensor]) -> tuple[Tensor, Tensors, Tensors]:
+        """The action, the next state and the columns. It is all that a tape has to repeat."""
+        (observation, state, explore), policy = given, self.model.module
+        seen = {key: values.to(self.model.device) for key, values in observation.items()}
+        step, rows, columns = (
+            self.model.step(seen, state, explore.to(self.model.device)),
+            len(explore),
+            {},
+        )
+        for name, values in named(policy, "extras", step.extras).items():
+            require_rows(policy, f"extras[{name!r}]", values, rows)
+            columns[f"{EXTRAS}/{name}"] = storable(values).cpu()
         if step.q is not None and step.value is not None:
             for name, column, values in (("q", Q_TAKEN, step.q), ("value", Q_BEST, step.value)):
-                require_rows(model.module, name, values, len(action), is_flat=True)
-                columns[column] = values.to("cpu", torch.float32).numpy()
-        return action, columns | prefixed(EXTRAS, to_arrays(extras))
+                require_rows(policy, name, values, rows, is_flat=True)
+                columns[column] = values.detach().to("cpu", torch.float32)
+        return step.action, step.state or {}, columns

@@ -62,7 +62,7 @@ class Builder:
                 raise mistake(type(policy), f"has no submodule {name!r}", "Correct saved_only.")
             if only_acts:
                 delattr(policy, name)
-        return ActingModel(policy, device, self.spec, is_scaled=self.rule.bootstrap is None)
+        return ActingModel(policy, device, self.spec, self.data.is_scaled)
 
     def behaviour(self, model: ActingModel, envs: int, rng: np.random.Generator) -> Behaviour:
         return Behaviour(self.agent, model, envs, seeds.draw_seed(rng), self.data.records_state)

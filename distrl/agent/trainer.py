@@ -17,6 +17,7 @@ from distrl.networks import devices
 from distrl.networks.optimizer import Optimizer
 from distrl.networks.precision import follow_precision
 from distrl.networks.state import load_optimizer_state, optimizer_state
+from distrl.networks.tape.accelerator import Accelerator
 from distrl.replay.kinds.kind import Kind
 from distrl.replay.queued import EpisodeRows
 from distrl.replay.reward_scale import RewardScale
@@ -55,6 +56,9 @@ class Trainer:
         self._periods = periods
         self.work: list[Work] = [functools.partial(self._run, method) for method in methods]
         """The update, and then each piece of periodic work. Graphs may take their places."""
+        self._accelerator = Accelerator(module, agent)
+        if model.device.type == "cpu" and not for_graph:
+            self.work = list(map(self._accelerator.taped, self.work))
         self._metrics: dict[str, Tensor | float] = {}
 
     def observe(self, observation: Mapping[str, Tensor]) -> None:
@@ -64,19 +68,19 @@ class Trainer:
         """With `all_due`, it does all the periodic work too."""
         progress, priorities = self.progress, None
         progress._move_to(clock)
-        progress.reward_factor = (scale := self._model.reward_scale).factor
-        batch = self._data.scaled(batch, scale)
-        if progress.updates == 0:  # The normalisation has just seen its first data.
+        progress._reward_factor = (scale := self._model.reward_scale).factor
+        batch = self._data.scaled(batch, scale) if self._data.is_scaled else batch
+        if progress._updates == 0:  # The normalisation has just seen its first data.
             for target in self._targets:
                 target.follow(1.0)
         for period, work in zip(self._periods, self.work, strict=True):
-            if all_due or (progress.updates + 1) % period == 0:
+            if all_due or (progress._updates + 1) % period == 0:
                 result = work(batch)
-                priorities = priorities if result.priorities is None else result.priorities
+                priorities = priorities if result.priorities is None else result.priorities.clone()
                 self._metrics |= result.metrics or {}
-        progress.updates += 1
+        progress._updates += 1
         for target in self._targets:
-            if all_due or progress.updates % target.every == 0:
+            if all_due or progress._updates % target.every == 0:
                 target.follow(target.tau)
         return priorities
 
@@ -92,6 +96,7 @@ class Trainer:
     def prepare(self, batch: Any) -> Tensors:
         with torch.no_grad():
             targets: Tensors = call(self.module.prepare, batch, self.progress, returns=dict)
+        self._accelerator.verify()
         for name, values in targets.items():
             require_rows(self.module.prepare, repr(name), values, len(batch.action))
         return targets
@@ -106,13 +111,13 @@ class Trainer:
     def state_dict(self) -> State:
         module = self.module
         return {
-            "updates": self.progress.updates,
+            "updates": self.progress._updates,
             "module": call(module.saved_arrays),
             "optimizers": {k: optimizer_state(v, module) for k, v in self.optimizers.items()},
         }
 
     def load_state_dict(self, state: State) -> None:
-        self.progress.updates, self._metrics = state["updates"], {}
+        self.progress._updates, self._metrics = state["updates"], {}
         module = self.module
         try:
             module.load_saved_arrays(state["module"])
@@ -122,6 +127,7 @@ class Trainer:
             what = f"no longer fits the checkpoint ({str(error).splitlines()[-1].strip():.200})"
             remedy = "Undo the change, or start a new run with init_from."
             raise mistake(type(module), what, remedy) from None
+        self._accelerator.verify()
 
     def _check_optimizers(self) -> None:
         for optimizer in self._own_optimizers:

@@ -11,6 +11,3 @@ from distrl.agents.reinforce import Reinforce
 from distrl.agents.sac import Sac
 
 __all__ = ["Dqn", "Iqn", "Mfec", "Naf", "Nec", "Ppo", "R2d2", "Reinforce", "Sac"]
-
-# Imported now, so that it sees the agents' methods before anything can replace one.
-import distrl.agents.fused  # noqa: F401

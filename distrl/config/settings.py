@@ -232,7 +232,7 @@ class LearnerSettings(Section):
     also uses TF32, unless this is `fp32`."""
     threads: Annotated[Count, Field(le=1024)] | Auto = "auto"
     """The learner's CPU threads. `auto` is one for a small network. A large one gets the spare
-    cores, and at least two."""
+    cores, and at least two; on Ray it takes fewer for as long as that is faster."""
     batch_size: Many = 256
     """Transitions in an update; for `r2d2`, sequences."""
     batches_per_call: Some | Auto = "auto"

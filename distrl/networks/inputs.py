@@ -115,7 +115,7 @@ class Image(Input):
         # Reordering is quicker while the values are bytes.
         ordered = values.flatten(1, 2).contiguous(memory_format=torch.channels_last)
         image = ordered.to(torch.float32, copy=True)
-        return image if math.isclose(self.part.scale, 1) else image.mul_(self.part.scale)
+        return image if math.isclose(self.part.scale, 1) else image * self.part.scale
 
 
 class NormalizedGrid(Image):

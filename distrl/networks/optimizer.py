@@ -12,6 +12,7 @@ from torch import Tensor
 
 from distrl.config.settings import LearnerSettings
 from distrl.config.values import Linear, value_at
+from distrl.networks.tape.recorder import beyond_torch
 
 ALIGNMENT = 16
 """Each tensor starts on a cache line."""
@@ -46,7 +47,7 @@ class Optimizer:
             usual_decay if settings.square_decay == "auto" else settings.square_decay
         )
         self.has_gradient = False
-        self._compiled_adam: Callable[[float], None] | None = None
+        self._compiled_adam: Callable[[], None] | None = None
         self._allocate()
 
     def follow_parameters(self) -> None:
@@ -76,12 +77,8 @@ class Optimizer:
         # Autograd then refuses a loss from before the step.
         torch.autograd.graph.increment_version(self.parameters)
         self.has_gradient = False
-        self.descend()
-
-    def descend(self) -> None:
-        """Takes a step down `gradient`, whoever wrote that."""
         if self._compiled_adam is not None:
-            self._compiled_adam(float(self.lr))
+            beyond_torch(self._compiled_adam)
             return
         torch.linalg.vector_norm(self.gradient, out=self.gradient_norm)
         limit = self._settings.max_grad_norm
@@ -102,10 +99,10 @@ class Optimizer:
         return mean_square.sqrt().add_(self._settings.optimizer_epsilon)
 
     def compile(self) -> None:
-        """For Adam on a CPU, makes the whole of `descend` one call, which no graph can hold."""
+        """For Adam on a CPU, makes the whole of `step` one call, which no CUDA graph can hold."""
         if not (self._adam and self.values.is_cpu):
             return
-        from distrl.networks.fused.adam import adam
+        from distrl.networks.tape.kernels import adam
 
         settings, steps, norm = self._settings, self._steps.numpy(), self.gradient_norm.numpy()
         values, gradient = self.values.numpy(), self.gradient.numpy()
@@ -113,9 +110,9 @@ class Optimizer:
         limit, epsilon = settings.max_grad_norm or math.inf, settings.optimizer_epsilon
         constants = MEAN_DECAY, float(self.square_decay), epsilon, limit, NEGLIGIBLE
 
-        def step(lr: float) -> None:
+        def step() -> None:
             steps[()] = count = float(steps) + 1
-            norm[()] = adam(values, gradient, mean, mean_square, count, lr, *constants)
+            norm[()] = adam(values, gradient, mean, mean_square, count, float(self.lr), *constants)
 
         self._compiled_adam = step
 

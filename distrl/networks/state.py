@@ -14,16 +14,22 @@ from distrl.networks.devices import as_tensor
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
+def storable(tensor: Tensor) -> Tensor:
+    """In a type that NumPy has."""
+    is_short = tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS
+    return tensor.detach().float() if is_short else tensor.detach()
+
+
 def to_arrays(tensors: Mapping[str, Any], waits: bool = True) -> dict[str, Array]:
     """Copies. If it `waits` for no GPU, they are whole once that has caught up."""
     arrays = {}
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise InputError(f"{name} is a {type(tensor).__name__}. Only tensors can be saved.")
-        is_short = tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS
-        tensor = tensor.detach().float() if is_short else tensor.detach()
         order = torch.contiguous_format
-        arrays[name] = tensor.to("cpu", None, not waits, True, memory_format=order).numpy()
+        arrays[name] = (
+            storable(tensor).to("cpu", None, not waits, True, memory_format=order).numpy()
+        )
     return arrays
 
 

@@ -13,8 +13,10 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 PEERS_FOLDER = HERE.parent.parent / ".peers"
+TORCH = "torch==2.13.0"
 PEERS = {
     "sb3": [
+        TORCH,
         "stable-baselines3==2.9.2",
         "cpprb",
         "ale-py==0.12.1",
@@ -22,7 +24,8 @@ PEERS = {
         "gymnasium[box2d,mujoco]",
         "sbx-rl",
     ],
-    "rllib": ["ray[rllib]==2.61.0"],
+    "rllib": [TORCH, "ray[rllib]==2.61.0"],
+    "rejax": ["rejax", "gymnax==0.0.9"],
 }
 
 
@@ -32,9 +35,7 @@ def peer_python(name: str) -> Path:
     if not (venv / ".ready").exists():
         print(f"Making {venv}.", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
-        subprocess.run(
-            [venv / "bin/pip", "install", "-q", "torch==2.13.0", *PEERS[name]], check=True
-        )
+        subprocess.run([venv / "bin/pip", "install", "-q", *PEERS[name]], check=True)
         (venv / ".ready").touch()
     return venv / "bin/python"
 

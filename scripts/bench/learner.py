@@ -20,11 +20,11 @@ from distrl import registry
 from distrl.agent import Batch
 from distrl.agent.algorithm import AgentSpec
 from distrl.agent.builder import Builder
-from distrl.agents.fused import fuse
 from distrl.config.settings import Config
 from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
 from distrl.networks import devices
+from distrl.networks.tape.accelerator import EAGER_CALLS
 from distrl.registry import read_config
 from distrl.roles.learner.capture import capture
 
@@ -69,8 +69,6 @@ def updates_per_second(
     model.use_precision(config.learner.precision, config.learner.batch_size)
     graph = device.type == "cuda" and bool(config.learner.cuda_graph) and not agent.why_eager
     trainer = agent.trainer(model, graph)
-    if not graph:
-        fuse(trainer)
     batch = random_batch(agent.spec.codec, config.learner.batch_size, device)
     update, at_once = trainer.update, 10 if device.type == "cpu" else 200
     if graph:
@@ -79,7 +77,8 @@ def updates_per_second(
     def some_updates() -> None:
         torch.stack([update(batch, 0) for _ in range(at_once)]).cpu()
 
-    some_updates()
+    for _ in range(2 * EAGER_CALLS // at_once + 2):  # Periodic work is recorded later.
+        some_updates()
     count, started = 0, time.perf_counter()
     while time.perf_counter() - started < seconds:
         some_updates()

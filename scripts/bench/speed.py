@@ -25,6 +25,13 @@ def updates_per_second(run: str) -> float:
     return float(np.average(rates[first + 1 : last + 1], weights=spans))
 
 
+def steps_per_second(config: list[str], seconds: float, updates_per_step: float) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        distrl("train", *config, f"run_dir={folder}", f"stop.seconds={seconds}")
+        # Actors run a little ahead of the learner, so the rate is the one that it has paid for.
+        return updates_per_second(folder) / updates_per_step
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=["bench-mlp", "bench-cnn", "bench-sac", "bench-ppo"])
@@ -37,12 +44,6 @@ def main() -> None:
     config = [workload, *arguments.overrides]
     plan = distrl("check", *config, "--json")
 
-    def ours() -> float:
-        with tempfile.TemporaryDirectory() as folder:
-            distrl("train", *config, f"run_dir={folder}", f"stop.seconds={seconds}")
-            # Actors run a little ahead of the learner, so the rate is the one that it has paid for.
-            return updates_per_second(folder) / plan["updates_per_step"]
-
     def bare() -> float:
         threads = f"learner.threads={plan['processes']['learner_threads']}"
         rate = last_json(
@@ -50,8 +51,15 @@ def main() -> None:
         )
         return rate / plan["updates_per_step"]
 
+    def ours(*more: str) -> float:
+        return steps_per_second([*config, *more], seconds, plan["updates_per_step"])
+
     contenders, python = {"distrl": ours}, peer_python("sb3")
-    if workload != "bench-ppo":
+    if workload == "bench-ppo":
+        contenders["distrl, with no lag"] = partial(ours, "agent.max_lag_rounds=0")
+        rejax = peer_python("rejax"), HERE / "peer_rejax.py", seconds / 2
+        contenders["Rejax"] = partial(last_json, *rejax)
+    else:
         contenders["bare update loop"] = bare
     peer = [HERE / "peer_sb3.py"]
     if workload in ("bench-sac", "bench-ppo"):

@@ -5,7 +5,6 @@ import torch
 from distrl import registry
 from distrl.agent import Batch
 from distrl.agent.algorithm import AgentSpec
-from distrl.agents.fused import fuse
 from distrl.config.settings import LearnerSettings, NetworkSettings
 from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
@@ -31,13 +30,11 @@ def builder_of(kind, codec=CHOICES, network=None, learner=None, **settings):
 
 
 def trained_by(builder, for_graph=False, device="cpu", precision="fp32", seed=0):
-    """A model and its trainer. One that is `for_graph` never takes the fused passes."""
+    """A model and its trainer. One that is `for_graph` never replays a tape."""
     torch.manual_seed(seed)
     model = builder.model(torch.device(device))
     model.use_precision(precision, 8)
     trainer = builder.trainer(model, for_graph)
-    if not for_graph:
-        fuse(trainer)
     return model, trainer
 
 

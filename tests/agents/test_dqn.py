@@ -13,8 +13,8 @@ from tests import tiny
 from tests.agents.making import builder_of, make_batch, shake, trained_by
 
 
-def make_trainer(network=None, learner=None, fuse=True, **settings):
-    return trained_by(builder_of(Dqn, network=network, learner=learner, **settings), not fuse)
+def make_trainer(network=None, learner=None, **settings):
+    return trained_by(builder_of(Dqn, network=network, learner=learner, **settings))
 
 
 def test_the_error_by_hand():
@@ -36,24 +36,12 @@ def test_the_losses_by_hand():
 
 
 @pytest.mark.parametrize(
-    ("fuse", "double", "dueling", "loss", "layer_norm"),
-    list(
-        itertools.product(
-            [True, False], [True, False], [True, False], ["huber", "squared"], [True, False]
-        )
-    ),
+    ("double", "dueling", "loss"),
+    list(itertools.product([True, False], [True, False], ["huber", "squared"])),
 )
-def test_both_paths_give_the_gradient_of_the_plainly_written_loss(
-    fuse, double, dueling, loss, layer_norm
-):
-    _, trainer = make_trainer(
-        {"layer_norm": layer_norm},
-        {"max_grad_norm": None},
-        fuse,
-        double=double,
-        dueling=dueling,
-        loss=loss,
-    )
+def test_the_gradient_is_that_of_the_plainly_written_loss(double, dueling, loss):
+    settings = {"double": double, "dueling": dueling, "loss": loss}
+    _, trainer = make_trainer(learner={"max_grad_norm": None}, **settings)
     learner = trainer.module
     online, target = learner.policy.q, learner.target.q
     trainer.update(make_batch(), 0)
@@ -85,20 +73,6 @@ def test_dueling_q_has_the_value_as_its_mean(head_hidden):
     torch.testing.assert_close(policy.q(observation).mean(1), network(observation)[:, 0])
     torch.testing.assert_close(policy.q(observation).diff(), network(observation)[:, 1:].diff())
     assert any(one.shape == (7, 20) for one in network.parameters()) == bool(head_hidden)
-
-
-@pytest.mark.parametrize("target", [{"tau": 0.5}, {"tau": None, "target_every_updates": 3}])
-def test_in_bf16_the_rounded_weights_follow_every_change(target):
-    builder, batch = builder_of(Dqn, learner={"lr": 0.05}, **target), make_batch()
-    (model, first), (other, second) = (
-        trained_by(builder, precision="bf16", seed=i) for i in (0, 1)
-    )
-    second.update(batch, 0)
-    for _ in range(7):
-        first.update(batch, 0)
-    other.load_state_dict(model.state_dict())
-    second.load_state_dict(first.state_dict())
-    assert torch.equal(first.update(batch, 0), second.update(batch, 0))
 
 
 def test_a_soft_step_moves_weights_and_copies_the_inputs_statistics():

@@ -11,12 +11,15 @@ import distrl
 from distrl import machine
 from distrl.agent import Batch
 from distrl.agent.episodic import best_action, hashes_of
+from distrl.agents import Mfec, Nec
 from distrl.agents.mfec import highest_return
 from distrl.errors import InputError
 from distrl.networks.devices import CPU, as_tensors
 from distrl.networks.dictionary.writer import Visits
+from distrl.registry import read_config
 from distrl.roles.weights import LocalStore, WeightsReceiver
-from distrl.runtime.plan import make_plan
+from distrl.runtime.dry_run import dry_run
+from distrl.runtime.plan import make_plan, plan_for
 from tests import tiny
 from tests.support import QUICK, curve, run_inline
 
@@ -196,6 +199,25 @@ def test_the_dictionaries_are_in_the_estimate_of_memory(monkeypatch):
     assert make_plan("mfec", QUICK, env).dictionary_bytes == 1500 * (6 * 64 + 20)
     with pytest.raises(InputError, match=r"dictionaries need about 4.5 GiB.*agent.capacity"):
         make_plan("mfec", QUICK | {"stop.steps": None}, env)
+
+
+@BOTH
+def test_values_are_in_the_envs_units_whatever_the_reward_scale(name):
+    assert not make_plan(name, QUICK, tiny.Noise).agent.model().is_scaled
+
+
+@BOTH
+def test_a_subclass_passes_the_check_and_its_buffers_are_saved(name):
+    class Own(base := {"mfec": Mfec, "nec": Nec}[name]):
+        def make_learner(self, policy):
+            (learner := base.make_learner(self, policy)).register_buffer("count", torch.zeros(()))
+            return learner
+
+    dry_run(plan := plan_for(read_config(name, QUICK, Own), tiny.Noise, Own))
+    first, second = (plan.agent.trainer(plan.agent.model()) for _ in range(2))
+    first.module.count += 7
+    second.load_state_dict(first.state_dict())
+    assert second.module.count == 7
 
 
 @pytest.mark.slow

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -11,7 +9,7 @@ from distrl.agents.naf import naf_q
 from distrl.errors import InputError
 from distrl.replay.chunk import Q_TAKEN
 from tests import tiny
-from tests.agents.making import bounded, builder_of, make_batch, shake, trained_by
+from tests.agents.making import bounded, builder_of, make_batch
 from tests.support import curve
 
 SETTLE = {
@@ -32,20 +30,6 @@ def test_q_by_hand_takes_the_matrix_product():
         naf_q(torch.tensor([7.0]), mean, lower, torch.tensor([[-0.5, 1.0]])).item()
         == 7 - (1 - 4 + 13) / 2
     )
-
-
-@pytest.mark.parametrize(
-    ("actions", "loss"), list(itertools.product([1, 2, 4], ["huber", "squared"]))
-)
-def test_the_fused_gradient_is_autograds(actions, loss):
-    agent = make_agent(actions, loss=loss, learner={"max_grad_norm": None})
-    batch, results = make_batch(bounded(actions)), []
-    for for_graph in (False, True):
-        model, trainer = trained_by(agent, for_graph)
-        shake(model.module, 0.2)
-        errors = trainer.update(batch, 0)
-        results.append((errors, trainer.module.optimizer.gradient, trainer.metrics()))
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
 def test_the_target_is_the_reward_and_the_discounted_value():

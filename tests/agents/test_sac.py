@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
-from torch.utils._pytree import tree_leaves
 
 import distrl
 from distrl.agents import Sac
@@ -13,7 +12,7 @@ from distrl.arrays import SAVED_ONLY, WEIGHTS
 from distrl.errors import InputError
 from distrl.networks.ensemble import Ensemble
 from tests import tiny
-from tests.agents.making import bounded, builder_of, make_batch, shake, trained_by
+from tests.agents.making import bounded, builder_of, make_batch, trained_by
 from tests.support import curve
 
 
@@ -68,32 +67,6 @@ def test_the_critics_target_is_the_lower_target_critic_less_the_entropy_term():
     torch.testing.assert_close(priorities, ((1 - wanted).abs() + (2 - wanted).abs()) / 2)
     losses = ((1 - wanted) ** 2 + (2 - wanted) ** 2) / 2
     torch.testing.assert_close(metrics["loss"], (batch.importance * losses).mean())
-
-
-@pytest.mark.parametrize(
-    ("network", "settings"),
-    [
-        ({}, {"actor_every_updates": 2, "pessimism": 0.5, "actor_hidden": [12]}),
-        ({"layer_norm": False, "normalize": False}, {"loss": "squared", "pessimism": 1}),
-        ({"hidden": []}, {"loss": "huber", "target_entropy": 0.9}),
-    ],
-)
-def test_the_fused_updates_equal_those_of_autograd(network, settings):
-    outcomes = []
-    for plain in (False, True):
-        builder = builder_of(
-            Sac, codec := bounded(3), network, {"optimizer_epsilon": 0.1}, **settings
-        )
-        model, trainer = trained_by(builder, for_graph=plain)
-        assert hasattr(trainer.work[1], "func") == plain
-        shake(model.module, 0.2)
-        errors = []
-        for _ in range(6):
-            trainer.observe((batch := make_batch(codec)).observation)
-            errors.append(trainer.update(batch, 0))
-        state = tree_leaves([model.state_dict(), trainer.state_dict()])
-        outcomes.append([errors, trainer.metrics(), state])
-    torch.testing.assert_close(*outcomes, atol=2e-5, rtol=1e-4)
 
 
 def test_actors_get_no_critic():

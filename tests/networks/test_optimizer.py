@@ -52,21 +52,17 @@ def test_rmsprops_epsilon_goes_inside_the_root_if_asked(inside, root):
     weight = nn.Parameter(torch.zeros(1))
     settings = {"square_decay": 0, "optimizer_epsilon": 16, "epsilon_inside_root": inside}
     optimizer = Optimizer([weight], LearnerSettings(optimizer="rmsprop", lr=1, **settings))
-    optimizer.gradient[0] = 3
-    optimizer.descend()
+    optimizer.minimize(3 * weight.sum())
     assert -weight.item() == pytest.approx(3 / root)
 
 
 @pytest.mark.parametrize("kind", ["adam", "rmsprop"])
 def test_the_moments_of_a_dead_unit_never_become_subnormal(kind):
-    optimizer = Optimizer(
-        [nn.Parameter(torch.zeros(1))], LearnerSettings(optimizer=kind, square_decay=0.9)
-    )
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = Optimizer([weight], LearnerSettings(optimizer=kind, square_decay=0.9))
     optimizer.compile()
-    optimizer.gradient[0] = 1
-    for _ in range(900):
-        optimizer.descend()
-        optimizer.gradient[0] = 0
+    for step in range(900):
+        optimizer.minimize(weight.sum() * (step == 0))
     (state,) = optimizer.state.values()
     assert state.pop("steps") == 900
     assert not any(state.values())

@@ -87,8 +87,8 @@ class EnvBatch:
             self._forget(raw.remade)
         stepped = playing & ~self.ended
         reward = np.where(stepped, raw.reward, 0.0)
-        if not (largest := np.abs(reward).max()) <= LARGEST_REWARD:
-            if not math.isfinite(largest):
+        if np.count_nonzero(np.abs(reward) <= LARGEST_REWARD) < self.count:
+            if not np.isfinite(reward).all():
                 raise _not_finite("reward", reward)
             raise InputError(
                 f"the env gave a reward of {reward[np.abs(reward).argmax()]:.3g}, which float32 "
@@ -189,7 +189,7 @@ class EnvBatch:
 
 
 def _require_finite(key: str, frames: Array) -> None:
-    if frames.dtype.kind == "f" and not np.isfinite(frames).all():
+    if frames.dtype.kind == "f" and np.count_nonzero(np.isfinite(frames)) < frames.size:
         raise _not_finite(key if key == "observation" else f"observation `{key}`", frames)
 
 

@@ -50,7 +50,7 @@ class Learning(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Kind:
-    """Each role asks it for its own part, and none asks which kind it is.
+    """Each role asks it for its own part.
 
     An actor gets a `writer`, and has it `deliver` each chunk. A shard gets its `items`, and the
     coordinator its `flow`. The learner has it make a `batch` of what was drawn, and `batches` of
@@ -61,6 +61,8 @@ class Kind:
     """Whether it takes hindsight's copies."""
     records_state = False
     """Whether its writer is given the policy's state."""
+    is_scaled = True
+    """Whether the agent is given rewards that `agent.reward_scale=auto` has scaled."""
 
     @property
     def steps_each(self) -> int:

@@ -32,6 +32,8 @@ class ReturnBatch(NamedTuple):
 class Returns(Kind):
     """One update for each `ReturnBatch`. A truncated episode goes on with its last value."""
 
+    is_scaled = False
+
     def layout(self, stack: int = 1, packed: frozenset[str] = frozenset()) -> ChunkLayout:
         return ChunkLayout(None, stack, packed, has_frames=False)
 
@@ -47,9 +49,6 @@ class Returns(Kind):
     def updates_per_step(self, config: Config) -> None:
         return None
 
-    def scaled(self, batch: Any, scale: RewardScale) -> Any:
-        return batch
-
     def batches(self, rows: EpisodeRows, learning: Learning) -> Iterator[ReturnBatch]:
         yield ReturnBatch.of(rows, rows.returns(rows.columns[Q_BEST])[rows.stepped])
 
@@ -57,6 +56,8 @@ class Returns(Kind):
 @dataclasses.dataclass(frozen=True)
 class ReplayedReturns(Kind):
     """`prepare` gets each `ReturnBatch`, and `update` a `Batch` whose reward is the return."""
+
+    is_scaled = False
 
     n_step: int = 100
     """Rewards summed before the value that the policy gave while it acted."""
@@ -81,9 +82,6 @@ class ReplayedReturns(Kind):
 
     def batch(self, now: Tensors, then: Tensors, fields: Tensors) -> Batch:
         return Batch(now, then, **named_fields(fields))
-
-    def scaled(self, batch: Any, scale: RewardScale) -> Any:
-        return batch
 
     def batches(self, rows: EpisodeRows, learning: Learning) -> Iterator[Any]:
         learning.fit_reward_scale(rows)

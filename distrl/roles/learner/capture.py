@@ -72,8 +72,7 @@ def _graphs(work: list[Work], example: Any) -> list[Work]:
         if is_first:
             torch._foreach_copy_(inputs, tree_leaves(batch))
         graph.replay()
-        priorities, metrics = results
-        return Update(None if priorities is None else priorities.clone(), metrics)
+        return results
 
     replays: list[Work] = []
     for one in work:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from distrl import seeds
-from distrl.agents.fused import fuse
 from distrl.arrays import WEIGHTS, State
 from distrl.errors import RunError
 from distrl.networks import devices
@@ -22,6 +21,7 @@ from distrl.roles.learner.device_batches import DeviceBatches
 from distrl.roles.learner.loader import Draw, Loader, Prefetched
 from distrl.roles.learner.placement import FEWEST_GPU_UPDATES, LearnerSpec, Placement
 from distrl.roles.learner.publisher import Announce, Publisher
+from distrl.roles.learner.thread_count import ThreadCount
 from distrl.roles.messages import DeviceUse, Interrupted, Notice, TrainReport
 from distrl.roles.weights import Store
 
@@ -44,6 +44,9 @@ class Learner:
         rng = seeds.stream(spec.seed, seeds.Role.LEARNER, restart=restart)
         devices.seed(seeds.draw_seed(rng), device := self._placement.device)
         torch.set_num_threads(self._placement.threads)
+        # The count changes how sums are rounded, so it stays as it is where a seed must repeat.
+        is_free = has_threads and spec.settings.threads == "auto" and self._placement.threads > 1
+        self._threads = ThreadCount(self._placement.threads) if is_free else None
         self.model = spec.agent.model(device)
         self._precision = self.model.use_precision(
             spec.settings.precision, spec.settings.batch_size * spec.agent.data.steps_each
@@ -51,8 +54,6 @@ class Learner:
         if state is not None:
             self.model.load_state_dict(state["model"])
         self.trainer, self.updates = spec.agent.trainer(self.model, self._placement.graph), 0
-        if not self._placement.graph:
-            fuse(self.trainer)
         if state is not None and "trainer" in state:
             self.trainer.load_state_dict(state["trainer"])
             self.updates = state["updates"]
@@ -122,8 +123,8 @@ class Learner:
     def _replay(self, drawn: DeviceBatches, clock: int, interrupted: Interrupted) -> None:
         on_device = []
         self.trainer.observe(drawn.observations)
-        if (rule := self._spec.agent.rule).bootstrap is None:  # Else these are returns.
-            fields = drawn.source.fields
+        if self._spec.agent.data.is_scaled:
+            fields, rule = drawn.source.fields, self._spec.agent.rule
             self.model.fit_reward_scale(fields["reward"], fields["discount"], rule.n_step)
         for batch in drawn:
             on_device.append(self._update(batch, clock))
@@ -147,7 +148,7 @@ class Learner:
             text = f"rewards are scaled by {scale.factor:.4g}, and values offset by "
             self._noted_scale = scale
             notices.append(Notice(f"{text}{scale.offset:.6g}."))
-        if drawn is not None and self._spec.agent.rule.bootstrap is None:
+        if drawn is not None and self._spec.agent.data.is_scaled:
             reward, discount = drawn.source.fields["reward"], drawn.source.fields["discount"]
             value = metrics.get("value", 0.0)
             if note := self._value_bound.note(value, scale.rewards(reward, discount), discount):
@@ -160,7 +161,11 @@ class Learner:
                 self._has_graph = True
             except NotCaptured as why:
                 self._placement.drop_graph(str(why))
-        priorities = self.trainer.update(batch, clock)
+        started, priorities = time.perf_counter(), self.trainer.update(batch, clock)
+        if self._threads is not None:
+            count = self._threads.after(time.perf_counter() - started)
+            if count != torch.get_num_threads():
+                torch.set_num_threads(count)
         self.updates, self._is_ahead = self.updates + 1, True
         return priorities
 

@@ -37,7 +37,7 @@ def silence(ray: Any) -> None:
 
 @contextmanager
 def without_helpers(ray: Any) -> Iterator[None]:
-    """Leaves out the autoscaler, the log forwarder and the dashboard's head.
+    """Leaves out the autoscaler, the log forwarder, and the dashboard's head and metrics.
 
     A private Ray has no use for them, and no argument turns them off. Without this, they add
     seconds to the start.
@@ -46,12 +46,14 @@ def without_helpers(ray: Any) -> Iterator[None]:
     def skip(node: Any, *arguments: Any, **options: Any) -> None:
         vars(node).setdefault("_webui_url", "")
 
-    kind = _find(ray, "_private.node.Node")
+    stand_ins: dict[str, Any] = {f"_private.node.Node.{name}": skip for name in _HELPERS}
+    stand_ins["_private.utils.get_dashboard_dependency_error"] = ImportError
     with contextlib.ExitStack() as restore:
-        for name in _HELPERS:
-            if start := getattr(kind, name, None):
-                restore.callback(setattr, kind, name, start)
-                setattr(kind, name, skip)
+        for path, stand_in in stand_ins.items():
+            if real := _find(ray, path):
+                owner, _, name = path.rpartition(".")
+                restore.callback(setattr, _find(ray, owner), name, real)
+                setattr(_find(ray, owner), name, stand_in)
         yield
 
 

@@ -50,7 +50,7 @@ _THRIFTY = FOR_WORKERS | {
     "RAY_enable_metrics_collection": "0",
     # A killed actor's env must not leave its children behind.
     "RAY_process_group_cleanup_enabled": "1",
-    # Each role sets its own.
+    # Ray would lower its workers' priority, and any other busy process would starve them.
     "RAY_worker_niceness": "0",
 }
 _SHORT_PLAIN_PATH = re.compile(r"[\w/.-]{1,24}", re.ASCII)

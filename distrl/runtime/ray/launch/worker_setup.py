@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from distrl.errors import InputError
 from distrl.runtime.ray.launch.code_archive import CodeArchive, edition
 
@@ -33,7 +31,7 @@ class WorkerSetup:
     import_path: list[str] = field(default_factory=list)
     """The driver's, for a Ray that was started with others."""
 
-    def apply(self, niceness: int, address: str, get: Callable[[Any], bytes]) -> tuple[int, str]:
+    def apply(self, address: str, get: Callable[[Any], bytes]) -> tuple[int, str]:
         """Returns the process's pid and node."""
         # Collecting garbage at the usual rate takes a sixth of the time of importing torch.
         gc.set_threshold(50_000)
@@ -54,10 +52,6 @@ class WorkerSetup:
         if self.folder is not None:
             os.chdir(self.folder)
             sys.path[:] = dict.fromkeys([*self.import_path, *sys.path])
-        # On Linux each thread has its own niceness.
-        for thread in [0, *(thread.id for thread in psutil.Process().threads() if psutil.LINUX)]:
-            with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, thread, niceness)
         return os.getpid(), socket.gethostname() if self.code is None else address
 
 

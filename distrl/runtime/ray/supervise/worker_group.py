@@ -20,9 +20,6 @@ from distrl.runtime.ray.workers.services import PickledLoop
 SECONDS_TO_MENTION_WAITING = 15.0
 LEAST_PATIENCE = 60.0
 """Seconds. A step or update has as long as an env's step, and at least this."""
-NICENESS = {"learner": 0, "coordinator": 5, "replay": 5, "actor": 10, "evaluator": 0}
-"""When cores are short the learner goes first, since the others wait for it. The evaluator is its
-equal, or a run would train on for long after it had reached its score."""
 
 
 class WorkerGroup:
@@ -148,17 +145,11 @@ class WorkerGroup:
 
     def _spawn(self, role: str, index: int, restart: int, kind: type, *arguments: Any) -> Worker:
         handle: Any = ray.remote(kind).options(**self._options(role)).remote(*arguments)
-        entering = handle.enter.remote(self._deployment.setup, self._niceness(role))
+        entering = handle.enter.remote(self._deployment.setup)
         self._workers[role, index] = Worker(
             role, index, restart, handle, entering, self._plan.hardware.is_cluster
         )
         return self._workers[role, index]
-
-    def _niceness(self, role: str) -> int:
-        is_awaited = (
-            self._plan.config.replay.samples_per_insert or not self._plan.coordinator.shards
-        )
-        return NICENESS[role] if is_awaited else 0
 
     def _options(self, role: str) -> dict[str, Any]:
         options = self._deployment.options(role, self._plan)

@@ -42,9 +42,9 @@ Found = TypeVar("Found")
 
 
 class RoleProcess:
-    def enter(self, setup: WorkerSetup, niceness: int) -> tuple[int, str]:
+    def enter(self, setup: WorkerSetup) -> tuple[int, str]:
         """The first call to every process. Returns its pid and node."""
-        return setup.apply(niceness, ray.util.get_node_ip_address(), ray.get)
+        return setup.apply(ray.util.get_node_ip_address(), ray.get)
 
 
 @dataclass(frozen=True)
