@@ -34,6 +34,7 @@ OWN = {
     "nec": {"agent.exact_entries": 64, "agent.capacity": 300, "replay.samples_per_insert": 1},
     "reinforce": {"agent.round_steps": 100},
     "sac": {"replay.capacity": 700},
+    "xqc": {"replay.capacity": 700},
     "ppo": {"agent.rollout_steps": 16, "learner.batch_size": 16},
     "iqn": {"replay.capacity": 700},
     "r2d2": {"replay.capacity": 700, "learner.batch_size": 4},
@@ -79,7 +80,7 @@ def cut_short(file):
 @pytest.mark.parametrize("name", registry.BUILT_IN)
 def test_five_resumes_each_begin_with_all_that_was_saved(tmp_path, name):
     def env():
-        return tiny.Bowl() if name in ("naf", "sac") else tiny.Noise((40, 40), "uint8")
+        return tiny.Bowl() if name in ("naf", "sac", "xqc") else tiny.Noise((40, 40), "uint8")
 
     folder, saved, configs = tmp_path / "run", None, set()
     for life in range(1, 7):

@@ -24,7 +24,9 @@ from distrl.config.values import (
 )
 from distrl.errors import InputError
 from distrl.networks.encoders import Tensors
+from distrl.networks.heads import SquashedGaussian
 from distrl.networks.target import Target
+from distrl.networks.values import Atoms, ReturnScale
 from distrl.replay.kinds.episodes import EpisodeBatch, Episodes
 from distrl.replay.kinds.rollouts import Minibatch, RolloutBatch, Rollouts
 from distrl.replay.kinds.sequences import SequenceBatch, Sequences
@@ -32,6 +34,7 @@ from distrl.replay.kinds.transitions import Batch, Transitions
 
 __all__ = [
     "Agent",
+    "Atoms",
     "Batch",
     "Count",
     "EpisodeBatch",
@@ -48,11 +51,13 @@ __all__ = [
     "Position",
     "Positive",
     "Progress",
+    "ReturnScale",
     "RolloutBatch",
     "Rollouts",
     "Schedule",
     "SequenceBatch",
     "Sequences",
+    "SquashedGaussian",
     "Step",
     "Target",
     "TdSettings",

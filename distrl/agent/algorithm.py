@@ -79,17 +79,26 @@ class Agent:
         """A new module from this env's observations to features, [B, its `width`]."""
         return Encoder(self._spec.codec, self._spec.network)
 
-    def network(self, outputs: int, extra_inputs: int = 0, d2rl: bool = False) -> Network:
+    def network(
+        self, outputs: int, extra_inputs: int = 0, d2rl: bool = False, batch_norm: bool = False
+    ) -> Network:
         """A new encoder, with the hidden layers of the `network` settings and a linear `head`."""
-        return Network(self._spec.codec, self._spec.network, outputs, extra_inputs, d2rl)
+        return Network(
+            self._spec.codec, self._spec.network, outputs, extra_inputs, d2rl, batch_norm
+        )
 
     def ensemble(
-        self, members: int, inputs: int, outputs: int, hidden: list[int] | None = None
+        self,
+        members: int,
+        inputs: int,
+        outputs: int,
+        hidden: list[int] | None = None,
+        batch_norm: bool = False,
     ) -> Ensemble:
         """New MLPs that run as one, from features [B, inputs] to [members, B, outputs]."""
         network = self._spec.network
         sizes = [inputs, *(network.hidden if hidden is None else hidden), outputs]
-        return Ensemble(members, sizes, network.layer_norm)
+        return Ensemble(members, sizes, network.layer_norm, batch_norm)
 
     def action_head(self, initial_std: float = 0.5) -> ActionHead:
         """A new module from a network's outputs, [B, its `width`], to this env's actions."""

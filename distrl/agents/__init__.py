@@ -9,5 +9,6 @@ from distrl.agents.ppo import Ppo
 from distrl.agents.r2d2 import R2d2
 from distrl.agents.reinforce import Reinforce
 from distrl.agents.sac import Sac
+from distrl.agents.xqc import Xqc
 
-__all__ = ["Dqn", "Iqn", "Mfec", "Naf", "Nec", "Ppo", "R2d2", "Reinforce", "Sac"]
+__all__ = ["Dqn", "Iqn", "Mfec", "Naf", "Nec", "Ppo", "R2d2", "Reinforce", "Sac", "Xqc"]

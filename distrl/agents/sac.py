@@ -18,6 +18,7 @@ from distrl.agent import (
     PolicyModule,
     Positive,
     Progress,
+    SquashedGaussian,
     Step,
     Target,
     TdSettings,
@@ -26,9 +27,6 @@ from distrl.agent import (
     Update,
     td_loss,
 )
-
-LOG_STD_LOW, LOG_STD_HIGH = -5.0, 2.0
-_LOG_ROOT_TAU = math.log(math.tau) / 2
 
 
 class Sac(Agent):
@@ -74,16 +72,6 @@ class Sac(Agent):
         return td_loss(error, self.settings.loss)
 
 
-def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The action tanh(mean + std × noise), [B, A], and its log-probability, [B].
-
-    The tanh's share is worked out from its argument, so it is exact where the action saturates.
-    """
-    drawn = mean.addcmul(log_std.exp(), noise)
-    squash = 2 * (math.log(2) - drawn - nn.functional.softplus(-2 * drawn))
-    return drawn.tanh(), -(noise.square() / 2 + _LOG_ROOT_TAU + log_std + squash).sum(1)
-
-
 def pessimistic(q: Tensor, pessimism: float) -> Tensor:
     """One value [B] from those of the two critics, [2, B]."""
     return q.amin(0) if pessimism == 1 else q.mean(0).lerp(q.amin(0), pessimism)
@@ -105,23 +93,16 @@ class SacPolicy(PolicyModule):
                 parameter.mul_(0.01)
 
     def forward(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
-        mean, log_std = self.gaussian(self.encoder(observation))
-        drawn = mean if explore is None else mean.addcmul(log_std.exp(), torch.randn_like(mean))
-        return Step(drawn.tanh())
+        actions = self.actions(self.encoder(observation))
+        return Step(actions.mode() if explore is None else actions.sample())
 
-    def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the logarithm of the deviation, before the tanh."""
-        mean, spread = self.actor(features).squeeze(0).tensor_split(2, dim=1)
-        return mean, LOG_STD_LOW + (LOG_STD_HIGH - LOG_STD_LOW) * (spread + 1).sigmoid()
-
-    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_std = self.gaussian(features)
-        return squashed_gaussian(mean, log_std, torch.randn_like(mean))
+    def actions(self, features: Tensor) -> SquashedGaussian:
+        return SquashedGaussian.of(self.actor(features).squeeze(0))
 
     def value(self, observation: Tensors) -> Tensor:
         """Q of the best action. It includes the entropy bonus of the later steps."""
         features = self.encoder(observation)
-        action = self.gaussian(features)[0].tanh()
+        action = self.actions(features).mode()
         return pessimistic(twin_q(self.critics, features, action), self._pessimism)
 
 
@@ -147,7 +128,7 @@ class SacLearner(LearnerModule):
         policy, pessimism = self.policy, self.agent.settings.pessimism
         with torch.no_grad():
             following = policy.encoder(batch.next_observation)
-            action, log_prob = policy.sample(following)
+            action, log_prob = policy.actions(following).sample_with_log_prob()
             next_q = pessimistic(twin_q(self.target, following, action), pessimism)
             soft_value = next_q - self.log_temperature.exp() * log_prob
             target = batch.reward.addcmul(batch.discount, soft_value)
@@ -161,7 +142,7 @@ class SacLearner(LearnerModule):
         policy, settings = self.policy, self.agent.settings
         with torch.no_grad():
             features, temperature = policy.encoder(batch.observation), self.log_temperature.exp()
-        action, log_prob = policy.sample(features)
+        action, log_prob = policy.actions(features).sample_with_log_prob()
         q = pessimistic(twin_q(policy.critics, features, action), settings.pessimism)
         entropy = -log_prob.detach().mean()
         excess = entropy - settings.target_entropy * self.agent.action_size

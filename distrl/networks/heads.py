@@ -13,6 +13,7 @@ from distrl.networks.encoders import Tensors
 
 FORBIDDEN = -1e9
 """The logit of a masked action. With −inf, its share of the entropy would be NaN."""
+LOG_STD_LOW, LOG_STD_HIGH = -5.0, 2.0
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 
 
@@ -52,6 +53,33 @@ class Gaussian(NamedTuple):
 
     def entropy(self) -> Tensor:
         return (self.log_std + _LOG_ROOT_TAU + 0.5).sum().expand(len(self.mean))
+
+
+class SquashedGaussian(NamedTuple):
+    """The tanh of a Gaussian, whose deviation depends on the observation."""
+
+    mean: Tensor
+    log_std: Tensor
+
+    @staticmethod
+    def of(outputs: Tensor) -> "SquashedGaussian":
+        """From a network's [B, 2 × action_size]."""
+        mean, spread = outputs.tensor_split(2, dim=1)
+        log_std = LOG_STD_LOW + (LOG_STD_HIGH - LOG_STD_LOW) * (spread + 1).sigmoid()
+        return SquashedGaussian(mean, log_std)
+
+    def mode(self) -> Tensor:
+        return self.mean.tanh()
+
+    def sample(self) -> Tensor:
+        return self.mean.addcmul(self.log_std.exp(), torch.randn_like(self.mean)).tanh()
+
+    def sample_with_log_prob(self, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The tanh's share is worked out from its argument, so it is exact where that saturates."""
+        noise = torch.randn_like(self.mean) if noise is None else noise
+        drawn = self.mean.addcmul(self.log_std.exp(), noise)
+        squash = 2 * (math.log(2) - drawn - nn.functional.softplus(-2 * drawn))
+        return drawn.tanh(), -(noise.square() / 2 + _LOG_ROOT_TAU + self.log_std + squash).sum(1)
 
 
 class Factored(NamedTuple):

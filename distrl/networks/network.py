@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from distrl.config.settings import NetworkSettings
 from distrl.envs.spaces.codec import Codec
+from distrl.networks.batch_norm import BatchNorm
 from distrl.networks.encoders import Encoder, Tensors, require_memory
 from distrl.networks.precision import MixedPrecision
 
@@ -26,6 +27,7 @@ class Network(MixedPrecision):
         outputs: int,
         extra_inputs: int = 0,
         d2rl: bool = False,
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         self.encoder, self.d2rl = Encoder(codec, settings), d2rl
@@ -37,23 +39,39 @@ class Network(MixedPrecision):
         sizes = pairwise([first, *hidden, outputs])
         require_memory(sum(before * after for before, after in sizes), "network.hidden")
         for index, width in enumerate(hidden):
-            self.layers.append(nn.Linear(self.width + (first if d2rl and index else 0), width))
+            inputs = self.width + (first if d2rl and index else 0)
+            self.layers.append(nn.Linear(inputs, width, bias=not batch_norm))
             self.norms.append(nn.LayerNorm(width) if settings.layer_norm else nn.Identity())
             self.width = width
+        self.batch_norms = nn.ModuleList(map(BatchNorm, [first, *hidden] if batch_norm else []))
         self.head: nn.Module = nn.Linear(self.width, outputs)
 
-    def forward(self, observation: Tensors, extra: Tensor | None = None) -> Tensor:
+    def forward(
+        self, observation: Tensors, extra: Tensor | None = None, by_batch: bool | None = None
+    ) -> Tensor:
         """`extra` is [B, extra_inputs], such as a critic's action. It joins the features."""
         with self.autocast(next(iter(observation.values()))):
-            features = self._features(observation, extra)
+            features = self._features(observation, extra, by_batch)
         outputs: Tensor = self.head(features.float() if self.bf16 else features)
         return outputs
 
-    def _features(self, observation: Tensors, extra: Tensor | None) -> Tensor:
+    @torch.no_grad()
+    def normalize_weights(self) -> None:
+        """Gives each hidden unit's weights a length of 1."""
+        for layer in self.layers:
+            weight = layer.get_parameter("weight")
+            weight.copy_(nn.functional.normalize(weight))
+
+    def _features(
+        self, observation: Tensors, extra: Tensor | None, by_batch: bool | None
+    ) -> Tensor:
+        def normalized(place: int, values: Tensor) -> Tensor:
+            return self.batch_norms[place](values, by_batch) if self.batch_norms else values
+
         first: Tensor = self.encoder(observation)
-        features = first = first if extra is None else torch.cat([first, extra], dim=1)
+        features = first = normalized(0, first if extra is None else torch.cat([first, extra], 1))
         for index, (layer, norm) in enumerate(zip(self.layers, self.norms, strict=True)):
             if self.d2rl and index:
                 features = torch.cat([features, first], dim=1)
-            features = norm(layer(features)).relu()
+            features = norm(normalized(index + 1, layer(features))).relu()
         return features

@@ -100,7 +100,7 @@ def _on_speed(plan: Plan, is_native: bool, trial: Trial) -> list[str]:
 def _on_goals(plan: Plan) -> list[str]:
     if not plan.env.has_goals or plan.config.replay.hindsight:
         return []
-    how = "" if plan.agent.data.can_relabel else ", with sac or dqn"
+    how = "" if plan.agent.data.can_relabel else ", with sac, xqc or dqn"
     return [
         f"This is a goal env. If its rewards are sparse, set replay.hindsight=4{how}: failed "
         "episodes then teach how to reach the goals that they did achieve."

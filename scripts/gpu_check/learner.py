@@ -42,6 +42,7 @@ AGENTS: dict[str, dict[str, Any]] = {
     "reinforce": {"agent.round_steps": 50},
     "nec": {"stop.steps": 800},
     "sac": {},
+    "xqc": {},
     "naf": {},
     TD3: {},
 }

@@ -6,8 +6,9 @@ import torch
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import distrl
+from distrl.agent import SquashedGaussian
 from distrl.agents import Sac
-from distrl.agents.sac import pessimistic, squashed_gaussian
+from distrl.agents.sac import pessimistic
 from distrl.arrays import SAVED_ONLY, WEIGHTS
 from distrl.errors import InputError
 from distrl.networks.ensemble import Ensemble
@@ -18,7 +19,7 @@ from tests.support import curve
 
 def test_the_log_probability_of_a_saturated_action_is_exact():
     mean = torch.tensor([[0.0, 20.0]], requires_grad=True)
-    action, log_prob = squashed_gaussian(mean, torch.zeros(1, 2), torch.zeros(1, 2))
+    action, log_prob = SquashedGaussian(mean, zero := torch.zeros(1, 2)).sample_with_log_prob(zero)
     assert action.tolist() == [[0, 1]]
     assert log_prob.item() == pytest.approx(36.77583, abs=1e-5)
     assert torch.autograd.grad(log_prob.sum(), mean)[0].tolist() == [[0, 2]]
@@ -26,7 +27,7 @@ def test_the_log_probability_of_a_saturated_action_is_exact():
 
 def test_the_log_probability_is_that_of_a_squashed_gaussian():
     mean, log_std, noise = 0.5 * torch.randn(3, 50, 2, dtype=torch.float64)
-    action, log_prob = squashed_gaussian(mean, log_std, noise)
+    action, log_prob = SquashedGaussian(mean, log_std).sample_with_log_prob(noise)
     reference = TransformedDistribution(Normal(mean, log_std.exp()), TanhTransform())
     torch.testing.assert_close(log_prob, reference.log_prob(action).sum(1))
 
@@ -60,7 +61,9 @@ def test_the_critics_target_is_the_lower_target_critic_less_the_entropy_term():
             critics.head.weight.zero_()
             critics.head.bias.copy_(torch.tensor(values).view(2, 1, 1))
     torch.manual_seed(1)
-    log_prob = policy.sample(policy.encoder(batch.next_observation))[1].detach()
+    log_prob = (
+        policy.actions(policy.encoder(batch.next_observation)).sample_with_log_prob()[1].detach()
+    )
     wanted = batch.reward + batch.discount * (4 - 0.5 * log_prob)
     torch.manual_seed(1)
     priorities, metrics = trainer.work[0](batch)

@@ -37,6 +37,7 @@ AGENTS = [
     ("naf", PENDULUM | WIDE),
     ("sac", PENDULUM | WIDE | {"agent.actor_every_updates": 2, "agent.pessimism": 0.5}),
     ("sac", PENDULUM | {"network.hidden": []}),
+    ("xqc", PENDULUM | WIDE),
     ("ppo", POLE | WIDE | {"agent.clip": FALLING}),
     ("ppo", PENDULUM),
     (f"{EXAMPLES}/td3.py:Td3", PENDULUM),

@@ -49,6 +49,7 @@ CASES = {
     "masked policy": ("reinforce", {"env.id": "Taxi", "agent.baseline": True}, None),
     "iqn": ("iqn", {"env.id": "Taxi", "agent.noisy": True}, None),
     "sac": ("sac", {"env.id": "Pendulum-v1"}, None),
+    "xqc": ("xqc", {"env.id": "Pendulum-v1"}, None),
     "factored": ("ppo", {"agent.rollout_steps": 16, "learner.lr": 0.01}, Mixed),
     "hybrid": ("ppo", {"agent.rollout_steps": 16, "learner.lr": 0.01}, Hybrid),
     "continuous policy": ("reinforce", {"agent.round_steps": 100}, corner),

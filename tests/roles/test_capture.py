@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import distrl
 from distrl.agent import Batch, value_at
-from distrl.agents import Dqn, Iqn, Naf, Sac
+from distrl.agents import Dqn, Iqn, Naf, Sac, Xqc
 from distrl.agents.dqn import QLearner
 from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
@@ -48,7 +48,7 @@ class Peeking(Dropping):
 
 
 def make(device, kind=Dqn, precision="fp32", encoder="auto", **learner):
-    periods = {} if kind is Td3 else {"tau": None, "target_every_updates": 7}
+    periods = {} if kind in (Td3, Xqc) else {"tau": None, "target_every_updates": 7}
     periods |= {"noisy": True} if kind is Iqn else {}
     learner = {"batch_size": 4, "lr": FALLING} | learner
     codec = Codec(PARTS, ACTIONS[kind.actions[0]])
@@ -85,6 +85,7 @@ def state_of(model, trainer):
         (Naf, {}),
         (Td3, {}),
         (Sac, {}),
+        (Xqc, {}),
         (Iqn, {}),
         (Iqn, {"encoder": "impala"}),
         (Sac, {"precision": "bf16"}),

@@ -40,6 +40,7 @@ RUNS = {
 SINCE_FORMAT_2 = {"sac": {"env.id": "Pendulum-v1"}, "ppo": {"agent.rollout_steps": 16}}
 SINCE_FORMAT_2["iqn"] = {"agent.head_hidden": 8}
 SINCE_FORMAT_2["r2d2"] = {"agent.sequence_steps": 4, "agent.lstm_size": 8, "agent.head_hidden": 8}
+SINCE_FORMAT_3 = {"xqc": {"env.id": "Pendulum-v1", "agent.actor_hidden": [8], "agent.atoms": 11}}
 STORED = sorted(str(file.parent.relative_to(FIXTURES)) for file in FIXTURES.glob("*/*/known.json"))
 
 
@@ -50,7 +51,7 @@ def answers(policy, observations):
 
 
 def make_fixtures(folder):
-    for name, settings in (RUNS | SINCE_FORMAT_2).items():
+    for name, settings in (RUNS | SINCE_FORMAT_2 | SINCE_FORMAT_3).items():
         run = distrl.train(name, SMALL | settings | {"run_dir": folder / name}, progress=False)
         policy = distrl.load_policy(run, seed=0)
         observations = [policy.make_env().reset(seed=seed)[0].tolist() for seed in range(12)]

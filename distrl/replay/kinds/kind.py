@@ -92,7 +92,7 @@ class Kind:
         if config.replay.hindsight and not self.can_relabel:
             raise InputError(
                 f"replay.hindsight needs an agent that learns from replayed transitions alone, and "
-                f"{config.agent.name} does not. Set it to 0, or use sac, dqn, iqn or naf."
+                f"{config.agent.name} does not. Set it to 0, or use sac, xqc, dqn, iqn or naf."
             )
 
     def rule(self, settings: AgentSettings) -> ReturnRule:
