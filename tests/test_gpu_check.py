@@ -31,12 +31,12 @@ def gpu_check(*arguments, without=()):
 def test_both_parts_pass_on_a_cpu():
     done, results = gpu_check()
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(results) == 17
+    assert len(results) == 18
     assert results[-1].startswith("it scores ")
 
 
 def test_the_first_part_needs_few_packages_and_a_failure_does_not_stop_the_rest():
     lacking = "ray", "pytest", "hypothesis", "faiss", "cv2", "typer", "tensorboard", "ale_py"
     done, results = gpu_check(without=lacking)
-    assert [one.startswith("FAILED") for one in results] == [False] * 14 + [True] * 3, done.stdout
+    assert [one.startswith("FAILED") for one in results] == [False] * 15 + [True] * 3, done.stdout
     assert done.returncode == 1

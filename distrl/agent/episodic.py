@@ -51,7 +51,8 @@ class Episodic(Agent):
         capacity: Count
 
     def check_settings(self) -> None:
-        extras.require_present("faiss", self.settings.name)
+        if self.settings.capacity > self.settings.exact_entries:
+            extras.require_present("faiss", self.settings.name)
 
     def exploration(self, position: Position) -> Any:
         return epsilons(self.settings.epsilon, position)

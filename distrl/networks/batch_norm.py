@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, nn
 
 RATE, FLOOR = 0.01, 1e-3
-"""The weight of a batch in the running statistics, and what is added to each variance."""
+"""The least weight of a batch in the running statistics, and what is added to each variance."""
 
 
 class BatchNorm(nn.Module):
     """Of [..., B, width]. Its running statistics are buffers, so actors and targets get them."""
 
+    count: Tensor
     mean: Tensor
     variance: Tensor
 
@@ -17,6 +18,7 @@ class BatchNorm(nn.Module):
         super().__init__()
         shape = (*members, 1, width)
         self.gain, self.shift = nn.Parameter(torch.ones(shape)), nn.Parameter(torch.zeros(shape))
+        self.register_buffer("count", torch.zeros(()))
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape))
 
@@ -31,6 +33,7 @@ class BatchNorm(nn.Module):
         centred = values - (mean := values.mean(-2, keepdim=True))
         variance = centred.square().mean(-2, keepdim=True)
         if is_trained:
-            self.mean.lerp_(mean.detach(), RATE)
-            self.variance.lerp_(variance.detach(), RATE)
+            rate = self.count.add_(1).reciprocal().clamp(min=RATE)
+            self.mean.lerp_(mean.detach(), rate)
+            self.variance.lerp_(variance.detach(), rate)
         return centred * (self.gain * (variance + FLOOR).rsqrt()) + self.shift

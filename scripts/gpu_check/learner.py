@@ -40,9 +40,9 @@ AGENTS: dict[str, dict[str, Any]] = {
     "r2d2": {"agent.sequence_steps": 4, "agent.burn_in_steps": 1, "learner.batch_size": 8},
     "ppo": {"agent.rollout_steps": 16},
     "reinforce": {"agent.round_steps": 50},
-    "nec": {"stop.steps": 800},
+    "nec": {"stop.steps": 800, "agent.capacity": 2048, "agent.exact_entries": 2048},
     "sac": {},
-    "xqc": {},
+    "xqc": {"replay.samples_per_insert": 16, "network.hidden": [64], "learner.lr.start": 1e-2},
     "naf": {},
     TD3: {},
 }
@@ -132,7 +132,7 @@ def learns(name: str, device: str, is_quick: bool) -> str:
 def publishes(device: str) -> str:
     plan = make_plan("dqn", ALONE | {"network.hidden": [1024, 1024]}, tiny.Noise)
     model, announced = plan.agent.model(torch.device(device)), []
-    publisher = Publisher(model, model.device, LocalStore(), announced.append, in_background=True)
+    publisher = Publisher(model, model.device, LocalStore(), announced.append, has_thread=True)
     for version in range(1, 11):
         for tensor in model.module.state_dict().values():
             tensor.fill_(version)

@@ -47,6 +47,9 @@ def test_it_reaches_the_best_score_from_every_kind_of_observation(train, device,
     if kind == "continuous":
         settings |= {"stop.steps": 3000, "learner.lr": {"start": 2e-3, "end": 0, "steps": 3000}}
         settings |= {"agent.reward_scale": 1, "network.convolutions": [[4, 5, 5]]}
+    if name == "xqc":  # A narrow critic needs more updates to gather its mass on a few atoms.
+        settings |= {"learner.lr": {"start": 1e-2, "end": 0, "steps": 3000}}
+        settings |= {"replay.samples_per_insert": 16, "network.hidden": [64]}
     if name in ("reinforce", "ppo") and kind == "continuous":
         settings |= {"agent.initial_std": 0.2}
     returns = distrl.evaluate(train(settings, env_for(kind), name), 30, env=env_for(kind)).returns

@@ -54,7 +54,7 @@ def test_the_joint_batch_by_hand():
     found = torch.stack(logits) * math.sqrt(6 + FLOOR)
     torch.testing.assert_close(found, torch.tensor([[0.0, 4] * 4, [-2] * 8]))
     norm = model.module.critics.input_norm
-    assert (norm.mean[0, 0, 0].item(), norm.variance[0, 0, 0].item()) == pytest.approx((0.03, 1.05))
+    assert (norm.mean[0, 0, 0].item(), norm.variance[0, 0, 0].item()) == pytest.approx((3, 6))
 
 
 def test_batch_norm_is_torchs_and_only_a_trained_pass_moves_its_statistics():
@@ -65,8 +65,7 @@ def test_batch_norm_is_torchs_and_only_a_trained_pass_moves_its_statistics():
         torch.testing.assert_close(norm(values), values / math.sqrt(1 + FLOOR))
     norm(values, by_batch=False), norm.eval()(values)
     assert not norm.mean.any()
-    for _ in range(1500):
-        torch.testing.assert_close(norm.train()(values), wanted)
+    torch.testing.assert_close(norm.train()(values), wanted)
     torch.testing.assert_close(norm.eval()(values[:1]), wanted[:1], atol=1e-4, rtol=0)
 
 

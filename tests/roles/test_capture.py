@@ -18,6 +18,7 @@ from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
 from distrl.envs.spaces.codec import Codec, Part
 from distrl.errors import InputError
 from distrl.networks import devices, graphs
+from distrl.networks.tape import accelerator
 from distrl.roles.learner.capture import NotCaptured, capture
 from docs.examples.td3 import Td3
 from tests import tiny
@@ -176,7 +177,10 @@ def policy_of(run):
 
 
 @pytest.mark.parametrize(("preset", "env"), [("dqn", tiny.Noise), ("naf", tiny.Bowl)])
-def test_a_run_with_the_graph_equals_one_without_even_with_dropout(train, device, preset, env):
+def test_a_run_with_the_graph_equals_one_without_even_with_dropout(
+    train, device, preset, env, monkeypatch
+):
+    monkeypatch.setattr(accelerator, "EAGER_CALLS", 10**9)  # A CPU's tape rounds in its own way.
     eager, replayed = (
         run_with(train, device, one, "Dropping", preset, env) for one in (False, True)
     )

@@ -153,9 +153,11 @@ def test_a_device_that_computes_wrongly_is_passed_over(gpu, train, capsys, wrong
 
 
 def stale_frames(monkeypatch, is_stale):
-    write = DeviceCache._write
+    write, cleared = DeviceCache._write, set()
 
     def skipping(cache, ring, rows, frames):
+        if (cache, ring.shape) not in cleared:  # Or a skipped row would hold what the memory did.
+            cleared.add((cache, ring.zero_().shape))
         if not is_stale(rows, len(ring)):
             write(cache, ring, rows, frames)
 

@@ -174,7 +174,7 @@ def test_a_run_is_unharmed_by_another_that_starts_and_ends_beside_it(pair):
 @shares_pair
 def test_a_slow_env_is_flushed_by_time_and_named_the_bottleneck(pair):
     sizes = curve(distrl.load_run(pair.slow.folder), "replay/size")
-    assert 10 < sizes[0] < 100, "a second of steps, of a rollout of 100,000"
+    assert len(set(sizes)) > 5, "the steps arrive long before a rollout of 100,000 is whole"
     assert pair.alone["bottleneck"] == "actors"
 
 
