@@ -11,7 +11,7 @@ from distrl.agent.acting import ActingModel
 from distrl.agent.algorithm import AgentSpec
 from distrl.agent.builder import Builder
 from distrl.agent.checks import mistake
-from distrl.agents import Dqn, Iqn, Mfec, Naf, Nec, Ppo, R2d2, Reinforce, Sac, Xqc
+from distrl.agents import Dqn, Iqn, Mfec, Naf, Nec, Ppo, PpoLagrangian, R2d2, Reinforce, Sac, Xqc
 from distrl.arrays import Array
 from distrl.config import reader, usercode, yamltext
 from distrl.config.edits import Saved
@@ -24,6 +24,7 @@ BUILT_IN: dict[str, type[Agent]] = {
     "sac": Sac,
     "xqc": Xqc,
     "ppo": Ppo,
+    "ppo-lagrangian": PpoLagrangian,
     "iqn": Iqn,
     "r2d2": R2d2,
     "naf": Naf,

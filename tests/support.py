@@ -31,6 +31,7 @@ ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.py"
 COMMAND = [sys.executable, "-m", "distrl"]
 
+LIMITED = {"env.wrappers": ["RecordEpisodeStatistics"], "eval.at_most": {"episode/l": 500}}
 QUICK = {
     "runtime": "inline",
     "network.hidden": [32],

@@ -54,6 +54,20 @@ def test_the_walk_through_leads_from_costs_to_a_policy_that_orders_by_its_stock(
     assert "Winner: learner.lr=0.002" in Path("stocking.html").read_text()
 
 
+@pytest.mark.slow
+def test_the_commands_for_control_problems_run_on_a_small_budget():
+    shutil.copytree(ROOT / "docs/examples", ".", dirs_exist_ok=True)
+    small = "runtime=inline stop.steps=2100 eval.every_steps=2100"
+    script = re.sub(r"distrl train .*", rf"\g<0> {small}", "".join(blocks("control.md", "sh")))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    output = subprocess.check_output(
+        ["sh", "-ec", script], text=True, env=os.environ | {"PATH": path}, timeout=280
+    )
+    assert re.search(r"In score, it loses to the baseline .* of 70 episodes", output)
+    assert "The run never met its limits: fuel is" in output
+    assert len(Path("steps.csv").read_text().splitlines()) == 1 + 2 * 70 * 96
+
+
 def test_the_guides_config_and_encoder_work():
     Path("grid.yaml").write_text(blocks("own-env.md", "yaml")[0])
     assert make_plan("grid.yaml").env.recipe.codec.parts[0].shape == (3, 7, 7)

@@ -25,7 +25,16 @@ from distrl.runtime.plan import make_plan
 from distrl.storage import files
 from distrl.storage.checkpoints.manager import CheckpointManager
 from tests import quirks, tiny
-from tests.support import QUICK, ROOT, curve, distrl_in_process, live_command, run_inline, words
+from tests.support import (
+    LIMITED,
+    QUICK,
+    ROOT,
+    curve,
+    distrl_in_process,
+    live_command,
+    run_inline,
+    words,
+)
 
 OWN = {
     "dqn": {"replay.capacity": 700, "replay.shards": 2},
@@ -36,6 +45,7 @@ OWN = {
     "sac": {"replay.capacity": 700},
     "xqc": {"replay.capacity": 700},
     "ppo": {"agent.rollout_steps": 16, "learner.batch_size": 16},
+    "ppo-lagrangian": LIMITED | {"agent.rollout_steps": 16, "agent.recurrent": True},
     "iqn": {"replay.capacity": 700},
     "r2d2": {"replay.capacity": 700, "learner.batch_size": 4},
 }

@@ -7,7 +7,7 @@ then the continuous elements.
 """
 
 from distrl.agent.algorithm import Agent
-from distrl.agent.functions import TdSettings, epsilon_greedy, masked, standardized, td_loss
+from distrl.agent.functions import TdSettings, epsilon_greedy, gae, masked, standardized, td_loss
 from distrl.agent.modules import LearnerModule, PolicyModule, Step, Update
 from distrl.agent.progress import Progress
 from distrl.config.epsilon import Epsilon, Ladder, epsilons
@@ -25,6 +25,7 @@ from distrl.config.values import (
 from distrl.errors import InputError
 from distrl.networks.encoders import Tensors
 from distrl.networks.heads import SquashedGaussian
+from distrl.networks.memory import Gru
 from distrl.networks.target import Target
 from distrl.networks.values import Atoms, ReturnScale
 from distrl.replay.kinds.episodes import EpisodeBatch, Episodes
@@ -41,6 +42,7 @@ __all__ = [
     "Episodes",
     "Epsilon",
     "Fraction",
+    "Gru",
     "InputError",
     "Ladder",
     "LearnerModule",
@@ -67,6 +69,7 @@ __all__ = [
     "Whole",
     "epsilon_greedy",
     "epsilons",
+    "gae",
     "masked",
     "standardized",
     "td_loss",

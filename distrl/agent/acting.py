@@ -10,6 +10,7 @@ from distrl.agent import Agent, PolicyModule, Position, Step, Tensors, distribut
 from distrl.agent.checks import call, described, mistake, named, require_rows
 from distrl.agent.model import Model
 from distrl.arrays import EXTRAS, LAST_REWARD, MASK, Array, Observation, prefixed
+from distrl.envs.catalog import parameters
 from distrl.envs.spaces.actions import FactoredActions
 from distrl.envs.stepping.records import Act
 from distrl.errors import InputError, RunError
@@ -22,6 +23,10 @@ from distrl.replay.chunk import Q_BEST, Q_TAKEN, STATE
 
 Decision = tuple[Array, dict[str, Array]]
 """The actions, and the columns that are recorded with them."""
+_HAS_STATE = (
+    "this policy carries a state from step to step, so one observation does not decide its action. "
+    "Play it with policy.new_episode()."
+)
 
 
 class ActingModel(Model):
@@ -34,10 +39,7 @@ class ActingModel(Model):
         with unvalidated_distributions():
             step = self.step(as_tensors(observation, self.device), first, None)
         if carries_state(first, step.state or {}):
-            raise InputError(
-                "this policy carries a state from step to step, so one observation does not decide "
-                "its action. Play it with policy.new_episode()."
-            )
+            raise InputError(_HAS_STATE)
         return self.allowed(step.action.numpy(), observation)
 
     def acting(self, samples: bool, rngs: list[np.random.Generator]) -> Act:
@@ -46,30 +48,39 @@ class ActingModel(Model):
 
         @torch.inference_mode()
         def act(observation: Observation, playing: Array, first: Array, reward: Array) -> Array:
-            if samples:
-                return self.sampled(observation, [rngs[row] for row in playing.nonzero()[0]])
             self.move_on(state, first, reward)
-            seen = as_tensors(observation, self.device)
-            step = self.step(seen, self.rows_of(state, playing), None)
-            self.write_rows(state, playing, step.state or {})
-            return self.allowed(step.action.numpy(), observation)
+            before = self.rows_of(state, playing)
+            if samples:
+                action = self.sampled(observation, [rngs[i] for i in playing.nonzero()[0]], before)
+            if state or not samples:
+                step = self.step(as_tensors(observation, self.device), before, None)
+                self.write_rows(state, playing, step.state or {})
+            return action if samples else self.allowed(step.action.numpy(), observation)
 
         return act
 
     @property
     def can_sample(self) -> bool:
-        """A state would be left behind by actions that `forward` did not choose."""
-        return hasattr(self.module, "distribution") and not self.initial_state(1)
+        """A policy with a state says, by taking it, that it does not depend on the action."""
+        method = getattr(self.module, "distribution", None)
+        return method is not None and (not self.initial_state(1) or "state" in parameters(method))
 
     @torch.inference_mode()
-    def distribution(self, observation: Observation) -> dict[str, Array]:
-        return to_arrays(
-            distributions.parameters(self.module, as_tensors(observation, self.device))
-        )
+    def distribution(self, observation: Observation, state: Tensors | None = None) -> Observation:
+        if state is None and self.initial_state(1):
+            raise InputError(_HAS_STATE)
+        seen = as_tensors(self.spec.codec.without_privileged(observation), self.device)
+        return to_arrays(distributions.parameters(self.module, seen, state))
 
-    def sampled(self, observation: Observation, rngs: list[np.random.Generator]) -> Array:
+    def sampled(
+        self,
+        observation: Observation,
+        rngs: list[np.random.Generator],
+        state: Tensors | None = None,
+    ) -> Array:
         """Each row's action is drawn from its own generator."""
-        action = distributions.drawn(self.distribution(observation), self.spec.codec.actions, rngs)
+        found = self.distribution(observation, state)
+        action = distributions.drawn(found, self.spec.codec.actions, rngs)
         return self.allowed(action, observation)
 
     def values(self, observation: Observation) -> Array:
@@ -100,6 +111,7 @@ class ActingModel(Model):
     def step(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
         """The policy's, with its form checked. `state` is always the whole next one."""
         policy, rows, state = self.module, len(next(iter(observation.values()))), dict(state)
+        observation = self.spec.codec.without_privileged(observation)
         names, step = set(state), call(policy, observation, state, explore, returns=Step)
         actions = self.spec.codec.actions
         shape = (rows,) if (is_index := actions.kind == "discrete") else (rows, actions.size)

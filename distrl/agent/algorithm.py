@@ -14,7 +14,7 @@ from distrl.config.values import (
     Schedule,
 )
 from distrl.envs.spaces.codec import Codec
-from distrl.networks.encoders import Encoder
+from distrl.networks.encoders import Encoder, Privileged
 from distrl.networks.ensemble import Ensemble
 from distrl.networks.heads import ActionHead
 from distrl.networks.network import Network
@@ -30,6 +30,8 @@ class AgentSpec(NamedTuple):
     network: NetworkSettings
     codec: Codec
     learner: LearnerSettings = LearnerSettings()
+    limits: dict[str, float] = {}  # noqa: RUF012
+    """`eval.at_most`."""
 
 
 class Agent:
@@ -55,7 +57,8 @@ class Agent:
     def __init__(self, spec: AgentSpec) -> None:
         self._spec, self._optimizers = spec, list[Optimizer]()
         self.settings: Any = spec.settings
-        self.learner_settings = spec.learner
+        self._is_making_learner = self._has_critic = False
+        self.learner_settings, self.limits = spec.learner, spec.limits
         self.action_size = spec.codec.actions.size
         self.is_discrete = spec.codec.actions.kind == "discrete"
 
@@ -77,15 +80,18 @@ class Agent:
 
     def encoder(self) -> Encoder:
         """A new module from this env's observations to features, [B, its `width`]."""
-        return Encoder(self._spec.codec, self._spec.network)
+        return Encoder(self._codec(), self._spec.network)
+
+    def privileged(self, width: int) -> Privileged:
+        """A new module from a policy's features and the observation to those of its critics."""
+        self._has_critic = True
+        return Privileged(self._spec.codec, self._spec.network, width)
 
     def network(
         self, outputs: int, extra_inputs: int = 0, d2rl: bool = False, batch_norm: bool = False
     ) -> Network:
         """A new encoder, with the hidden layers of the `network` settings and a linear `head`."""
-        return Network(
-            self._spec.codec, self._spec.network, outputs, extra_inputs, d2rl, batch_norm
-        )
+        return Network(self._codec(), self._spec.network, outputs, extra_inputs, d2rl, batch_norm)
 
     def ensemble(
         self,
@@ -108,3 +114,8 @@ class Agent:
         """One that follows the `learner` settings. No parameter may be in two."""
         self._optimizers.append(Optimizer(parameters, self._spec.learner, lr))
         return self._optimizers[-1]
+
+    def _codec(self) -> Codec:
+        """What the learner makes is no part of the policy, and so may see everything."""
+        self._has_critic |= self._is_making_learner
+        return self._spec.codec if self._is_making_learner else self._spec.codec.public

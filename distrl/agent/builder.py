@@ -13,7 +13,8 @@ from distrl.agent.algorithm import AgentSpec
 from distrl.agent.checks import call, mistake
 from distrl.agent.trainer import Trainer
 from distrl.config import usercode
-from distrl.networks.devices import CPU
+from distrl.errors import InputError
+from distrl.networks.devices import CPU, torch_state
 from distrl.replay.kinds.kind import Kind
 
 
@@ -23,6 +24,7 @@ class Builder:
         self.data: Kind = call(self.agent.data)
         if not (isinstance(self.data, Kind) and self.data.is_valid):
             remedy = "Return Transitions, Sequences, Rollouts or Episodes, with counts from 1."
+            remedy += " Their info is a list of keys."
             raise mistake(self.agent.data, f"returned {self.data!r:.80}", remedy)
         self.rule = self.data.rule(spec.settings)
         self.items = self.data.items(self.rule)
@@ -38,6 +40,15 @@ class Builder:
 
     def check_settings(self) -> None:
         call(self.agent.check_settings)
+        if self.spec.codec.privileged.parts:
+            with torch_state(threads=1, seed=0):
+                self.trainer(self.model(), for_graph=True)
+            if not self.agent._has_critic:
+                raise InputError(
+                    f"env.privileged is for critics, and {self.spec.settings.name} has none apart "
+                    "from its policy. Use ppo, sac or xqc, or make a critic with agent.network in "
+                    "the learner."
+                )
 
     def exploration_settings(self) -> set[str]:
         """Those that its `exploration` reads."""

@@ -14,10 +14,10 @@ from distrl.networks.graphs import unvalidated_distributions
 from distrl.networks.heads import Categorical, Factored, Gaussian
 
 
-def parameters(policy: Any, observation: Tensors) -> Tensors:
+def parameters(policy: Any, observation: Tensors, state: Tensors | None = None) -> Tensors:
     """`probabilities`, laid out as a mask is, and the `mean` and `std` of continuous elements."""
     with unvalidated_distributions():
-        given = call(policy.distribution, observation)
+        given = call(policy.distribution, observation, *([state] if state else []))
     found: dict[str, list[torch.Tensor]] = {}
     for part in given.parts if isinstance(given, Factored) else [given]:
         match part.base_dist if isinstance(part, distributions.Independent) else part:

@@ -71,3 +71,26 @@ def standardized(values: Tensor) -> Tensor:
     return ((values - values.mean()) / deviation).where(
         deviation > rounding * values.abs().max(), 0
     )
+
+
+def gae(
+    reward: Tensor,
+    discount: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    continues: Tensor,
+    gae_lambda: float = 0.95,
+    ratio: Tensor | None = None,
+) -> Tensor:
+    """The advantage of each step, [N]. With `ratio`, π/μ, it is V-trace's target less the value.
+
+    `continues` is false where the next item is not the step that followed.
+    """
+    weight = 1 if ratio is None else ratio.clamp(max=1)
+    advantage = weight * (reward + discount * next_value - value)
+    carry = gae_lambda * weight * discount * continues
+    # Each pass doubles the steps that are summed, so the recursion takes log N operations.
+    for reach in (2**power for power in range((len(reward) - 1).bit_length())):
+        advantage[:-reach] += carry[:-reach] * advantage[reach:]
+        carry[:-reach] = carry[:-reach] * carry[reach:]
+    return advantage

@@ -43,8 +43,8 @@ class PolicyModule(nn.Module):
     """What acts. By default its whole `state_dict` is broadcast, saved and exported.
 
     It may also define `value(observation)`, [B], and `q_values(observation)`, [B, actions], which
-    a loaded policy then offers. With `distribution(observation)` and no state, it is evaluated and
-    saved as a policy that samples, where that is clearly better.
+    a loaded policy then offers. With `distribution(observation)`, or `(observation, state)`, it is
+    evaluated and saved as a policy that samples, where that is clearly better.
     """
 
     saved_only: ClassVar[tuple[str, ...]] = ()

@@ -32,7 +32,11 @@ class Trainer:
         agent._optimizers.clear()
         # Modules are made on the CPU, as the actors' are, and may copy or call the policy.
         devices.move(model.module, devices.CPU)
-        module = call(agent.make_learner, model.module, returns=LearnerModule)
+        agent._is_making_learner = True
+        try:
+            module = call(agent.make_learner, model.module, returns=LearnerModule)
+        finally:
+            agent._is_making_learner = False
         self.module: LearnerModule = module.train()
         devices.move(module, model.device)
         if module.policy is not model.module:

@@ -6,9 +6,22 @@ from distrl.agents.mfec import Mfec
 from distrl.agents.naf import Naf
 from distrl.agents.nec import Nec
 from distrl.agents.ppo import Ppo
+from distrl.agents.ppo_lagrangian import PpoLagrangian
 from distrl.agents.r2d2 import R2d2
 from distrl.agents.reinforce import Reinforce
 from distrl.agents.sac import Sac
 from distrl.agents.xqc import Xqc
 
-__all__ = ["Dqn", "Iqn", "Mfec", "Naf", "Nec", "Ppo", "R2d2", "Reinforce", "Sac", "Xqc"]
+__all__ = [
+    "Dqn",
+    "Iqn",
+    "Mfec",
+    "Naf",
+    "Nec",
+    "Ppo",
+    "PpoLagrangian",
+    "R2d2",
+    "Reinforce",
+    "Sac",
+    "Xqc",
+]

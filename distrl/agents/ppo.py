@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017), with V-trace (Espeholt et al. 2018)."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +10,7 @@ from distrl.agent import (
     Agent,
     Count,
     Fraction,
+    Gru,
     InputError,
     LearnerModule,
     Minibatch,
@@ -24,6 +25,7 @@ from distrl.agent import (
     Tensors,
     Update,
     Whole,
+    gae,
     standardized,
     value_at,
 )
@@ -60,6 +62,12 @@ class Ppo(Agent):
         initial_std: Positive = 0.5
         """For continuous actions, which run from −1 to 1 here: the deviation before it is
         learned."""
+        recurrent: bool = False
+        """Gives the policy a memory, for an env that hides part of its state."""
+        memory_size: Count = 64
+        """With `recurrent`: the units of its GRU."""
+        sequence_steps: Count = 32
+        """With `recurrent`: the steps that a gradient reaches back through."""
 
     settings: Settings
 
@@ -75,7 +83,8 @@ class Ppo(Agent):
 
     def data(self) -> Rollouts:
         settings = self.settings
-        return Rollouts(settings.rollout_steps, settings.epochs, settings.max_lag_rounds)
+        steps = settings.sequence_steps if settings.recurrent else 0
+        return Rollouts(settings.rollout_steps, settings.epochs, settings.max_lag_rounds, steps)
 
     def make_policy(self) -> "PpoPolicy":
         return PpoPolicy(self)
@@ -88,68 +97,83 @@ class Ppo(Agent):
         return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)  # type: ignore[arg-type]
 
 
-def vtrace_advantage(
-    reward: Tensor,
-    discount: Tensor,
-    value: Tensor,
-    next_value: Tensor,
-    continues: Tensor,
-    ratio: Tensor,
-    gae_lambda: float,
-) -> Tensor:
-    """V-trace's target less the value, [N]. Where `ratio`, π/μ, is 1, this is GAE.
-
-    `continues` is false where the next item is not the step that followed.
-    """
-    weight = ratio.clamp(max=1)
-    advantage = weight * (reward + discount * next_value - value)
-    carry = gae_lambda * weight * discount * continues
-    # Each pass doubles the steps that are summed, so the recursion takes log N operations.
-    for reach in (2**power for power in range((len(reward) - 1).bit_length())):
-        advantage[:-reach] += carry[:-reach] * advantage[reach:]
-        carry[:-reach] = carry[:-reach] * carry[reach:]
-    return advantage
-
-
 class PpoPolicy(PolicyModule):
-    """The actor and the critic share only the encoder, which has weights only for images."""
+    """The actor and the critic share only any memory, and the encoder of any image."""
 
-    saved_only = ("critic",)
+    saved_only = ("critic", "privileged")
     value_mean: Tensor
     value_std: Tensor
 
     def __init__(self, agent: Ppo) -> None:
         super().__init__()
-        self.encoder, self.head = agent.encoder(), agent.action_head(agent.settings.initial_std)
-        self.critic = agent.ensemble(1, self.encoder.width, 1)
-        self.actor = agent.ensemble(1, self.encoder.width, self.head.width)
+        settings, self.memory = agent.settings, None
+        self.encoder, self.head = agent.encoder(), agent.action_head(settings.initial_std)
+        width = self.encoder.width
+        if settings.recurrent:
+            self.memory = Gru(width, settings.memory_size, settings.sequence_steps)
+            width += settings.memory_size
+        self.privileged = agent.privileged(width)
+        self.critic = agent.ensemble(1, self.privileged.width, 1)
+        self.actor = agent.ensemble(1, width, self.head.width)
         self.register_buffer("value_mean", torch.zeros(()))
         self.register_buffer("value_std", torch.ones(()))
         with torch.no_grad():  # No action starts with an advantage.
             for parameter in (*self.actor.head.parameters(), *self.critic.head.parameters()):
                 parameter.mul_(0.01)
 
-    def forward(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
-        actions = self.distribution(observation)
-        if explore is None:
-            return Step(actions.mode())
-        action = actions.sample()
-        return Step(action, extras={"log_prob": actions.log_prob(action)})
+    def initial_state(self, count: int) -> Tensors:
+        return {"memory": torch.zeros(count, self.memory.size)} if self.memory else {}
 
-    def distribution(self, observation: Tensors) -> Any:
-        return self.actions(self.encoder(observation), observation)
+    def forward(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
+        features, state = self.features(observation, state)
+        actions = self.actions(features, observation)
+        if explore is None:
+            return Step(actions.mode(), state)
+        action = actions.sample()
+        return Step(action, state, {"log_prob": actions.log_prob(action)})
+
+    def features(self, observation: Tensors, state: Tensors | None) -> tuple[Tensor, Tensors]:
+        """And the next state."""
+        features = self.encoder(observation)
+        if self.memory is None:
+            return features, {}
+        if not state:
+            raise InputError("this policy has a memory, so one observation has no value.")
+        memory, state = self._remember(self.memory.entry(features), state)
+        return torch.cat([features, memory], dim=1), state
+
+    def unrolled(self, batch: Minibatch) -> Tensor:
+        """The features of a minibatch."""
+        features: Tensor = self.encoder(batch.observation)
+        if self.memory is None:
+            return features
+        return torch.cat([features, batch.unroll(self._remember, self.memory.entry(features))], 1)
+
+    def distribution(self, observation: Tensors, state: Tensors | None = None) -> Any:
+        return self.actions(self.features(observation, state)[0], observation)
 
     def actions(self, features: Tensor, observation: Tensors) -> Any:
         return self.head(self.actor(features).squeeze(0), observation)
 
-    def log_prob(self, observation: Tensors, action: Tensor) -> Tensor:
-        log_prob: Tensor = self.distribution(observation).log_prob(action)
+    def log_prob(
+        self, observation: Tensors, action: Tensor, state: Tensors | None = None
+    ) -> Tensor:
+        log_prob: Tensor = self.distribution(observation, state).log_prob(action)
         return log_prob
 
     def value(self, observation: Tensors) -> Tensor:
         """Of the policy that samples its actions, as in training."""
-        normalized: Tensor = self.critic(self.encoder(observation)).view(-1)
+        return self.judge(self.privileged(self.features(observation, None)[0], observation))
+
+    def judge(self, features: Tensor) -> Tensor:
+        """The value, from the critic's features."""
+        normalized: Tensor = self.critic(features).view(-1)
         return self.value_mean + self.value_std * normalized
+
+    def _remember(self, entered: Tensor, state: Tensors) -> tuple[Tensor, Tensors]:
+        assert self.memory is not None
+        memory = self.memory.step(entered, state["memory"])
+        return memory, {"memory": memory}
 
 
 class PpoLearner(LearnerModule):
@@ -162,22 +186,35 @@ class PpoLearner(LearnerModule):
 
     def prepare(self, rollouts: RolloutBatch, progress: Progress) -> Tensors:
         policy, settings, acted = self.policy, self.agent.settings, rollouts.extras["log_prob"]
-        value, next_value = rollouts.values(policy.value)
+        value, next_value = self.values(rollouts, policy.judge)
         log_prob = rollouts.map(policy.log_prob) if settings.max_lag_rounds else acted
         steps = rollouts.reward, rollouts.discount, value, next_value, rollouts.continues
-        advantage = vtrace_advantage(*steps, (log_prob - acted).exp(), settings.gae_lambda)
+        advantage = gae(*steps, settings.gae_lambda, (log_prob - acted).exp())
         if settings.normalize_values:
             self._follow_returns(value + advantage, advantage)
         return {"log_prob": log_prob, "advantage": advantage, "return": value + advantage}
 
+    def values(
+        self, rollouts: RolloutBatch, judge: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """`judge` of the critic's features, before and after each step."""
+
+        def value(observation: Tensors, _: Any = None, state: Tensors | None = None) -> Any:
+            features, state = self.policy.features(observation, state)
+            found = judge(self.policy.privileged(features, observation))
+            return (found, state) if state else found
+
+        return rollouts.values(value)
+
     def update(self, batch: Minibatch, progress: Progress) -> Update:
         policy, settings, targets = self.policy, self.agent.settings, batch.targets
-        actions = policy.actions(features := policy.encoder(batch.observation), batch.observation)
+        actions = policy.actions(features := policy.unrolled(batch), batch.observation)
         ratio = (log_ratio := actions.log_prob(batch.action) - targets["log_prob"]).exp()
         advantage = (standardized if settings.standardize else torch.clone)(targets["advantage"])
         policy_loss = self.agent.loss(ratio, advantage, progress.at(settings.clip)).mean()
         wanted = (targets["return"] - policy.value_mean) / policy.value_std
-        value_loss = torch.nn.functional.mse_loss(policy.critic(features).view(-1), wanted)
+        value = policy.critic(policy.privileged(features, batch.observation)).view(-1)
+        value_loss = torch.nn.functional.mse_loss(value, wanted)
         entropy = actions.entropy().mean()
         loss = policy_loss + settings.value_weight * value_loss
         self.optimizer.minimize(loss := loss - progress.at(settings.entropy_bonus) * entropy)

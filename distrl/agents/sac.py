@@ -80,13 +80,14 @@ def pessimistic(q: Tensor, pessimism: float) -> Tensor:
 class SacPolicy(PolicyModule):
     """The actor and the critics share the encoder, which only the critics train."""
 
-    saved_only = ("critics",)
+    saved_only = ("critics", "privileged")
 
     def __init__(self, agent: Sac) -> None:
         super().__init__()
         settings, size = agent.settings, agent.action_size
         self.encoder, self._pessimism = agent.encoder(), settings.pessimism
-        self.critics = agent.ensemble(2, self.encoder.width + size, 1)
+        self.privileged = agent.privileged(self.encoder.width)
+        self.critics = agent.ensemble(2, self.privileged.width + size, 1)
         self.actor = agent.ensemble(1, self.encoder.width, 2 * size, settings.actor_hidden)
         with torch.no_grad():  # The first actions spread over the whole of their range.
             for parameter in self.actor.head.parameters():
@@ -103,7 +104,8 @@ class SacPolicy(PolicyModule):
         """Q of the best action. It includes the entropy bonus of the later steps."""
         features = self.encoder(observation)
         action = self.actions(features).mode()
-        return pessimistic(twin_q(self.critics, features, action), self._pessimism)
+        q = twin_q(self.critics, self.privileged(features, observation), action)
+        return pessimistic(q, self._pessimism)
 
 
 def twin_q(critics: nn.Module, features: Tensor, action: Tensor) -> Tensor:
@@ -118,9 +120,8 @@ class SacLearner(LearnerModule):
         self.agent, settings = agent, agent.settings
         self.target = Target(policy.critics, settings.tau, settings.target_every_updates)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.initial_temperature)))
-        self.optimizer = agent.optimizer(
-            [*policy.critics.parameters(), *policy.encoder.parameters()]
-        )
+        trained = nn.ModuleList([policy.critics, policy.encoder, policy.privileged])
+        self.optimizer = agent.optimizer(trained.parameters())
         self.actor_optimizer = agent.optimizer([*policy.actor.parameters(), self.log_temperature])
         self.every(settings.actor_every_updates, self.update_actor)
 
@@ -129,10 +130,12 @@ class SacLearner(LearnerModule):
         with torch.no_grad():
             following = policy.encoder(batch.next_observation)
             action, log_prob = policy.actions(following).sample_with_log_prob()
+            following = policy.privileged(following, batch.next_observation)
             next_q = pessimistic(twin_q(self.target, following, action), pessimism)
             soft_value = next_q - self.log_temperature.exp() * log_prob
             target = batch.reward.addcmul(batch.discount, soft_value)
-        q = twin_q(policy.critics, policy.encoder(batch.observation), batch.action)
+        features = policy.privileged(policy.encoder(batch.observation), batch.observation)
+        q = twin_q(policy.critics, features, batch.action)
         error = q - target
         self.optimizer.minimize(loss := batch.mean(self.agent.loss(error).sum(0)))
         metrics = {"loss": loss, "value": q, "gradient_norm": self.optimizer.gradient_norm}
@@ -142,8 +145,9 @@ class SacLearner(LearnerModule):
         policy, settings = self.policy, self.agent.settings
         with torch.no_grad():
             features, temperature = policy.encoder(batch.observation), self.log_temperature.exp()
+            judged = policy.privileged(features, batch.observation)
         action, log_prob = policy.actions(features).sample_with_log_prob()
-        q = pessimistic(twin_q(policy.critics, features, action), settings.pessimism)
+        q = pessimistic(twin_q(policy.critics, judged, action), settings.pessimism)
         entropy = -log_prob.detach().mean()
         excess = entropy - settings.target_entropy * self.agent.action_size
         loss = (temperature * log_prob - q).mean()

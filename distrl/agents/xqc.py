@@ -84,14 +84,16 @@ class Xqc(Agent):
 class XqcPolicy(PolicyModule):
     """The actor and the critics share the encoder, which only the critics train."""
 
-    saved_only = ("critics", "scale")
+    saved_only = ("critics", "privileged", "scale")
 
     def __init__(self, agent: Xqc) -> None:
         super().__init__()
         settings, size, self.encoder = agent.settings, agent.action_size, agent.encoder()
         self.atoms, self.scale = Atoms(settings.atoms, BOUND), ReturnScale()
-        width = self.encoder.width
-        self.critics = agent.ensemble(2, width + size, settings.atoms, batch_norm=True)
+        self.privileged = agent.privileged(width := self.encoder.width)
+        self.critics = agent.ensemble(
+            2, self.privileged.width + size, settings.atoms, batch_norm=True
+        )
         self.actor = agent.ensemble(1, width, 2 * size, settings.actor_hidden, batch_norm=True)
         self.critics.normalize_weights()
         self.actor.normalize_weights()
@@ -114,7 +116,8 @@ class XqcPolicy(PolicyModule):
     def value(self, observation: Tensors) -> Tensor:
         """Q of the best action. It includes the entropy bonus of the later steps."""
         features = self.encoder(observation)
-        return self.q(features, self.actions(features).mode()) * self.scale.size / BOUND
+        q = self.q(self.privileged(features, observation), self.actions(features).mode())
+        return q * self.scale.size / BOUND
 
 
 class XqcLearner(LearnerModule):
@@ -123,9 +126,8 @@ class XqcLearner(LearnerModule):
         self.agent, settings = agent, agent.settings
         self.target = Target(policy.critics, settings.tau)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.initial_temperature)))
-        self.optimizer = agent.optimizer(
-            [*policy.critics.parameters(), *policy.encoder.parameters()]
-        )
+        trained = nn.ModuleList([policy.critics, policy.encoder, policy.privileged])
+        self.optimizer = agent.optimizer(trained.parameters())
         self.actor_optimizer = agent.optimizer([*policy.actor.parameters(), self.log_temperature])
         self.every(settings.actor_every_updates, self.update_actor)
 
@@ -136,8 +138,9 @@ class XqcLearner(LearnerModule):
         with torch.no_grad():
             following = policy.encoder(batch.next_observation)
             action, log_prob = policy.actions(following).sample_with_log_prob()
-            then = torch.cat([following, action], dim=1)
-        now = torch.cat([policy.encoder(batch.observation), batch.action], dim=1)
+            then = torch.cat([policy.privileged(following, batch.next_observation), action], dim=1)
+        features = policy.privileged(policy.encoder(batch.observation), batch.observation)
+        now = torch.cat([features, batch.action], dim=1)
         joint, size = torch.cat([now, then]), len(now)  # As one batch, they are normalised alike.
         with torch.no_grad():
             both = self.target(joint, by_batch=True, rows=slice(size, None)).softmax(2)
@@ -156,8 +159,9 @@ class XqcLearner(LearnerModule):
         policy, settings = self.policy, self.agent.settings
         with torch.no_grad():
             features, temperature = policy.encoder(batch.observation), self.log_temperature.exp()
+            judged = policy.privileged(features, batch.observation)
         action, log_prob = policy.actions(features).sample_with_log_prob()
-        loss = (temperature * log_prob - policy.q(features, action)).mean()
+        loss = (temperature * log_prob - policy.q(judged, action)).mean()
         entropy = -log_prob.detach().mean()
         excess = entropy - settings.target_entropy * self.agent.action_size
         self.actor_optimizer.minimize(loss + self.log_temperature * excess)

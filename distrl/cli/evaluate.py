@@ -12,9 +12,12 @@ from distrl.cli.shared import JsonOption, TrustOption
 def command(
     policy: Annotated[str, typer.Argument(metavar="POLICY", help="A run, a policy file or a URL.")],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[env.KEY=VALUE]...", help="Changes to its env.")
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Changes to its env, or eval.cases=FILE."),
     ] = None,
-    episodes: Annotated[int, typer.Option(min=1, metavar="N", help="Episodes to play.")] = 10,
+    episodes: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="By default its cases, or 10.")
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, metavar="S", help="Seeds the envs.")] = 0,
     last: Annotated[
         bool, typer.Option("--last", help="A run's last policy, not its best.")
@@ -23,6 +26,13 @@ def command(
         Path | None, typer.Option(metavar="FILE", help="Film the episodes, as .mp4 or .gif.")
     ] = None,
     render: Annotated[bool, typer.Option("--render", help="Show them in a window.")] = False,
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="X", help="Compare with file.py:function, a policy or a run."),
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write every step, as .parquet or .csv.")
+    ] = None,
     trust_code: TrustOption = False,
     json: JsonOption = False,
 ) -> None:
@@ -37,12 +47,16 @@ def command(
             trust_code=trust_code,
             video=video,
             render=render,
+            baseline=baseline,
+            trace=trace,
         )
     if json:
         shared.print_json(dataclasses.asdict(result))
         return
+    from distrl.experiments import formatting
     from distrl.experiments.formatting import counted, number, printable, qualifiers
 
+    episodes = len(result.returns)
     error = f" ± {number(result.stderr)} (standard error)" if episodes > 1 else ""
     remarks = "".join(f" ({one})" for one in qualifiers(dataclasses.asdict(result)))
     print(
@@ -52,3 +66,10 @@ def command(
     )
     if result.info:
         shared.print_facts({f"  {printable(k)}": number(v) for k, v in result.info.items()})
+    if result.at_most:
+        print(f"Limits: {formatting.against_limits(result.costs, result.at_most)}.")
+    if result.gain is not None:
+        verdict = formatting.against_baseline(dataclasses.asdict(result), episodes)
+        print(f"In {printable(result.metric)}, it {verdict}.")
+    if result.remark:
+        print(result.remark)

@@ -19,15 +19,21 @@ def command(
     replay: Annotated[
         Path | None, typer.Option(metavar="FILE.parquet", help="Write the replay's transitions.")
     ] = None,
+    last: Annotated[
+        bool, typer.Option("--last", help="A run's last policy, not its best.")
+    ] = False,
     trust_code: TrustOption = False,
 ) -> None:
     """Export a run's policy, or its experience."""
     if onnx is None and replay is None:
         raise InputError("say what to export: --onnx FILE.onnx, --replay FILE.parquet, or both.")
+    if last and onnx is None:
+        raise InputError("--last chooses the policy for --onnx. Add that, or leave it out.")
     if onnx is not None:
         from distrl.policies.onnx_graph import export_onnx, steps_file
 
-        ports = export_onnx(distrl.load_policy(run, trust_code=trust_code), onnx.expanduser())
+        policy = distrl.load_policy(run, trust_code=trust_code, last=last)
+        ports = export_onnx(policy, onnx.expanduser(), run)
         print(f"Wrote {onnx}")
         shared.print_facts({f"  {name}": kind for name, kind in ports.items()})
         if steps_file(onnx.expanduser()).exists():

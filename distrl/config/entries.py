@@ -30,6 +30,7 @@ _TEXT = {
     ("replay", "prefill"),
     ("network", "encoder"),
     ("eval", "metric"),
+    ("eval", "baseline"),
     ("eval", "env", "id"),
 }
 """Settings whose value on a command line is never YAML: `run_dir=1e3` names a folder."""
@@ -128,6 +129,13 @@ def _with_parents(layer: Entries, file: Path, children: tuple[Path, ...]) -> lis
     except InputError as error:
         raise InputError(f"extends ({parent.where}): {error}") from None
     return [*file_layers(parent_file, (*children, file.resolve())), layer]
+
+
+def joined(first: dict[str, Any], overrides: Overrides) -> Overrides:
+    """`first`, with `overrides` on top."""
+    if not first:
+        return overrides
+    return first | {".".join(entry.key): entry.value for entry in override_layer(overrides)}
 
 
 def override_layer(overrides: Overrides) -> Entries:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from distrl.config import edits, entries, references, usercode
+from distrl.config import edits, entries, references, usercode, yamltext
 from distrl.config.entries import SECTIONS, Entries, Entry, Overrides, Source
 from distrl.config.explain import explain
 from distrl.config.settings import AgentSettings, Config, EnvSettings, Origin
@@ -18,6 +18,8 @@ from distrl.errors import InputError, did_you_mean, first_line
 from distrl.redaction import leaves, masked
 
 _NAME = ("agent", "name")
+SCORING = ("metric", "mode", "missing", "cases", "baseline", "at_most")
+"""The settings of `eval` that a policy's file keeps, for `distrl eval`."""
 
 
 def read_config(
@@ -70,12 +72,17 @@ def read_config(
     return config
 
 
-def changed_env(settings: EnvSettings, overrides: Overrides) -> tuple[EnvSettings, set[str]]:
-    """With `env.*` or `eval.env.*` on top. Also gives the names of the settings that were given."""
-    tree, given = {"env": settings.model_dump()}, []
+def changed_env(
+    settings: EnvSettings, overrides: Overrides, scoring: dict[str, Any] | None = None
+) -> tuple[EnvSettings, set[str]]:
+    """With `env.*` or `eval.env.*` on top. Also gives the names of the settings that were given.
+
+    With `scoring`, the `eval` settings that are `SCORING` may be given too, and are written there.
+    """
+    tree, given = {"env": settings.model_dump(), "eval": scoring}, []
     for entry in entries.override_layer(overrides):
         key = entry.key[entry.key[:2] == ("eval", "env") :]
-        if key[0] != "env":
+        if key[0] != "env" and (scoring is None or key[:2] not in [("eval", k) for k in SCORING]):
             raise InputError(
                 f"{'.'.join(key)} cannot change in an evaluation. Give env.KEY=VALUE, such as "
                 "env.kwargs.size=9."
@@ -83,10 +90,12 @@ def changed_env(settings: EnvSettings, overrides: Overrides) -> tuple[EnvSetting
         given.append(_with_variables(dataclasses.replace(entry, key=key)))
         references.require_whole(given[-1].value, ".".join(key))
         _place(tree, given[-1], SECTIONS)
-    try:
-        return EnvSettings.model_validate(tree["env"]), {entry.key[1] for entry in given}
-    except ValidationError as error:
-        raise InputError(explain(error, ("env",), given, "", {"": AgentSettings})) from None
+    for name in ("eval", "env"):
+        try:
+            found: Any = SECTIONS[name].model_validate(tree[name] or {})
+        except ValidationError as error:
+            raise InputError(explain(error, (name,), given, "", {"": AgentSettings})) from None
+    return found, {entry.key[1] for entry in given}
 
 
 def _layers(
@@ -213,11 +222,26 @@ def _anchored(entry: Entry) -> Any:
             return {anchor(name): arguments for name, arguments in value.items()}
         return value
 
-    names_file = entry.key in (("init_from",), ("replay", "prefill"))
     is_path = isinstance(entry.value, str) and references.is_whole(entry.value)
+    is_baseline, is_cases = (entry.key == ("eval", name) for name in ("baseline", "cases"))
+    if is_baseline and is_path and entries.names_agent(entry.value):
+        return anchor(entry.value)
+    names_file = is_baseline or is_cases or entry.key in (("init_from",), ("replay", "prefill"))
     if names_file and is_path and not entries.is_url(entry.value):
         place = Path(entry.value).expanduser()
-        return str((entry.folder / place if (entry.folder / place).exists() else place).absolute())
+        place = (entry.folder / place if (entry.folder / place).exists() else place).absolute()
+        return _cases_in(place) if is_cases else str(place)
     key = entry.key[entry.key[:2] == ("eval", "env") :]
     names_code = key in (("env", "id"), ("env", "wrappers"), ("network", "encoder"), _NAME)
     return copy.deepcopy(anchor(entry.value) if names_code else entry.value)
+
+
+def _cases_in(file: Path) -> list[Any]:
+    """They take the place of the file's name, so that a run keeps the cases that it had."""
+    cases = yamltext.read_file(file).value
+    if not (isinstance(cases, list) and cases and all(isinstance(one, dict) for one in cases)):
+        raise InputError(
+            f"eval.cases: {file} should hold a list of options for reset, in YAML or JSON, such as "
+            "[{day: 1}, {day: 2}]."
+        )
+    return cases

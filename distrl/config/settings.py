@@ -30,7 +30,9 @@ from distrl.config.values import (
     Section,
     Whole,
 )
-from distrl.redaction import mapped, masked
+from distrl.redaction import leaves, mapped, masked
+
+MOST_CASE_VALUES = 4000
 
 
 def _with_infinities(value: Any, validate: Callable[[Any], Any]) -> Any:
@@ -69,6 +71,8 @@ class EnvSettings(Section):
     """Obeys the env's action mask, if it has one."""
     summed_info: list[str] = Field(default_factory=list)
     """Keys of `info` that are summed over an episode. Other keys give their last value."""
+    privileged: list[str] = Field(default_factory=list)
+    """Keys of a `Dict` observation that only critics see. The policy acts without them."""
     exclusive: bool = False
     """Only one instance of the env ever exists, and its episodes are never paused."""
     not_secret: list[str] = Field(default_factory=list)
@@ -298,6 +302,13 @@ class EvalSettings(Section):
     episodes: Many = 10
     """Episodes in an evaluation. A result that would be the best, or end the run, is checked on as
     many fresh episodes."""
+    cases: Annotated[list[Arguments], Field(min_length=1)] | None = None
+    """Options for the env's `reset`, or a YAML or JSON file with a list of them. An evaluation then
+    plays each once, in place of `eval.episodes`."""
+    baseline: str | None = None
+    """What the policy should beat, on the same episodes: `file.py:function`, a policy or a run."""
+    at_most: dict[str, Number] = Field(default_factory=dict)
+    """Limits on the means of keys of `info`. A policy within them beats any that is not."""
     actions: Literal["auto", "greedy", "sampled"] = "auto"
     """How a policy with a distribution acts, in evaluation and once it is saved. `auto` samples
     only where that is clearly better."""
@@ -321,6 +332,21 @@ class EvalSettings(Section):
                 "missing",
             )
         return self
+
+    @property
+    def count(self) -> int:
+        """The episodes of an evaluation."""
+        return len(self.cases) if self.cases else self.episodes
+
+    @field_validator("cases")
+    @classmethod
+    def _few_enough(cls, cases: Any) -> Any:
+        if len(leaves(cases)) > MOST_CASE_VALUES:
+            raise ValueError(
+                f"should hold at most {MOST_CASE_VALUES:,} values. Keep the data in the env, and "
+                "give only what picks each case"
+            )
+        return cases
 
     @property
     def sign(self) -> int:

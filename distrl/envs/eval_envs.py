@@ -11,12 +11,20 @@ import numpy as np
 from distrl import seeds
 from distrl.arrays import MASK, Array
 from distrl.envs.recipe import EnvRecipe
+from distrl.envs.stepping import traces
 from distrl.envs.stepping.batch import EnvBatch
-from distrl.envs.stepping.records import Act, Episode
+from distrl.envs.stepping.records import Act, Episode, Rule, Trace
 from distrl.errors import UserCodeError
 
 Acting = Callable[[list[np.random.Generator]], Act]
 """Starts acting in as many envs as there are generators, each with its own for any draws."""
+
+
+class Rules(NamedTuple):
+    """What acts on an env's own observations, and so in one episode at a time."""
+
+    start: Callable[[np.random.Generator], Rule]
+
 
 FEWEST_TRIAL_STEPS, MOST_TRIAL_STEPS, TRIAL_SECONDS = 20, 1000, 1.0
 TRIAL_RESETS = (0, 4, 10, 12)
@@ -28,6 +36,10 @@ class EpisodeSet(NamedTuple):
     series: int
     """Tells the sets of one seed apart."""
     indices: range
+    cases: Sequence[dict[str, Any]] = ()
+    """Options for `reset`, which the indices go round."""
+    traced: int = 0
+    """So many of its first episodes get a trace."""
 
     def rng(self, index: int) -> np.random.Generator:
         return seeds.stream(self.seed, seeds.Role.EPISODE, self.series, index)
@@ -75,7 +87,7 @@ class EvalEnvs:
 
     def play(
         self,
-        acting: Acting | None,
+        acting: Acting | Rules | None,
         episodes: EpisodeSet,
         cutoff: int,
         epsilon: float = 0.0,
@@ -88,12 +100,17 @@ class EvalEnvs:
         """
         played, waiting = dict[int, Episode](), list(episodes.indices)
         limit = math.inf if self._recipe.has_limit else cutoff
+        cases, at_once = episodes.cases, 1 if isinstance(acting, Rules) else self.at_once
         while waiting:
-            some, waiting = waiting[: self.at_once], waiting[self.at_once :]
+            some, waiting = waiting[:at_once], waiting[at_once:]
             self._wind_to(some[0])
-            found = self._together(
-                acting, list(map(episodes.rng, some)), limit, epsilon, interrupted
-            )
+            self._envs.singles.cases = [cases[index % len(cases)] for index in some if cases]
+            traced = [i for i, one in enumerate(some) if one in episodes.indices[: episodes.traced]]
+            rngs = list(map(episodes.rng, some))
+            try:
+                found = self._together(acting, rngs, limit, epsilon, interrupted, traced=traced)
+            finally:
+                self._envs.singles.rule = None
             self.faults += self._envs.take_faults()
             again = [i for i, one in zip(some, found, strict=True) if one.has_failed]
             waiting = [index for index in again if index not in played] + waiting
@@ -126,7 +143,7 @@ class EvalEnvs:
         deadline = time.monotonic() + TRIAL_SECONDS
         for skipped in range(resets):
             if time.monotonic() < deadline:
-                self._envs.skip(skipped)
+                self._envs.singles.skip(skipped)
         return self._trace(0)
 
     def _trace(self, *indices: int) -> list[bytes]:
@@ -150,22 +167,27 @@ class EvalEnvs:
             if self._resets > index:
                 self._reopen(1)
             for skipped in range(int(self._resets), index):
-                self._envs.skip(skipped)
+                self._envs.singles.skip(skipped)
             self._resets = index
 
     def _together(
         self,
-        acting: Acting | None,
+        acting: Acting | Rules | None,
         rngs: list[np.random.Generator],
         limit: float,
         epsilon: float = 0.0,
         interrupted: Callable[[], bool] = lambda: False,
         digests: Sequence[Any] = (),
+        traced: Sequence[int] = (),
     ) -> list[Episode]:
         """One episode in each of the first envs. All are played out, short or long."""
         envs, ended, steps = self._envs, dict[int, Episode](), 0
         playing, epsilon = np.arange(envs.count) < len(rngs), epsilon if acting else 1.0
-        act = acting(rngs + rngs[:1] * (envs.count - len(rngs))) if acting else None
+        act, rows = None, {index: Trace() for index in traced}
+        if isinstance(acting, Rules):
+            envs.singles.rule = acting.start(rngs[0])
+        elif acting is not None:
+            act = acting(rngs + rngs[:1] * (envs.count - len(rngs)))
         action = envs.codec.actions.random(np.random.default_rng(0), envs.count)
         with seeds.global_streams(rngs[0].spawn(1)[0]):
             envs.forgive()
@@ -178,14 +200,22 @@ class EvalEnvs:
                         ended[episode.env_index], playing[episode.env_index] = episode, False
                         self._resets += math.inf if episode.has_failed else 0
                 if not playing.any():
-                    return [ended[index] for index in range(len(rngs))]
+                    return [ended[i]._replace(trace=rows.get(i, [])) for i in range(len(rngs))]
                 if interrupted():
                     raise Interruption
                 self._choose(action, act, playing, epsilon, rngs)
                 for index in playing.nonzero()[0].tolist() if digests else ():
                     for frames in (*envs.frames.values(), envs.reward * (steps > 0)):
                         digests[index].update(frames[index].tobytes())
+                seen = {
+                    index: traces.flattened("observation", envs.singles.observations[index])
+                    for index in traced
+                    if playing[index]
+                }
                 outcome, steps = envs.step(action, playing), steps + 1
+                for i in filter(outcome.stepped.__getitem__, seen):
+                    then = traces.what_followed(envs.singles.actions[i], outcome, i, envs.info(i))
+                    rows[i].append(seen[i] | then)
                 over = envs.lost + outcome.episodes
                 if steps >= limit:
                     over = [
@@ -203,8 +233,6 @@ class EvalEnvs:
     ) -> None:
         envs = self._envs
         actions, mask = envs.codec.actions, envs.observation.get(MASK)
-        if mask is not None and envs.is_native:  # It steps the envs that do not play, too.
-            action[:] = actions.random(np.random.default_rng(0), envs.count, mask)
         if act is not None and epsilon < 1:
             seen = {key: values[playing] for key, values in envs.observation.items()}
             action[playing] = act(seen, playing, envs.first, envs.reward)

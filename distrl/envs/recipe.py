@@ -37,6 +37,10 @@ class EnvRecipe:
     has_limit: bool = False
     """Whether the env declares a time limit."""
     step_seconds: float = 0.0
+    recorded: tuple[str, ...] = ()
+    """The keys of `info` that are stored with each step."""
+    last_only: tuple[str, ...] = ()
+    """Those that have a limit and are not summed."""
 
     def open(
         self,
@@ -89,6 +93,8 @@ class EnvRecipe:
             must_end,
             self.source.settings.summed_info,
             bool(self.hindsight),
+            self.recorded,
+            self.last_only,
         )
 
     def around(
@@ -102,4 +108,5 @@ class EnvRecipe:
         restarter = Restarter(1, self.max_restarts if remake else 0, rng)
         make = (lambda _: remake()) if remake else (lambda _: env)
         loop = SerialEnvs([env], self.codec, watchdog or Watchdog(), restarter, make)
-        return EnvBatch(loop, self.codec, 1, rng, summed=self.source.settings.summed_info)
+        summed = self.source.settings.summed_info
+        return EnvBatch(loop, self.codec, 1, rng, summed=summed, last_only=self.last_only)

@@ -146,7 +146,7 @@ class Single(gym.Env[Any, Any]):
                 setattr(self, name, functools.partial(self._ask_first, name))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        observation, info = self.vector.reset(seed=seed)
+        observation, info = self.vector.reset(seed=seed, **{"options": options} if options else {})
         self._note_masks(observation, info, range(self.vector.num_envs))
         return row_of(observation, 0), info_of(info, 0)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from distrl.machine import describe_bytes
+from distrl.roles.tally import is_clear
 from distrl.storage.directory import LIVE, Summary
 from distrl.storage.filenames import CHECKPOINTS, LOG
 
@@ -47,6 +48,7 @@ def printable(text: str) -> str:
 def metric_label(summary: Summary) -> str:
     name = printable(summary["score_metric"].partition("/")[2])
     is_taken = name in ("progress", "speed", "replay", "bottleneck", "actors", "restarts")
+    is_taken |= name in ("baseline", "limits")
     return f"info's {name}" if is_taken else name
 
 
@@ -59,6 +61,10 @@ def facts(summary: Summary) -> dict[str, str]:
     if summary["status"] == "running" and summary["seconds_left"] is not None:
         progress += f"; at most {duration(summary['seconds_left'])} left"
     lines = {"progress": progress, "speed": _speed(summary), metric_label(summary): _score(summary)}
+    if summary.get("gain") is not None:
+        lines["baseline"] = f"the best policy {against_baseline(summary, summary['best_episodes'])}"
+    if summary.get("best_costs"):
+        lines["limits"] = against_limits(summary["best_costs"], summary["at_most"])
     if summary["replay_capacity"]:
         lines["replay"] = (
             f"{summary['replay_size']:,} of {summary['replay_capacity']:,} "
@@ -90,6 +96,10 @@ def one_line(summary: Summary) -> str:
     if summary["seconds_left"] is not None:
         parts.append(f"at most {duration(summary['seconds_left'])} left")
     parts += [_speed(summary), f"{metric_label(summary)} {_score(summary)}"]
+    if summary.get("gain") is not None:
+        parts.append(f"the best {against_baseline(summary, summary['best_episodes'])}")
+    if summary.get("best_costs"):
+        parts.append(against_limits(summary["best_costs"], summary["at_most"]))
     if summary["replay_capacity"]:
         parts.append(f"replay {summary['replay_size'] / summary['replay_capacity']:.0%}")
     if summary["bottleneck"]:
@@ -117,9 +127,12 @@ def closing_lines(path: Path, summary: Summary) -> list[str]:
     if summary.get("best_actions") == "sampled":
         best += " That policy samples its actions."
     was = "was " if summary["status"] == "interrupted" else ""
+    findings, is_over = conclusions(summary), breaks_limits(summary)
     lines = [
+        *findings[:is_over],
         f"The run {was}{state(summary)}, after {summary['env_steps']:,} steps "
         f"in {duration(summary['seconds'])}.{best}",
+        *findings[is_over:],
         f"It is in {shown}",
     ]
     quoted = shlex.quote(str(shown))
@@ -132,6 +145,46 @@ def closing_lines(path: Path, summary: Summary) -> list[str]:
     return lines
 
 
+def conclusions(summary: Summary) -> list[str]:
+    """Sentences on the best policy: its limits, the baseline, and its actions."""
+    lines = []
+    if costs := summary.get("best_costs"):
+        how = "The run never met its limits" if breaks_limits(summary) else "It keeps its limits"
+        lines.append(f"{how}: {against_limits(costs, summary['at_most'])}.")
+    if summary.get("gain") is not None:
+        lines.append(f"The best policy {against_baseline(summary, summary['best_episodes'])}.")
+    return lines + ([remark] if (remark := summary.get("best_remark")) else [])
+
+
+def breaks_limits(summary: Summary) -> bool:
+    return bool(summary.get("best_excess")) or None in summary.get("best_costs", {}).values()
+
+
+def against_limits(costs: dict[str, float | None], limits: dict[str, float]) -> str:
+    def words(key: str, limit: float) -> str:
+        if (cost := costs.get(key)) is None:
+            return f"no episode gave {printable(key)}"
+        side = "over" if cost > limit else "within"
+        return f"{printable(key)} is {number(cost)}, {side} its limit of {number(limit)}"
+
+    return "; ".join(words(*pair) for pair in limits.items())
+
+
+def against_baseline(figures: dict[str, Any], episodes: int) -> str:
+    """What a policy does, given its `gain`, `gain_stderr`, `wins` and `baseline_score`."""
+    gain, error = figures["gain"], figures["gain_stderr"] or 0.0
+    error *= error > 1e-9 * abs(gain)  # That much is rounding.
+    baseline = f"the baseline ({number(figures['baseline_score'])})"
+    if gain == error == 0:
+        return f"ties with {baseline}"
+    lead = f"{baseline} by {number(abs(gain))}" + (f" ± {number(error)}" if episodes > 1 else "")
+    if is_clear(gain, error, episodes):
+        verdict = f"{'beats' if gain > 0 else 'loses to'} {lead}, which is beyond noise"
+    else:
+        verdict = f"{'leads' if gain > 0 else 'trails'} {lead}, which is within noise"
+    return f"{verdict}, and wins {figures['wins']:.0%} of {counted(episodes, 'episode')}"
+
+
 def best_figure(summary: Summary) -> str:
     """The best score, with its standard error and whatever qualifies it."""
     text, remarks = number(summary["best_score"]), qualifiers(summary, "best_")
@@ -139,6 +192,10 @@ def best_figure(summary: Summary) -> str:
         remarks.insert(0, "provisional")
     elif (error := summary["best_stderr"]) is not None:
         text += f" ± {number(error)}"
+    if summary.get("cases"):
+        remarks.append(f"on the {counted(summary['cases'], 'case')} that chose it")
+    if breaks_limits(summary):
+        remarks.append("over its limits")
     return f"{text} ({'; '.join(remarks)})" if remarks else text
 
 

@@ -63,6 +63,21 @@ class Encoder(MixedPrecision):
         return [one for one in self.body.modules() if isinstance(one, nn.Conv2d)]
 
 
+class Privileged(nn.Module):
+    """Appends the privileged parts, if there are any, to a policy's features for its critics."""
+
+    def __init__(self, codec: Codec, settings: NetworkSettings, width: int) -> None:
+        super().__init__()
+        own, plain = codec.privileged, NetworkSettings(normalize=settings.normalize)
+        self.encoder = Encoder(own, plain) if own.parts else None
+        self.width = width + (self.encoder.width if self.encoder else 0)
+
+    def forward(self, features: Tensor, observation: Tensors) -> Tensor:
+        if self.encoder is None:
+            return features
+        return torch.cat([features, self.encoder(observation)], dim=1)
+
+
 class Towers(nn.Module):
     def __init__(self, inputs: list[Input], settings: NetworkSettings) -> None:
         super().__init__()

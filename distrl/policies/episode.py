@@ -20,7 +20,7 @@ class PolicyEpisode:
     """One episode's stacked frames and recurrent state. Get one from `Policy.new_episode`."""
 
     def __init__(self, model: ActingModel, act: Act, env: EnvSettings) -> None:
-        self._act, self._codec = act, model.spec.codec
+        self._act, self._codec = act, model.spec.codec.public
         self._reads_reward = LAST_REWARD in model.initial_state(1)
         self._frames: deque[Observation] = deque(maxlen=self._codec.stack)
         self._images = image_steps(env, self._codec)

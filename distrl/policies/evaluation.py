@@ -5,41 +5,39 @@ import copy
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from distrl import seeds
-from distrl.arrays import MASK
-from distrl.config import usercode
-from distrl.config.entries import Overrides
+from distrl.config import references
+from distrl.config.entries import Overrides, joined
 from distrl.config.reader import changed_env
 from distrl.config.settings import EnvSettings, EvalSettings
-from distrl.envs.catalog import EnvFactory, parameters
+from distrl.envs.catalog import EnvFactory
 from distrl.envs.confinement import confined
-from distrl.envs.eval_envs import EpisodeSet, EvalEnvs
+from distrl.envs.eval_envs import Acting, EpisodeSet, EvalEnvs, Rules
 from distrl.envs.recipe import EnvRecipe
 from distrl.envs.source import Env, EnvSource
-from distrl.envs.spaces.codec import Codec
 from distrl.envs.stepping.records import Episode
-from distrl.envs.stepping.steppers import mask_of
 from distrl.envs.trial.probe import probe
-from distrl.errors import InputError, RunError, UserCodeError, warn
+from distrl.errors import InputError, warn
 from distrl.networks.devices import torch_state
+from distrl.policies.baselines import Baseline, Heuristic, of_function
 from distrl.policies.policy import Policy, load_policy
 from distrl.policies.policy_file import Place
 from distrl.policies.video import Film, Filmed, filming
+from distrl.roles import diagnosis
 from distrl.roles.evaluator import Series
-from distrl.roles.tally import Tally
+from distrl.roles.tally import Tally, standard_error
+from distrl.storage import traces as trace_file
 
 REMAKES = 3
 """How often in a row an env that raises is made anew."""
-
-Heuristic = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -62,11 +60,31 @@ class EvalResult:
     """How many the env raised in, twice. Each counts with the reward that it had."""
     cutoff_steps: int | None
     """If any episode was cut, the scores are those of the first so many steps."""
+    infos: list[dict[str, float]]
+    """The numbers in each episode's `info`."""
+    info_stderr: dict[str, float]
+    """The standard error of each mean in `info`."""
+    metric: str
+    """What it is compared with the baseline by: `eval.metric`."""
+    baseline_score: float | None
+    """The baseline's mean of that."""
+    gain: float | None
+    """The mean lead over the baseline, episode for episode. It is positive if that is better."""
+    gain_stderr: float | None
+    """The standard error of the gain."""
+    wins: float | None
+    """The share of the episodes in which it did better than the baseline."""
+    at_most: dict[str, float]
+    """The limits of `eval.at_most`."""
+    costs: dict[str, float | None]
+    """The mean of each key that has a limit."""
+    remark: str
+    """Says so if its actions hardly vary, or sit at a bound."""
 
 
 def evaluate(
     policy: Policy | Place | Heuristic,
-    episodes: int = 10,
+    episodes: int | None = None,
     *,
     seed: int = 0,
     env: EnvFactory | str | None = None,
@@ -75,27 +93,39 @@ def evaluate(
     last: bool = False,
     video: str | os.PathLike[str] | None = None,
     render: bool = False,
+    cases: Sequence[Mapping[str, Any]] | Place | None = None,
+    baseline: Policy | Place | Heuristic | None = None,
+    trace: str | os.PathLike[str] | None = None,
 ) -> EvalResult:
     """Plays `episodes` that no run uses. Each depends only on `seed` and its index.
 
     Args:
         policy: A policy, or its path or URL. Or a function from an observation to an action,
             which is also given the `action_mask` if it has a parameter of that name.
+        episodes: By default one for each case, or else 10. More go round the cases.
         env: A class, a function or an id, in place of the policy's own env.
-        overrides: Settings of the env, such as `{"env.kwargs.size": 9}`.
+        overrides: Settings of the env, such as `{"env.kwargs.size": 9}`, and of how it is scored.
         trust_code: Allows importing the code that a policy file or a URL names.
         last: Takes a run's last policy in place of its best.
         video: An MP4 or a GIF to write the episodes to.
         render: Shows them in the env's own window.
+        cases: Options for the env's `reset`, or a file of them. By default the run's `eval.cases`.
+        baseline: What plays the same episodes: a function, `file.py:function`, a policy or a run.
+            By default the run's `eval.baseline`.
+        trace: A Parquet or CSV file to write every step to.
     """
-    if episodes < 1 or seed < 0:
+    if (episodes is not None and episodes < 1) or seed < 0:
         raise InputError("episodes must be at least 1, and seed at least 0.")
+    given: dict[str, Any] = {}
     if isinstance(env, str):
-        is_mapping = isinstance(overrides, Mapping)
-        named = (
-            {"env.id": env, **cast(Any, overrides)} if is_mapping else [f"env.id={env}", *overrides]
-        )
-        env, overrides = None, named
+        env, given["env.id"] = None, env
+    if cases is not None:
+        given["eval.cases"] = os.fspath(cases) if isinstance(cases, os.PathLike) else cases
+    if baseline is not None:
+        given["eval.baseline"] = None
+    overrides = joined(given, overrides)
+    if trace is not None:
+        trace_file.require_suffix(trace := Path(trace).expanduser().absolute())
     with contextlib.ExitStack() as cleanup:
         file = None if video is None else Path(video).expanduser()
         film = None if file is None else cleanup.enter_context(filming(file.absolute()))
@@ -105,33 +135,50 @@ def evaluate(
             raise InputError(
                 "only a run has a last policy, and this is a loaded one. Give the run directory."
             )
-        recipe = _recipe(policy, env, overrides, seed, trust_code)
-        recipe, rng = (
-            replace(recipe, max_restarts=REMAKES),
-            seeds.stream(seed, seeds.Role.PLAYER, 1),
-        )
+        recipe, settings = _recipe(policy, env, overrides, seed, trust_code)
+        baseline = settings.baseline if baseline is None else baseline
+        rival = None if baseline is None else Baseline.of(baseline, recipe.codec, trust_code)()
         cleanup.enter_context(confined())
         cleanup.enter_context(torch_state(threads=1, seed=seed))
+        count, acting = episodes or settings.count, _acting(policy)
+        traced = count if trace else diagnosis.TRACED_EPISODES
+        wanted = EpisodeSet(seed, Series.LOADED, range(count), settings.cases or (), traced)
+        played = {"policy": _play(acting, wanted, recipe, film, render)}
+        played |= {"baseline": _play(rival, wanted, recipe)} if rival else {}
+        if trace is not None:
+            trace_file.write_traces(trace, played)
+        return _result(played["policy"], played.get("baseline"), settings, recipe)
 
-        def lone() -> Env:
-            with seeds.global_streams(copy.deepcopy(rng)):
-                env = _watched(recipe, film, render)
-            return env if isinstance(policy, Policy) else Driven(env, policy, recipe.codec)
 
-        acting = None
-        if isinstance(policy, Policy):
-            acting = functools.partial(policy._model.acting, policy._samples)
-        if acting and recipe.source.is_stock and not (film or render):
-            room = min(episodes, recipe.source.most_at_once(1))
-            envs = EvalEnvs.opened(recipe, room, lambda n: recipe.open(n, rng, singly=True))
-        else:
-            envs = EvalEnvs.in_turn(recipe, lambda _: recipe.around(lone(), rng, remake=lone))
-        cleanup.callback(envs.close)
-        settings, wanted = recipe.source.settings, EpisodeSet(seed, Series.LOADED, range(episodes))
-        played = envs.play(acting, wanted, settings.cutoff_steps)
-        if envs.faults:
-            warn(f"the env raised, so its episode was played again.\n{envs.faults[0]}")
-        return _result(played, settings)
+def _acting(policy: Policy | Heuristic) -> Acting | Rules:
+    if isinstance(policy, Policy):
+        return functools.partial(policy._model.acting, policy._samples)
+    return of_function(policy)
+
+
+def _play(
+    acting: Acting | Rules,
+    wanted: EpisodeSet,
+    recipe: EnvRecipe,
+    film: Film | None = None,
+    render: bool = False,
+) -> list[Episode]:
+    rng = seeds.stream(wanted.seed, seeds.Role.PLAYER, 1)
+
+    def lone() -> Env:
+        with seeds.global_streams(copy.deepcopy(rng)):
+            return _watched(recipe, film, render)
+
+    if recipe.source.is_stock and not (isinstance(acting, Rules) or film or render):
+        room = min(len(wanted.indices), recipe.source.most_at_once(1))
+        envs = EvalEnvs.opened(recipe, room, lambda n: recipe.open(n, rng, singly=True))
+    else:
+        envs = EvalEnvs.in_turn(recipe, lambda _: recipe.around(lone(), rng, remake=lone))
+    with contextlib.closing(envs):
+        played = envs.play(acting, wanted, recipe.source.settings.cutoff_steps)
+    if envs.faults:
+        warn(f"the env raised, so its episode was played again.\n{envs.faults[0]}")
+    return played
 
 
 def _recipe(
@@ -140,64 +187,59 @@ def _recipe(
     overrides: Overrides,
     seed: int,
     trusts: bool,
-) -> EnvRecipe:
-    if not isinstance(policy, Policy):
-        if not callable(policy) or (env is None and not overrides):
-            raise InputError("evaluate takes a policy or its path; or a function, and its env=.")
-        source = EnvSource(changed_env(EnvSettings(), overrides)[0], env)
-        return probe(source, seed, kinds=("factored", "discrete", "continuous")).recipe
-    source = policy._source(env, trusts, overrides, evaluates=True)
-    recipe = probe(source, seed, kinds=(policy._codec.actions.kind,)).recipe
-    if recipe.codec != policy._codec:
+) -> tuple[EnvRecipe, EvalSettings]:
+    scoring: dict[str, Any] = {}
+    if isinstance(policy, Policy):
+        scoring = policy._scoring(trusts)
+        source = policy._source(env, trusts, overrides, scoring)
+        kinds: tuple[str, ...] = (policy._codec.actions.kind,)
+    elif callable(policy) and (env is not None or overrides):
+        source = EnvSource(changed_env(EnvSettings(), overrides, scoring)[0], env)
+        kinds = "factored", "discrete", "continuous"
+    else:
+        raise InputError("evaluate takes a policy or its path; or a function, and its env=.")
+    references.require_whole(scoring, "eval")
+    settings = EvalSettings.model_validate(scoring)
+    recipe = probe(source, seed, kinds=kinds, limited=settings.at_most).recipe
+    if isinstance(policy, Policy) and recipe.codec.public != policy._codec.public:
         raise InputError(
             f"{source.name} has other spaces or masks than this policy was trained on. "
             "Use the env as it was then."
         )
-    return recipe
+    return replace(recipe, max_restarts=REMAKES), settings
 
 
-def _result(played: list[Episode], settings: EnvSettings) -> EvalResult:
-    tally = Tally(EvalSettings(), settings.summed_info)
-    known, score = tally.known(played), tally.score(played)
-    returns = [episode.score for episode in played]
+def _result(
+    played: list[Episode], baseline: list[Episode] | None, settings: EvalSettings, recipe: EnvRecipe
+) -> EvalResult:
+    tally = Tally(settings, recipe.source.settings.summed_info)
+    known, score = tally.known(played), tally.score(played, baseline)
+    returns, keys = [episode.score for episode in played], sorted(known.keys() & tally.is_flag)
+    if baseline and score.gain is None:
+        raise InputError(
+            f"no episode gave {settings.metric} for both the policy and the baseline, so they "
+            "cannot be compared. Set eval.missing, or another eval.metric."
+        )
     return EvalResult(
         float(np.mean(returns)),
         float(np.std(returns)),
         returns,
         [episode.length for episode in played],
-        score.stderr or 0.0,
-        {key: float(np.mean(known[key])) for key in sorted(tally.is_flag)},
+        standard_error(returns),
+        {key: float(np.mean(known[key])) for key in keys},
         score.failed,
         score.cutoff_steps,
+        [episode.info for episode in played],
+        {key: standard_error(known[key]) for key in keys},
+        settings.metric,
+        score.baseline,
+        score.gain,
+        None if score.gain is None else score.gain_stderr or 0.0,
+        score.wins,
+        dict(settings.at_most),
+        score.costs,
+        diagnosis.on_actions(played, recipe.codec.actions),
     )
-
-
-class Driven(gym.Wrapper[Any, Any, Any, Any]):
-    """A function chooses the actions, from the env's own observations. Others are ignored."""
-
-    def __init__(self, env: Env, function: Heuristic, codec: Codec) -> None:
-        super().__init__(env)
-        self._function, self._mask_source = function, codec.mask_source
-        self._takes_mask = MASK in parameters(function)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        self._observation, self._info = self.env.reset(seed=seed, options=options)
-        return self._observation, self._info
-
-    def step(self, action: Any) -> Any:
-        seen, source = self._observation, self._mask_source
-        mask = (
-            {MASK: source and mask_of(self.env, source, seen, self._info)}
-            if self._takes_mask
-            else {}
-        )
-        try:
-            with usercode.running("the function that is evaluated"):
-                action = self._function(seen, **mask)
-        except UserCodeError as error:  # It must not pass for a fault of the env's.
-            raise RunError(str(error)) from None
-        self._observation, *outcome, self._info = self.env.step(action)
-        return self._observation, *outcome, self._info
 
 
 def _watched(recipe: EnvRecipe, film: Film | None, render: bool) -> Env:

@@ -24,6 +24,7 @@ from distrl.networks.devices import as_dtype
 from distrl.networks.encoders import Tensors
 from distrl.policies.policy import Policy
 from distrl.policies.preprocessing import preprocessing
+from distrl.policies.provenance import provenance
 from distrl.storage import files
 
 OPSET = 18
@@ -49,12 +50,12 @@ class Whole(nn.Module):
     def forward(self, given: list[Tensor]) -> list[Tensor]:
         state = dict(zip(self._state, given[len(given) - len(self._state) :], strict=True))
         action, after = self.greedy(seen := self.observation(given), state or None)
-        more = [*(after[name].clone() for name in state), *self.distribution(seen).values()]
+        more = [*(after[name].clone() for name in state), *self.distribution(seen, state).values()]
         return [_decoded(self._codec.actions, action), *more]
 
-    def distribution(self, seen: Tensors) -> Tensors:
+    def distribution(self, seen: Tensors, state: Tensors) -> Tensors:
         """Of a policy that samples. Continuous elements are in the env's own units."""
-        found = parameters(self.greedy.policy, seen) if self._samples else {}
+        found = parameters(self.greedy.policy, seen, state) if self._samples else {}
         if "mean" in found and (actions := self._codec.actions).kind != "discrete":
             low, high = torch.tensor(actions.low), torch.tensor(actions.high)
             found["mean"] = low + (found["mean"] + 1) * (high - low) / 2
@@ -68,9 +69,9 @@ class Whole(nn.Module):
         return encoded | ({MASK: given[len(codec.parts)]} if codec.mask_source else {})
 
 
-def export_onnx(policy: Policy, file: Path) -> dict[str, str]:
-    """Returns the type and shape of each input and output."""
-    codec, greedy = policy._codec, Greedy(policy._model.module)
+def export_onnx(policy: Policy, file: Path, place: str = "") -> dict[str, str]:
+    """Returns the type and shape of each input and output. `place` is where it was loaded from."""
+    codec, greedy = policy._codec.public, Greedy(policy._model.module)
     if greedy.policy.table_sizes():
         raise InputError(
             f"{policy._agent.spec.settings.name} cannot be exported: it acts by an approximate "
@@ -82,7 +83,7 @@ def export_onnx(policy: Policy, file: Path) -> dict[str, str]:
     examples, state = _examples(codec), policy._model.initial_state(2)
     with torch.no_grad():
         plain = Whole(codec, greedy, [], policy._samples)
-        drawn = list(plain.distribution(seen := plain.observation(list(examples.values()))))
+        drawn = list(plain.distribution(seen := plain.observation(list(examples.values())), state))
         state = state if carries_state(state, greedy(seen, state)[1]) else {}
     inputs = {f"state.{name}": values for name, values in state.items()}
     outputs = ["action", *(f"next_{name}" for name in inputs), *drawn]
@@ -120,7 +121,7 @@ def export_onnx(policy: Policy, file: Path) -> dict[str, str]:
         if state:
             preparation["initial_state"] = {name: one[0].tolist() for name, one in state.items()}
         preparation |= policy._env.model_dump(mode="json", include={"resize", "grayscale"})
-        program.model.metadata_props["distrl"] = json.dumps(preparation)
+        program.model.metadata_props["distrl"] = json.dumps(preparation | provenance(policy, place))
         program.save(partial, external_data=False)
     if (
         steps := preprocessing(policy._env, codec)

@@ -1,5 +1,6 @@
 """A trained policy: loading it, and acting."""
 
+import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -45,7 +46,9 @@ class Policy:
         eval_env: EvalEnvSettings | None = None,
         samples: bool = False,
         seed: int | None = None,
+        header: dict[str, Any] | None = None,
     ) -> None:
+        self._header = header or {}
         self._samples, self._rng = samples, np.random.default_rng(seed)
         self._agent, self._model, self._env = agent, model, env
         self._codec, self._eval_env = agent.spec.codec, eval_env or EvalEnvSettings()
@@ -57,7 +60,7 @@ class Policy:
 
     def act_batch(self, observations: Any, action_mask: Any = None) -> Any:
         """The actions for observations that are stacked on a first axis, as a vector env's."""
-        codec, actions = self._codec, self._codec.actions
+        codec, actions = self._codec.public, self._codec.actions
         if not (count := len(np.atleast_1d(codec.parts[0].pick(observations)))):
             raise InputError("act_batch got no observations. Give at least one.")
         seen = codec.encode_stacked(observations, count)
@@ -89,7 +92,7 @@ class Policy:
 
     def value(self, observation: Any, action_mask: Any = None) -> float:
         """The largest Q, or the critic's value. Reward scaling is undone; clipping cannot be."""
-        value = self._model.values(self._encode(observation, action_mask))[0]
+        value = self._model.values(self._encode(observation, action_mask, for_critic=True))[0]
         return float(value) / self._agent.spec.settings.fixed_reward_scale
 
     def q_values(self, observation: Any, action_mask: Any = None) -> Array:
@@ -112,16 +115,24 @@ class Policy:
         rngs = [self._rng] * len(next(iter(seen.values())))
         return self._model.sampled(seen, rngs)
 
+    def _scoring(self, trust_code: bool) -> dict[str, Any]:
+        """Its run's settings for that. Only trust lets a file name a baseline, or a variable."""
+        scoring = copy.deepcopy(dict(self._header.get("eval", {})))
+        if self._trusted or trust_code:
+            return dict(references.with_variables(scoring))
+        return dict(references.resolved({"eval": scoring | {"baseline": None}}, False)["eval"])
+
     def _source(
         self,
         factory: EnvFactory | None = None,
         trust_code: bool = False,
         overrides: Overrides = (),
-        evaluates: bool = False,
+        scoring: dict[str, Any] | None = None,
     ) -> EnvSource:
-        settings, given = changed_env(
-            self._eval_env.over(self._env) if evaluates else self._env, overrides
-        )
+        """With `scoring`, which the overrides may change, it is the env of evaluations."""
+        evaluates = scoring is not None
+        own = self._eval_env.over(self._env) if evaluates else self._env
+        settings, given = changed_env(own, overrides, scoring)
         given |= {"id"} if factory else set()
         if not ((evaluates and self._eval_env.id) or "id" in given):
             factory = factory or self._factory
@@ -142,11 +153,9 @@ class Policy:
         except InputError as error:
             raise (error if factory else InputError(f"{error}\n{remedy}")) from None
 
-    def _encode(self, observation: Any, mask: Any) -> Observation:
-        mask, seen = (
-            given_mask(self._codec, observation, mask),
-            self._codec.encode_stacked(observation),
-        )
+    def _encode(self, observation: Any, mask: Any, for_critic: bool = False) -> Observation:
+        codec = self._codec if for_critic else self._codec.public
+        mask, seen = given_mask(codec, observation, mask), codec.encode_stacked(observation)
         return seen if mask is None else seen | {MASK: self._codec.encode_mask(mask)[None]}
 
     def _masks(self, masks: Any, count: int) -> Array:
@@ -163,7 +172,7 @@ class Policy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         others = self._env, self._factory, self._trusted, self._eval_env, self._samples
-        return _unpickled, (self._agent, self._model.state_dict(), *others)
+        return _unpickled, (self._agent, self._model.state_dict(), *others, None, self._header)
 
 
 def _unpickled(agent: Builder, arrays: dict[str, Array], *others: Any) -> Policy:
@@ -226,7 +235,7 @@ def load_policy(
     samples = (header.get("actions") if actions == "auto" else actions) == "sampled"
     if samples and not model.can_sample:
         raise InputError(f"the policy of {name} has no distribution. Pass actions='greedy'.")
-    return Policy(builder, model, env_settings, env, trusted, eval_env, samples, seed)
+    return Policy(builder, model, env_settings, env, trusted, eval_env, samples, seed, header)
 
 
 def _with_references(header: dict[str, Any], path: Place, is_trusted: bool) -> dict[str, Any]:
@@ -237,7 +246,7 @@ def _with_references(header: dict[str, Any], path: Place, is_trusted: bool) -> d
         for folder in [place] if place.is_dir() else reversed(place.parents[:2]):
             secrets |= references.read_secrets(folder)["settings"]
     remedy = "Put that file beside the policy's, and pass --trust-code (trust_code=True)."
-    header = dict(header)
+    header = header | {"eval": references.with_secrets(header.get("eval", {}), secrets, "eval")}
     for key, prefix in (("agent",) * 2, ("network",) * 2, ("env",) * 2, ("eval_env", "eval.env")):
         settings = references.with_secrets(header.get(key, {}), secrets, prefix)
         now = {k: v for k, v in dict(settings).items() if "env" not in key or k not in _MAKING}

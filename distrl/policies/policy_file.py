@@ -13,6 +13,7 @@ import safetensors.numpy
 from distrl.agent.builder import Builder
 from distrl.arrays import Array
 from distrl.config import entries
+from distrl.config.reader import SCORING
 from distrl.config.settings import Config
 from distrl.errors import InputError
 from distrl.redaction import masked
@@ -20,6 +21,7 @@ from distrl.storage import files
 from distrl.storage.filenames import BEST, LAST
 from distrl.storage.migrations import policy_arrays
 from distrl.storage.remote import views
+from distrl.version import __version__
 
 FORMAT_VERSION = 3
 
@@ -45,6 +47,8 @@ def header_of(config: Config, agent: Builder, samples: bool, cutoff_steps: int) 
         "codec": agent.spec.codec.to_json(),
         "actions": "sampled" if samples else "greedy",
         "score": None,
+        "eval": {name: saved["eval"][name] for name in SCORING},
+        "distrl_version": __version__,
     }
     return header | ({"eval_env": saved["eval"]["env"]} if config.eval.env else {})
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distrl.arrays import EXTRAS, Array
+from distrl.arrays import BATCHED, Array
 from distrl.replay.chunk import Chunk, ReturnRule
 from distrl.replay.storage import Storage
 
@@ -31,6 +31,6 @@ class Items:
             "discount": slots["discount"].copy(),
         }
         for name in storage.names("columns"):
-            if name.startswith(EXTRAS):
+            if name.startswith(BATCHED):
                 fields[name] = storage.take("columns", name, row)
         return np.array([row, row + slots["length"]]), fields

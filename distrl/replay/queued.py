@@ -18,6 +18,8 @@ class EpisodeRows:
         self.frames = _joined([chunk.plain_frames() for chunk in chunks])
         self.ages = np.concatenate([chunk.ages() for chunk in chunks])
         self.rewards = np.concatenate([rule.rewards(chunk) for chunk in chunks])
+        self.env_rewards = np.concatenate([chunk.reward for chunk in chunks])
+        self.ends = np.concatenate([chunk.terminated | chunk.truncated for chunk in chunks])
         terminals = np.concatenate([rule.terminals(chunk) for chunk in chunks])
         self.discounts: Array = rule.gamma * (self.stepped & ~terminals)
 

@@ -10,7 +10,7 @@ from collections import deque
 
 import numpy as np
 
-from distrl.arrays import EXTRAS, LAST_REWARD, Array, Observation, prefixed, under
+from distrl.arrays import BATCHED, LAST_REWARD, Array, Observation, prefixed, under
 from distrl.envs.stepping.records import Outcome
 from distrl.replay.chunk import STARTS, STATE, STEP_COLUMNS, Chunk, ChunkId, ReturnRule
 from distrl.replay.items import Items
@@ -111,7 +111,7 @@ def _fields(storage: Storage, rows: Array, states: Array, rule: ReturnRule) -> d
     next_step[stepped] += windows.length
     first, last_reward = np.roll(~stepped, 1, axis=1), np.roll(steps["reward"] * stepped, 1, axis=1)
     first[:, 0], last_reward[:, 0] = False, state.get(LAST_REWARD, 0)
-    extras = [name for name in storage.names("columns") if name.startswith(EXTRAS)]
+    extras = [name for name in storage.names("columns") if name.startswith(BATCHED)]
     return {
         "action": steps["action"],
         "reward": reward,

@@ -9,7 +9,7 @@ import numpy as np
 from distrl import seeds
 from distrl.agent.acting import Behaviour, Decision
 from distrl.agent.builder import Builder
-from distrl.arrays import Array
+from distrl.arrays import Array, Observation
 from distrl.envs.goals import goal_parts
 from distrl.envs.recipe import EnvRecipe
 from distrl.envs.stepping.records import Episode, Outcome
@@ -18,6 +18,7 @@ from distrl.networks.devices import acting_device, arithmetic
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.flow.control import RolloutReport
 from distrl.replay.hindsight import RelabeledWriter
+from distrl.replay.ranges import Ranges
 from distrl.replay.samples import ShardStatus
 from distrl.replay.writer import ChunkLayout, Writer
 from distrl.roles.messages import Interrupted, RolloutJob
@@ -76,6 +77,7 @@ class ActorSpec:
             actor_index=index + is_past_evaluator,
             must_end=self.must_end,
             watchdog=watchdog,
+            singly=self.lends_envs,
         )
         return Actor(self, index, rows, behaviour, writer, store, insert)
 
@@ -142,12 +144,23 @@ class Actor:
     def _step(self, playing: Array) -> Outcome:
         rows, frames, (action, columns) = self.rows, self.rows.frames, self._decide()
         outcome = rows.step(action, playing)
-        self._writer.append(frames, action, columns, outcome, rows.ready)
+        self._write(frames, action, columns, outcome, rows.ready)
         if (last := rows.last) is not None:
             if outcome.truncated.any():  # Only then does a last observation's value count.
                 columns = self.behaviour.peek(last.observation, outcome.reward)
-            self._writer.append(last.frames, action, columns, Outcome.idle(rows.count), last.envs)
+            self._write(last.frames, action, columns, Outcome.idle(rows.count), last.envs)
         return outcome
+
+    def _write(
+        self,
+        frames: Observation,
+        action: Array,
+        columns: dict[str, Array],
+        outcome: Outcome,
+        only: Array | None = None,
+    ) -> None:
+        columns = self._spec.agent.data.with_info(columns, outcome)
+        self._writer.append(frames, action, columns, outcome, only)
 
     def _decide(self) -> Decision:
         """For all rows. One with a step open keeps the decision that it has."""
@@ -162,14 +175,16 @@ class Actor:
     def _leave_episodes(self) -> None:
         """Records what each row shows as its episode's last observation."""
         if self.in_episodes:
-            self._writer.append(self.rows.frames, *self._decide(), Outcome.idle(self.rows.count))
+            self._write(self.rows.frames, *self._decide(), Outcome.idle(self.rows.count))
             self.in_episodes = False
 
     def _report(
         self, steps: int, episodes: list[Episode], started: float, is_last: bool = False
     ) -> RolloutReport:
         agent, shards, queued = self._spec.agent, list[ShardStatus](), None
+        ranges = Ranges()
         for chunk in self._writer.take(self.rows.frames, is_last):
+            ranges.see(chunk, agent.spec.codec)
             sent = agent.data.deliver(chunk, agent.rule, self.behaviour.model.reward_scale)
             errors, queued = sent.errors, sent.queued or queued
             priorities = None if errors is None else np.abs(errors) + self._spec.priority_epsilon
@@ -177,7 +192,9 @@ class Actor:
                 shards.append(status)
         seconds, version = time.perf_counter() - started, self._receiver.version
         faults = self.rows.take_faults()
-        return RolloutReport(self._index, steps, episodes, version, seconds, shards, queued, faults)
+        return RolloutReport(
+            self._index, steps, episodes, version, seconds, shards, queued, faults, ranges
+        )
 
 
 def _merged(old: Array, some: Array, new: Array) -> Array:

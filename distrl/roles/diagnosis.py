@@ -4,6 +4,8 @@ import numpy as np
 
 from distrl.arrays import Array
 from distrl.config.settings import EvalSettings
+from distrl.envs.spaces.actions import Actions
+from distrl.envs.stepping.records import Episode
 from distrl.roles.tally import standard_error
 
 ADVICE = 'The manual\'s page "When it does not learn" has more.'
@@ -13,6 +15,10 @@ noise of the scores could hide a lead."""
 KEPT_EVALUATIONS = 30
 FEWEST_STEPS = 2000
 """Earlier evaluations show nothing."""
+STEPS_TO_SEE_INFO = 20_000
+TRACED_EPISODES, FEWEST_ACTIONS, NEAR, MOSTLY = 5, 20, 0.02, 0.98
+"""Actions are judged on so many episodes, from so many steps. They are alike within a share of
+their range, or in a share of the steps."""
 
 
 def no_better_than_random(
@@ -36,6 +42,28 @@ def no_better_than_random(
         "replay.hindsight. If the observation hides something, set env.frame_stack. Also try "
         f"agent.reward_scale=auto, another agent.gamma, or a lower learner.lr. {ADVICE}"
     )
+
+
+def on_actions(episodes: list[Episode], actions: Actions) -> str:
+    """A note on those that have a trace, or nothing."""
+    steps = [row for episode in episodes for row in episode.trace]
+    taken = np.array(
+        [[v for k, v in row.items() if k.startswith("action")] for row in steps], float
+    )
+    if len(steps) < FEWEST_ACTIONS or not taken.size:
+        return ""
+    advice = (
+        "Unless that is right, see whether the env clips or ignores its actions, and whether they "
+        "move the reward by more than its noise. Otherwise explore for longer."
+    )
+    if actions.kind == "continuous":
+        shares = (taken - actions.low) / np.maximum(np.subtract(actions.high, actions.low), 1e-30)
+        if (np.maximum((shares < NEAR).mean(0), (shares > 1 - NEAR).mean(0)) > MOSTLY).all():
+            return f"The policy's actions sit at a bound. {advice}"
+        is_flat = bool((shares.std(0) < NEAR).all())
+    else:
+        is_flat = np.unique(taken, axis=0, return_counts=True)[1].max() > MOSTLY * len(taken)
+    return f"The policy's actions hardly vary. {advice}" if is_flat else ""
 
 
 class ValueBound:

@@ -4,16 +4,18 @@ import dataclasses
 import enum
 import functools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from distrl import seeds
 from distrl.agent.builder import Builder
 from distrl.config.settings import EvalSettings
-from distrl.envs.eval_envs import EpisodeSet, EvalEnvs, Interruption
+from distrl.envs.eval_envs import EpisodeSet, EvalEnvs, Interruption, Rules
 from distrl.envs.recipe import EnvRecipe
 from distrl.envs.stepping.batch import EnvBatch
 from distrl.envs.stepping.records import Episode
 from distrl.networks.devices import acting_device, arithmetic
+from distrl.roles import diagnosis
 from distrl.roles.messages import Best, Evaluation, EvaluationReport, FinalEvaluation, Interrupted
 from distrl.roles.weights import Store, Weights, WeightsReceiver
 from distrl.watchdog import Watchdog
@@ -48,6 +50,7 @@ class EvaluatorSpec:
     settings: EvalSettings
     seed: int
     device: str = "cpu"
+    baseline: Callable[[], Rules] | None = None
 
 
 class Evaluator:
@@ -74,6 +77,9 @@ class Evaluator:
                 count, rng, actor_index=spec.actor_index, watchdog=watchdog, singly=True
             )
 
+        self._baseline = spec.baseline and spec.baseline()
+        self._baseline_curve: tuple[int, list[Episode] | None] = 0, None
+        """A cutoff, and its episodes of the curve under that one."""
         self._envs = EvalEnvs(recipe, lent) if lent else EvalEnvs.opened(recipe, spec.envs, make)
 
     def evaluate(
@@ -95,12 +101,15 @@ class Evaluator:
 
     def _usual(self, job: Evaluation) -> EvaluationReport:
         """One that looks the best, or reaches the mark, has to do so on fresh episodes too."""
-        tally, sign, count = self._tally, self._settings.sign, self._settings.episodes
-        curve = EpisodeSet(self._spec.seed, Series.CURVE, range(count))
+        tally, sign, count = self._tally, self._settings.sign, self._settings.count
+        curve = self._set(self._spec.seed, Series.CURVE, 0, count)
+        if self._baseline_curve[0] != self._cutoff:
+            self._baseline_curve = self._cutoff, self._play_baseline(curve)
+        baseline = self._baseline_curve[1]
         samples, episodes = self._better_way(job.weights, curve, job.tries_sampling_below, job.mark)
-        score, best, confirmed = tally.score(episodes), job.best, None
+        score, best, confirmed = tally.score(episodes, baseline), job.best, None
         first = count * (1 + job.env_steps // (self._settings.every_steps or 1) % FRESH_SETS)
-        fresh = EpisodeSet(curve.seed, Series.FRESH + job.env_steps, range(first, first + count))
+        fresh = self._set(curve.seed, Series.FRESH + job.env_steps, first, count)
         mine = functools.cache(lambda: self._play(job.weights, samples, fresh))
         if score.reaches(job.mark, sign) and tally.score(mine()).reaches(job.mark, sign):
             confirmed = min(score, tally.score(mine()), key=lambda one: one.merit(sign))
@@ -117,33 +126,51 @@ class Evaluator:
                 theirs = self._play(best.weights, best.samples, fresh)
                 new_merit, old_merit = tally.merits(mine(), theirs)
                 best, played = (new, mine()) if new_merit >= old_merit else (best, theirs)
-                if best.is_provisional and (score := tally.score(played)).mean is not None:
+                if best.is_provisional and tally.score(played).mean is not None:
+                    score = tally.score(played, self._play_baseline(fresh))
                     best = dataclasses.replace(best, score=score)
         random = []
         if job.random_indices:
             some = curve._replace(indices=job.random_indices)
             random = self._envs.play(None, some, self._cutoff, interrupted=self._interrupted)
         best = None if best is job.best else best
-        return EvaluationReport(job, 0.0, [], True, episodes, samples, best, confirmed, random)
+        return EvaluationReport(
+            job, 0.0, [], True, episodes, samples, best, confirmed, random, baseline
+        )
 
     def _final(self, job: FinalEvaluation) -> EvaluationReport:
-        tally, usual = self._tally, self._settings.episodes
+        tally, usual = self._tally, self._settings.count
         rivals = {
             one.serial: one for one in [*([job.best.weights] if job.best else []), *job.others]
         }
         room = job.episodes_each * self._envs.at_once / (len(rivals) * len(self._ways) + 1)
-        count = max(usual, int(min(room, MOST_FINAL_EPISODES)))
-        shared = EpisodeSet(0, Series.SHARED, range(count))
+        count = usual if self._settings.cases else max(usual, int(min(room, MOST_FINAL_EPISODES)))
+        shared = self._set(0, Series.SHARED, 0, count)
         results = [(one, *self._better_way(one, shared, mark=job.mark)) for one in rivals.values()]
         merits = tally.merits(*(episodes for *_, episodes in results))
         weights, samples, episodes = results[max(range(len(merits)), key=lambda i: (merits[i], i))]
         first = max(count, usual * (1 + FRESH_SETS))
-        unused = EpisodeSet(self._spec.seed, Series.FINAL, range(first, first + count))
-        score = tally.score(self._play(weights, samples, unused))
+        unused = self._set(self._spec.seed, Series.FINAL, first, count, diagnosis.TRACED_EPISODES)
+        played, baseline = self._play(weights, samples, unused), self._play_baseline(unused)
+        score = tally.score(played, baseline)
         pairs = zip(tally.values(episodes), episodes, strict=True)
         scores = tuple(None if episode.has_failed else value for value, episode in pairs)
-        best = None if score.mean is None else Best(weights, samples, score, False, scores)
-        return EvaluationReport(job, 0.0, samples=results[-1][1], best=best)
+        remark = diagnosis.on_actions(played, self._spec.recipe.codec.actions)
+        remark = "" if score.reaches(job.mark, self._settings.sign) else remark
+        traces = {"policy": played[:1]} | ({"baseline": baseline[:1]} if baseline else {})
+        best = Best(weights, samples, score, False, scores, remark=remark, traces=traces)
+        return EvaluationReport(
+            job, 0.0, samples=results[-1][1], best=None if score.mean is None else best
+        )
+
+    def _set(self, seed: int, series: int, first: int, count: int, traced: int = 0) -> EpisodeSet:
+        cases = self._settings.cases or ()
+        return EpisodeSet(seed, series, range(first, first + count), cases, traced)
+
+    def _play_baseline(self, some: EpisodeSet) -> list[Episode] | None:
+        if self._baseline is None:
+            return None
+        return self._envs.play(self._baseline, some, self._cutoff, interrupted=self._interrupted)
 
     def _better_way(
         self,

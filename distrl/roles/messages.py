@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from distrl.arrays import State
+from distrl.arrays import Array, State
 from distrl.config.values import Position
 from distrl.envs.stepping.records import Episode
 from distrl.replay.samples import ShardStatus
@@ -98,6 +98,12 @@ class Best:
     """Then: on the episodes that all runs share. None where one failed or lacked the metric."""
     curve: tuple[int, list[Episode]] | None = None
     """A cutoff, and its episodes of the curve under that one."""
+    env_steps: int | None = None
+    """At which its weights were taken."""
+    remark: str = ""
+    """On its actions."""
+    traces: dict[str, list[Episode]] = field(default_factory=dict)
+    """Of one of the episodes that gave its final score, and of the baseline's."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +152,8 @@ class EvaluationReport:
     confirmed: Score | None = None
     """If they reached the mark on fresh episodes too: the worse of the two scores."""
     random_episodes: list[Episode] = field(default_factory=list)
+    baseline_episodes: list[Episode] | None = None
+    """The same as the curve's."""
 
 
 class Evaluated(NamedTuple):
@@ -195,6 +203,8 @@ class RunStatus:
     stop_reason: str | None = None
     device: DeviceUse | None = None
     random_score: float | None = None
+    ranges: dict[str, Array] = field(default_factory=dict)
+    """Of the observation's vectors."""
 
     # The rest is what is new since the last status.
     metrics: list[Metric] = field(default_factory=list)

@@ -15,6 +15,8 @@ MOST_INFO_KEYS = 200
 CLEAR_ERRORS, FEWEST_PAIRS = 3.0, 3
 """A lead is clear from so many standard errors, over at least so many episodes."""
 
+Merit = tuple[int, int, float, float]
+
 
 class Score(NamedTuple):
     """Of `eval.metric`, over some episodes."""
@@ -25,16 +27,26 @@ class Score(NamedTuple):
     episodes: int = 0
     failed: int = 0
     missing: int = 0
-    """Those in which the env raised, and those that lack the metric."""
+    """Those in which the env raised, and those that lack the metric or a cost."""
     cutoff_steps: int | None = None
     """If any was cut: after how many steps."""
+    costs: dict[str, float | None] = {}  # noqa: RUF012
+    """The mean of each key of `eval.at_most`."""
+    excess: float = 0.0
+    """Over those limits, each as a share of its limit."""
+    baseline: float | None = None
+    gain: float | None = None
+    gain_stderr: float | None = None
+    wins: float | None = None
+    """The baseline's mean; the lead over it, episode for episode; and the share of them won."""
 
-    def merit(self, sign: int) -> tuple[int, int, float]:
+    def merit(self, sign: int) -> Merit:
         """The higher, the better."""
-        return -self.failed, -self.missing, -math.inf if self.mean is None else sign * self.mean
+        value = -math.inf if self.mean is None else sign * self.mean
+        return -self.failed, -self.missing, -self.excess, value
 
     def reaches(self, mark: float | None, sign: int) -> bool:
-        return mark is not None and self.merit(sign) >= (0, 0, sign * mark)
+        return mark is not None and self.merit(sign) >= (0, 0, 0, sign * mark)
 
 
 class Tally:
@@ -48,11 +60,13 @@ class Tally:
         self.is_flag: dict[str, bool] = {}
         """By key: whether it has only ever been 0 or 1."""
         self.is_full = False
+        self._limits = {metric_name(key): limit for key, limit in settings.at_most.items()}
 
     def see(self, episodes: list[Episode]) -> None:
         known = self.is_flag
         for key, value in (pair for episode in episodes for pair in episode.info.items()):
-            if key in known or len(known) < MOST_INFO_KEYS or key == self.settings.metric:
+            is_needed = key == self.settings.metric or key in self._limits
+            if key in known or len(known) < MOST_INFO_KEYS or is_needed:
                 known[key] = known.get(key, True) and value in (0, 1)
             else:
                 self.is_full = True
@@ -63,6 +77,7 @@ class Tally:
         if key == "score":
             return [one.score for one in episodes]
         absent = 0.0 if key in self.is_flag and (self.is_flag[key] or key in self._summed) else None
+        absent = 0.0 if key in self._limits and key in self._summed else absent
         if key == settings.metric and settings.missing is not None:
             absent = settings.missing
         return [one.info.get(key, absent) for one in episodes]
@@ -74,36 +89,70 @@ class Tally:
         found = {k: [one for one in self.values(episodes, k) if one is not None] for k in keys}
         return {k: v for k, v in found.items() if v} | {"length": [e.length for e in episodes]}
 
-    def score(self, episodes: list[Episode]) -> Score:
+    def score(self, episodes: list[Episode], baseline: list[Episode] | None = None) -> Score:
+        """The `baseline` has played the same episodes."""
         self.see(episodes)
-        values = [one for one in self.values(episodes) if one is not None]
-        return Score(
-            statistics.fmean(values) if values else None,
+        columns = [self.values(episodes, key) for key in (None, *self._limits)]
+        costs = dict(zip(self.settings.at_most, map(_mean, columns[1:]), strict=True))
+        values = [one for one in columns[0] if one is not None]
+        score = Score(
+            _mean(values),
             standard_error(values) if len(values) > 1 else None,
             len(episodes),
             sum(one.has_failed for one in episodes),
-            len(episodes) - len(values),
+            sum(None in row for row in zip(*columns, strict=True)),
             max((one.length for one in episodes if one.is_cut), default=None),
+            costs,
+            sum(
+                max(0.0, cost - limit) / (abs(limit) or 1)
+                for key, limit in self.settings.at_most.items()
+                if (cost := costs[key]) is not None
+            ),
+        )
+        if not baseline or not (leads := self._leads(episodes, baseline)):
+            return score
+        return score._replace(
+            baseline=_mean(self.values(baseline)),
+            gain=statistics.fmean(leads),
+            gain_stderr=standard_error(leads) if len(leads) > 1 else None,
+            wins=sum(lead > 0 for lead in leads) / len(leads),
         )
 
-    def merits(self, *played: list[Episode]) -> list[tuple[int, int, float]]:
+    def merits(self, *played: list[Episode]) -> list[Merit]:
         """Of policies that have played the same episodes."""
         self.see([episode for some in played for episode in some])
         return [self.score(some).merit(self.settings.sign) for some in played]
 
     def is_clearly_better(self, mine: list[Episode], theirs: list[Episode]) -> bool:
-        """Episode for episode: in failures, or else in missing metrics, or else in the metric."""
+        """Episode for episode: in failures, missing metrics, keeping the limits, or the metric."""
         self.see(mine + theirs)
         pairs = list(zip(self.values(mine), self.values(theirs), strict=True))
+        excesses = [self.score(one).excess for one in (mine, theirs)]
         for leads in (
             [b.has_failed - a.has_failed for a, b in zip(mine, theirs, strict=True)],
             [(b is None) - (a is None) for a, b in pairs],
-            [self.settings.sign * (a - b) for a, b in pairs if a is not None and b is not None],
+            [excesses[1] - excesses[0]] * len(pairs),
+            self._leads(mine, theirs),
         ):
             mean = statistics.fmean(leads) if len(leads) >= FEWEST_PAIRS else 0.0
-            if mean < 0 or (mean > 0 and mean > CLEAR_ERRORS * standard_error(leads)):
+            if mean < 0 or (mean > 0 and is_clear(mean, standard_error(leads), len(leads))):
                 return mean > 0
         return False
+
+    def _leads(self, mine: list[Episode], theirs: list[Episode]) -> list[float]:
+        self.see(theirs)
+        pairs = zip(self.values(mine), self.values(theirs), strict=True)
+        return [self.settings.sign * (a - b) for a, b in pairs if a is not None and b is not None]
+
+
+def is_clear(lead: float, stderr: float, episodes: int) -> bool:
+    """Whether it is beyond noise, either way."""
+    return episodes >= FEWEST_PAIRS and abs(lead) > CLEAR_ERRORS * stderr
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [one for one in values if one is not None]
+    return statistics.fmean(known) if known else None
 
 
 def standard_error(values: Sequence[float]) -> float:

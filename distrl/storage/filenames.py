@@ -8,6 +8,7 @@ CONFIG, SUMMARY, LOG = "config.yaml", "summary.json", "train.log"
 METRICS, TENSORBOARD = "metrics", "tensorboard"
 BEST, LAST, SNAPSHOTS = "best.safetensors", "last.safetensors", "snapshots"
 CHECKPOINTS = "checkpoints"
+TRACE = "best-episode.parquet"
 TRACKERS = "trackers"
 """A file for each tracker, with the id of this run there."""
 OUTDATED = f"{CHECKPOINTS}/outdated-scores.txt"
@@ -22,7 +23,7 @@ ELSEWHERE = ".live-elsewhere"
 def is_of_run(name: str) -> bool:
     """Whether a path within a run's folder, with slashes, is one that a URL should hold."""
     top, last = name.partition("/")[0], name.rpartition("/")[2]
-    is_kept = top in (*OVERWRITTEN, TENSORBOARD) or bool(
+    is_kept = top in (*OVERWRITTEN, TENSORBOARD, TRACE) or bool(
         re.fullmatch(r"best-\d+\.safetensors|checkpoints-\d+", top)
     )
     return is_kept and not last.startswith(".") and not re.search(r"\.(partial$|damaged/)", name)

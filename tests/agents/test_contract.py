@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 import distrl
 from distrl import registry
 from tests import tiny
-from tests.support import curve
+from tests.support import LIMITED, curve
 
 SPACE = Dict(
     eye=Box(0, 255, (20, 20, 3), np.uint8),
@@ -35,6 +35,7 @@ def env_for(kind):
 
 def settings_for(name):
     own = {"reinforce": {"agent.round_steps": 50}, "ppo": {"agent.rollout_steps": 16}}
+    own["ppo-lagrangian"] = own["ppo"] | LIMITED
     own["r2d2"] = {"agent.sequence_steps": 4, "agent.burn_in_steps": 1, "learner.batch_size": 8}
     rounds = own.get(name, {"replay.samples_per_insert": 4})
     return rounds | {"env.frame_stack": 2, "learner.lr": 5e-4, "stop.steps": 800, "actors.count": 2}
@@ -50,7 +51,7 @@ def test_it_reaches_the_best_score_from_every_kind_of_observation(train, device,
     if name == "xqc":  # A narrow critic needs more updates to gather its mass on a few atoms.
         settings |= {"learner.lr": {"start": 1e-2, "end": 0, "steps": 3000}}
         settings |= {"replay.samples_per_insert": 16, "network.hidden": [64]}
-    if name in ("reinforce", "ppo") and kind == "continuous":
+    if name in ("reinforce", "ppo", "ppo-lagrangian") and kind == "continuous":
         settings |= {"agent.initial_std": 0.2}
     returns = distrl.evaluate(train(settings, env_for(kind), name), 30, env=env_for(kind)).returns
     assert min(returns) > 0.97

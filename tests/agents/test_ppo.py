@@ -7,9 +7,9 @@ import torch
 from torch.distributions import Categorical
 
 import distrl
-from distrl.agent import Minibatch
+from distrl.agent import Minibatch, gae
 from distrl.agents import Ppo
-from distrl.agents.ppo import PpoLearner, vtrace_advantage
+from distrl.agents.ppo import PpoLearner
 from distrl.envs.stepping.records import Outcome
 from distrl.replay.queued import EpisodeRows
 from distrl.replay.writer import ChunkLayout, RoundWriter
@@ -25,7 +25,7 @@ def test_vtrace_stops_at_a_truncation_and_at_a_termination():
     reward, discount, value, next_value, continues, ratio = torch.tensor(
         [[1, 1, 1], [0.5, 0.5, 0], [1, 1, 100], [1, 4, 77], [1, 0, 0], [0.5, 2, 1]]
     )
-    advantage = vtrace_advantage(reward, discount, value, next_value, continues.bool(), ratio, 1)
+    advantage = gae(reward, discount, value, next_value, continues.bool(), 1, ratio)
     assert advantage.tolist() == [0.75, 2, -99]
     assert (value + advantage).tolist() == [1.75, 3, 1]
 
@@ -39,7 +39,7 @@ def test_vtrace_follows_the_recursion_of_its_paper(steps):
         rho, following = min(1, ratio[t]), targets[0] if targets and continues[t] else after[t]
         delta = rho * (reward[t] + discount[t] * after[t] - value[t])
         targets.insert(0, value[t] + delta + discount[t] * 0.9 * rho * (following - after[t]))
-    found = value + vtrace_advantage(reward, discount, value, after, continues, ratio, 0.9)
+    found = value + gae(reward, discount, value, after, continues, 0.9, ratio)
     torch.testing.assert_close(found, torch.stack(targets))
 
 

@@ -19,7 +19,7 @@ from distrl.replay.queued import EpisodeRows
 from distrl.roles.learner import rehearsal
 from distrl.runtime.plan import make_plan
 from tests.agents.making import builder_of, make_batch, shake, trained_by
-from tests.support import QUICK, ROOT
+from tests.support import LIMITED, QUICK, ROOT
 
 EXAMPLES = ROOT / "docs" / "examples"
 POLE, PENDULUM = {"env.id": "CartPole-v1"}, {"env.id": "Pendulum-v1"}
@@ -40,6 +40,7 @@ AGENTS = [
     ("xqc", PENDULUM | WIDE),
     ("ppo", POLE | WIDE | {"agent.clip": FALLING}),
     ("ppo", PENDULUM),
+    ("ppo-lagrangian", POLE | LIMITED | {"agent.recurrent": True, "agent.sequence_steps": 4}),
     (f"{EXAMPLES}/td3.py:Td3", PENDULUM),
     (f"{EXAMPLES}/log_cosh_dqn.py:LogCoshDqn", POLE),
 ]

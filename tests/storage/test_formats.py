@@ -25,7 +25,7 @@ from distrl.runtime.plan import make_plan
 from distrl.storage.checkpoints import statefile
 from distrl.storage.checkpoints.manager import CheckpointManager
 from distrl.storage.transitions.export import export_replay
-from tests.support import QUICK, ROOT, distrl_in_process, words
+from tests.support import LIMITED, QUICK, ROOT, distrl_in_process, words
 
 FIXTURES = ROOT / "tests" / "fixtures"
 SMALL = QUICK | {"env.id": "CartPole-v1", "network.hidden": [8], "stop.steps": 160}
@@ -41,6 +41,7 @@ SINCE_FORMAT_2 = {"sac": {"env.id": "Pendulum-v1"}, "ppo": {"agent.rollout_steps
 SINCE_FORMAT_2["iqn"] = {"agent.head_hidden": 8}
 SINCE_FORMAT_2["r2d2"] = {"agent.sequence_steps": 4, "agent.lstm_size": 8, "agent.head_hidden": 8}
 SINCE_FORMAT_3 = {"xqc": {"env.id": "Pendulum-v1", "agent.actor_hidden": [8], "agent.atoms": 11}}
+SINCE_FORMAT_3["ppo-lagrangian"] = LIMITED | {"agent.rollout_steps": 16, "agent.recurrent": True}
 STORED = sorted(str(file.parent.relative_to(FIXTURES)) for file in FIXTURES.glob("*/*/known.json"))
 
 
@@ -56,7 +57,7 @@ def make_fixtures(folder):
         policy = distrl.load_policy(run, seed=0)
         observations = [policy.make_env().reset(seed=seed)[0].tolist() for seed in range(12)]
         known = {"observations": observations, "actions": answers(policy, observations)}
-        if name not in ("reinforce", "r2d2"):
+        if name not in ("reinforce", "r2d2", "ppo-lagrangian"):
             known["values"] = [policy.value(np.array(one)) for one in observations]
         (run.path / "known.json").write_text(json.dumps(known | {"metrics": len(run.metrics())}))
         if run.summary["replay_size"]:

@@ -4,14 +4,14 @@ A codec is plain data, so that it is saved with a policy and works without the e
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import TypeAdapter
 
-from distrl.arrays import Array, Observation, Shape, as_numbers
+from distrl.arrays import Array, Observation, Shape, T, as_numbers
 from distrl.envs.spaces.actions import Actions
 from distrl.errors import InputError
 
@@ -58,6 +58,8 @@ class Part:
     """For an image: where the env puts that axis."""
     scale: float = 1.0
     """For an image: what brings its values to at most 1."""
+    is_privileged: bool = False
+    """Whether only critics see it."""
 
     @cached_property
     def key(self) -> str:
@@ -165,6 +167,19 @@ class Codec:
     mask_source: Literal["observation", "info", "method"] | None = None
     bypasses_normalizers: bool = field(default=False, compare=False)
     """It says how the envs of the run were made, and so how to make one for its policy."""
+
+    @cached_property
+    def public(self) -> "Codec":
+        """Of what a policy sees."""
+        return replace(self, parts=tuple(one for one in self.parts if not one.is_privileged))
+
+    @cached_property
+    def privileged(self) -> "Codec":
+        return replace(self, parts=tuple(one for one in self.parts if one.is_privileged))
+
+    def without_privileged(self, observation: dict[str, T]) -> dict[str, T]:
+        hidden = [part.key for part in self.privileged.parts]
+        return {key: values for key, values in observation.items() if key not in hidden}
 
     def encode_stacked(self, observations: Any, count: int | None = None) -> Observation:
         """From so many observations of the env that `Policy.make_env` gives; None is a lone one."""

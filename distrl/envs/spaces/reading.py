@@ -18,7 +18,7 @@ from distrl.envs.spaces.actions import (
     Nest,
 )
 from distrl.envs.spaces.codec import Channels, Part
-from distrl.errors import InputError
+from distrl.errors import InputError, did_you_mean
 
 MAX_ACTIONS = 65_536
 MAX_CATEGORIES = 65_536
@@ -60,6 +60,26 @@ def observation_parts(space: spaces.Space[Any], layout: str) -> tuple[Part, ...]
             "observation_space has a key with a dot that clashes with a nested key. Rename it."
         )
     return parts
+
+
+def with_privileged(parts: tuple[Part, ...], keys: list[str]) -> tuple[Part, ...]:
+    """A key of a nested Dict is written `outer.inner`."""
+
+    def is_under(part: Part, key: str) -> bool:
+        return bool(part.path) and f"{part.key}.".startswith(f"{key}.")
+
+    for key in keys:
+        if not any(is_under(part, key) for part in parts):
+            known = [part.key for part in parts if part.path]
+            remedy = f" Its keys are: {', '.join(known)}." if known else " Make that a Dict."
+            raise InputError(
+                f"env.privileged names {key}, which observation_space lacks."
+                + (did_you_mean(key, known) or remedy)
+            )
+    marked = [replace(one, is_privileged=any(is_under(one, key) for key in keys)) for one in parts]
+    if all(part.is_privileged for part in marked):
+        raise InputError("env.privileged leaves the policy nothing to see. Name fewer keys.")
+    return tuple(marked)
 
 
 def image_channels(space: spaces.Space[Any], layout: str) -> Channels | None:

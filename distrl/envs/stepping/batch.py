@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from distrl import seeds
-from distrl.arrays import MASK, Array, Observation
+from distrl.arrays import INFO, MASK, TOTALS, Array, Observation
 from distrl.envs.spaces.codec import Codec
 from distrl.envs.stepping import infos
 from distrl.envs.stepping.records import RELABELED, Episode, Outcome
@@ -39,8 +39,13 @@ class EnvBatch:
         must_end: bool = False,
         summed: Sequence[str] = (),
         relabels: bool = False,
+        recorded: Sequence[str] = (),
+        last_only: Sequence[str] = (),
     ) -> None:
-        self._relabels = relabels
+        """The keys of `info` are `summed` for each episode, `recorded` for each step, or allowed
+        `last_only` at an episode's last step."""
+        self._relabels, self._last_only = relabels, last_only
+        self._totals = {key: np.zeros(count) for key in recorded}
         self._sums = {key: np.full(count, np.nan) for key in summed}
         """Of keys of `info`, over each env's episode. NaN until it has given one."""
         self.last: Last | None = None
@@ -103,6 +108,7 @@ class EnvBatch:
             adds = stepped & np.isfinite(values := raw.numbers(key))
             sums[adds] = np.nan_to_num(sums[adds]) + values[adds]
         self.first, self.ended = self.ended, terminated | truncated
+        info = self._record(raw, stepped)
         episodes = [self._finish(index, raw) for index in self.ended.nonzero()[0].tolist()]
         relabeled = {
             index: (raw.info(index)[RELABELED], raw.frames)
@@ -114,11 +120,13 @@ class EnvBatch:
         self._show(raw)
         if raw.reset_frames is not None:
             self._begin_again(raw, raw.reset_frames)
-        return Outcome(stepped, reward, terminated, truncated, life_lost, episodes, relabeled)
+        return Outcome(stepped, reward, terminated, truncated, life_lost, episodes, relabeled, info)
 
-    def skip(self, seed: int) -> None:
-        """Resets the first of some single envs, only so that it moves on to its next case."""
-        cast(SerialEnvs, self._stepper).skip(seed)
+    @property
+    def singles(self) -> SerialEnvs:
+        """Evaluation never has a vector env."""
+        assert isinstance(self._stepper, SerialEnvs)
+        return self._stepper
 
     def so_far(self, index: int) -> Episode:
         """An episode that is under way."""
@@ -135,6 +143,21 @@ class EnvBatch:
 
     def close(self) -> None:
         self._stepper.close()
+
+    def _record(self, raw: StepResults, stepped: Array) -> dict[str, Array]:
+        for key in self._last_only:
+            if np.isfinite(raw.numbers(key)[stepped & ~self.ended]).any():
+                raise InputError(
+                    f"eval.at_most limits {key}, which info holds before an episode's last step. "
+                    f"To limit its sum, set env.summed_info=[{', '.join([*self._sums, key])}]. "
+                    "Otherwise give it only at the last step."
+                )
+        columns = {}
+        for key, totals in self._totals.items():
+            totals += (values := np.where(stepped, np.nan_to_num(raw.numbers(key)), 0))
+            columns[f"{INFO}/{key}"] = values.astype(np.float32)
+            columns[f"{TOTALS}/{key}"] = totals.astype(np.float32)
+        return columns
 
     def _finish(self, index: int, raw: StepResults) -> Episode:
         episode = self._episode(index, raw.info(index))
@@ -157,6 +180,8 @@ class EnvBatch:
         self._scores[envs], self._lengths[envs] = 0, 0
         for sums in self._sums.values():
             sums[envs] = np.nan
+        for totals in self._totals.values():
+            totals[envs] = 0
 
     def _begin_again(self, raw: StepResults, frames: Observation) -> None:
         """Shows the first observations of the envs that have already been reset."""

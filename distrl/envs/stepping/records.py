@@ -1,7 +1,7 @@
 """What stepping envs gives."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,10 @@ RELABELED = "_distrl_copies"
 Act = Callable[[Observation, Array, Array, Array], Array]
 """Takes the observations of some envs; and for all envs, which those are, which have just begun an
 episode, and their last rewards. Gives the actions of those."""
+Rule = Callable[[Any, float, Any], Any]
+"""Takes one env's own observation, its last reward and any mask. Gives its own kind of action."""
+Trace = list[dict[str, float]]
+"""The numbers of each step of an episode."""
 
 
 class Episode(NamedTuple):
@@ -26,6 +30,8 @@ class Episode(NamedTuple):
     """Whether the env raised in it, each time that it was played."""
     is_cut: bool = False
     """Whether it had not ended when its evaluation stopped it."""
+    trace: Trace = []  # noqa: RUF012
+    """If it was asked for."""
 
 
 class RelabeledSteps(NamedTuple):
@@ -55,6 +61,8 @@ class Outcome(NamedTuple):
     episodes: list[Episode]
     relabeled: dict[int, tuple[RelabeledSteps, Observation]] = {}  # noqa: RUF012
     """With hindsight, for each env that has ended: its copies, and all envs' newest frames."""
+    info: dict[str, Array] = {}  # noqa: RUF012
+    """The columns of the keys that the agent has asked for."""
 
     @staticmethod
     def idle(envs: int) -> "Outcome":

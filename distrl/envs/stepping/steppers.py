@@ -1,4 +1,4 @@
-"""Stepping several envs: the contract, and a loop over separate ones. `native.py` has the other.
+"""Stepping several envs: the contract, and a loop over separate ones. See also `vectorized.py`.
 
 An episode's last observation is always seen, and what an env returns is copied before anything can
 overwrite it.
@@ -18,6 +18,7 @@ from distrl.config import usercode
 from distrl.envs.source import PORTING, Env
 from distrl.envs.spaces.codec import Codec
 from distrl.envs.stepping.infos import number_at
+from distrl.envs.stepping.records import Rule
 from distrl.envs.stepping.restarts import Restarter
 from distrl.errors import DistrlError, InputError, UserCodeError
 from distrl.watchdog import Watchdog
@@ -76,16 +77,25 @@ class SerialEnvs:
         self._parts: list[list[Array]] = [[] for _ in envs]
         self._masks: list[Any] = [None for _ in envs]
         self._infos: list[dict[str, Any]] = [{} for _ in envs]
+        self.observations: list[Any] = [None for _ in envs]
+        self.actions: Sequence[Any] = ()
+        """The latest of each env, in its own terms."""
+        self.cases: Sequence[dict[str, Any]] = ()
+        """The options for the next `reset` of the first envs."""
+        self.rule: Rule | None = None
+        """If set, it acts in the first env, which alone plays."""
+        self._reward = 0.0
 
     def reset(self, seeds: Sequence[int | None]) -> StepResults:
+        cases, self.cases = self.cases, ()
         for index, seed in enumerate(seeds):
-            self._call(index, None, seed)
+            self._call(index, None, seed, copy.deepcopy(cases[index]) if cases else None)
         for index in range(len(seeds), len(self._envs)):
             self._parts[index], self._masks[index] = self._parts[0], self._masks[0]
         return self._raw([(0.0, False, False)] * len(self._envs))
 
     def step(self, actions: Array, ended: Array, playing: Array) -> StepResults:
-        given = self._codec.actions.for_envs(actions)
+        self.actions = given = self._by_rule() or self._codec.actions.for_envs(actions)
         return self._raw(
             [
                 self._call(index, None if over else given[index]) if on else (0.0, False, False)
@@ -110,10 +120,20 @@ class SerialEnvs:
         with contextlib.suppress(Exception, SystemExit), self._watchdog.timing():
             self._envs[0].reset(seed=seed)
 
-    def _call(self, index: int, action: Any, seed: int | None = None) -> tuple[float, bool, bool]:
+    def _by_rule(self) -> list[Any]:
+        if self.rule is None:
+            return []
+        seen, source = self.observations[0], self._codec.mask_source
+        with self._watchdog.timing():
+            mask = source and mask_of(self._envs[0], source, seen, self._infos[0])
+            return [self.rule(seen, self._reward, mask)]
+
+    def _call(
+        self, index: int, action: Any, seed: int | None = None, options: Any = None
+    ) -> tuple[float, bool, bool]:
         """Steps one env, or with no action resets it."""
         try:
-            return self._attempt(index, action, seed)
+            return self._attempt(index, action, seed, options)
         except UserCodeError as error:
             self._remade.append(index)
             return self.restarter.restart(index, error, functools.partial(self._remake, index))
@@ -131,16 +151,19 @@ class SerialEnvs:
                 if not env.set_wrapper_attr(name, copy.deepcopy(value), force=False):
                     raise lacks_attribute(name)
 
-    def _attempt(self, index: int, action: Any, seed: int | None) -> tuple[float, bool, bool]:
+    def _attempt(
+        self, index: int, action: Any, seed: int | None, options: Any = None
+    ) -> tuple[float, bool, bool]:
         env = self._envs[index]
         self._watchdog.enter_env()
         try:
             if action is None:
-                observation, info = reset(env, seed)
+                observation, info = reset(env, seed, options)
                 outcome = (0.0, False, False)
             else:
                 observation, reward, terminated, truncated, info = env.step(action)
                 outcome = (as_reward(reward), bool(terminated), bool(truncated))
+            self.observations[index] = observation
             self._infos[index] = info if isinstance(info, dict) else {}
             self._parts[index] = [part.shaped(part.pick(observation)) for part in self._codec.parts]
             if self._codec.mask_source:
@@ -169,6 +192,7 @@ class SerialEnvs:
         if self._codec.mask_source:
             frames[MASK] = np.array(self._masks)
         reward, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
+        self._reward = outcomes[0][0]
         lives = np.array([_lives(info) for info in self._infos])
         remade = np.isin(np.arange(len(lives)), self._remade) if self._remade else None
         self._remade = []
@@ -192,8 +216,8 @@ def lacks_attribute(name: str) -> InputError:
     )
 
 
-def reset(env: Env, seed: int | None) -> tuple[Any, dict[str, Any]]:
-    result: Any = env.reset(seed=seed)
+def reset(env: Env, seed: int | None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    result: Any = env.reset(seed=seed, **{} if options is None else {"options": options})
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise InputError(f"the env's reset did not return (observation, info). {PORTING}")
     return result

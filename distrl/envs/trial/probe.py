@@ -4,6 +4,7 @@ import contextlib
 import os
 import statistics
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -24,6 +25,7 @@ from distrl.envs.spaces.reading import (
     action_codec,
     masked_actions,
     observation_parts,
+    with_privileged,
 )
 from distrl.envs.stepping import steppers
 from distrl.envs.stepping.batch import EnvBatch
@@ -77,11 +79,12 @@ def probe(
     kinds: Kinds = PLAIN_KINDS,
     in_company: bool = False,
     relabels: bool = False,
+    limited: Iterable[str] = (),
 ) -> Probe:
     """Makes one env, takes a few random steps in it, and closes it. It mutes a loud `source`.
 
     `kinds` is as for `action_codec`. With `in_company`, a second env is tried beside it.
-    With `relabels`, it must be fit for hindsight.
+    With `relabels`, it must be fit for hindsight. `limited` are the keys of `eval.at_most`.
     """
     rng, watchdog = seeds.stream(seed, seeds.Role.PLAYER), watchdog or Watchdog()
     remarks = notes.on_arguments(source)
@@ -91,7 +94,7 @@ def probe(
                 env = source.make()
             cleanup.callback(_close, env, watchdog)
             tried = goals.Relabeler(env, goals.Hindsight(1, 1)) if relabels else env
-            found = _examine(source, tried, rng, watchdog, kinds)
+            found = _examine(source, tried, rng, watchdog, kinds, limited)
             remarks += found.notes
             if isinstance(tried, goals.Relabeler):
                 goals.require_fitting_parts(found.recipe.codec, source)
@@ -112,9 +115,15 @@ def probe(
 
 
 def _examine(
-    source: EnvSource, env: Env, rng: np.random.Generator, watchdog: Watchdog, kinds: Kinds
+    source: EnvSource,
+    env: Env,
+    rng: np.random.Generator,
+    watchdog: Watchdog,
+    kinds: Kinds,
+    limited: Iterable[str],
 ) -> Probe:
     parts = observation_parts(env.observation_space, source.settings.image_layout)
+    parts = with_privileged(parts, source.settings.privileged)
     actions = action_codec(env.action_space, kinds)
     pid = os.getpid()
     try:
@@ -140,7 +149,9 @@ def _examine(
         replace(part, dtype="float64") if (part.kind, part.dtype) == ("vector", "float32") else part
         for part in parts
     )
-    envs = EnvRecipe(source, replace(codec, parts=wide)).around(env, rng, watchdog)
+    last_only = tuple(key for key in limited if key not in source.settings.summed_info)
+    recipe = EnvRecipe(source, codec, has_limit=source.has_limit(env), last_only=last_only)
+    envs = replace(recipe, codec=replace(codec, parts=wide)).around(env, rng, watchdog)
     exact, printed, seconds = _sample_frames(envs, rng)
     frames = exact | {part.key: converted(exact[part.key], part.dtype, part.name) for part in parts}
     remarks = notes.on_normalizers(names, source.keeps_normalizers) + notes.on_values(codec, exact)
@@ -152,7 +163,7 @@ def _examine(
             f"To see it, print less than {LOUD_BYTES // 1000} kB a step."
         )
     shown = _brief(env.observation_space), _brief(env.action_space)
-    recipe = EnvRecipe(source, codec, has_limit=source.has_limit(env), step_seconds=seconds)
+    recipe = replace(recipe, step_seconds=seconds)
     found = Probe(recipe, *shown, frames, source.longest_episode(env), remarks, bool(names))
     return replace(found, has_goals=not goals.why_no_goals(env), attributes=attribute_names(env))
 

@@ -21,7 +21,7 @@ from distrl.experiments.reports.statistics import interquartile_mean, interval
 
 WIDTH, PANEL_HEIGHT, LEGEND_LINE = 5.6, 3.3, 0.22
 """Inches."""
-LETTERS_IN_LINE = 56
+LETTERS_IN_LINE, MOST_PANELS, MOST_ACTION_PANELS = 56, 8, 3
 _COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #222222 #8c564b".split()  # noqa: SIM905
 Baselines = Sequence[tuple[str, float]]
 _PLAIN = FuncFormatter(lambda value, _: f"{value + 0:,.10f}".rstrip("0").rstrip("."))
@@ -64,7 +64,7 @@ def scores(
                 axes.set_ylim(bounds)
                 axes.set_title(f"{_wrapped(env)} (a run leaves the axis)", fontsize="medium")
 
-    return _png(groups, len(shown), draw)
+    return _png([group.label for group in groups], len(shown), draw)
 
 
 def roles(groups: list[Group]) -> bytes:
@@ -79,7 +79,29 @@ def roles(groups: list[Group]) -> bytes:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(False, axis="x")
 
-    return _png(groups, 1, draw)
+    return _png([group.label for group in groups], 1, draw)
+
+
+def episode(steps: dict[str, list[Any]]) -> bytes:
+    """A panel for each action, the return, and what else varies. `steps` is a trace's table."""
+    names = [name for name in steps if name.startswith("action")][:MOST_ACTION_PANELS]
+    others = [name for kind in ("info.", "observation") for name in steps if name.startswith(kind)]
+    names = [*names, "reward", *(one for one in others if len(set(steps[one])) > 1)][:MOST_PANELS]
+    players = list(dict.fromkeys(steps["played_by"]))
+
+    def draw(panels: list[Axes]) -> None:
+        for name, axes in zip(names, panels, strict=True):
+            for number, player in enumerate(players):
+                values = np.array(steps[name], float)[np.equal(steps["played_by"], player)]
+                values = values.cumsum() if name == "reward" else values
+                axes.plot(
+                    values, color=_pen(number)[0], linewidth=1.2, marker="." * (len(values) < 9)
+                )
+            label = "score so far" if name == "reward" else name
+            axes.set_title(_wrapped(label), fontsize="small", loc="left")
+        panels[-1].set(xlabel="step")
+
+    return _png(players, len(names), draw, PANEL_HEIGHT / 2.5)
 
 
 def _random_level(groups: Iterable[Group], metric: str) -> dict[str, float]:
@@ -113,14 +135,16 @@ def _draw_group(axes: Axes, group: Group, axis: str, metric: str, number: int) -
     return [line.y for line in lines]
 
 
-def _png(groups: list[Group], panels: int, draw: Callable[[list[Axes]], None]) -> bytes:
-    labels, image = [_wrapped(group.label) for group in groups], io.BytesIO()
-    height = panels * PANEL_HEIGHT + LEGEND_LINE * sum(1.2 + one.count("\n") for one in labels)
+def _png(
+    names: list[str], panels: int, draw: Callable[[list[Axes]], None], each: float = PANEL_HEIGHT
+) -> bytes:
+    labels, image = list(map(_wrapped, names)), io.BytesIO()
+    height = panels * each + LEGEND_LINE * sum(1.2 + one.count("\n") for one in labels)
     # A letter that the font lacks is drawn as a box, and the page's table has it right.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
         figure = Figure((WIDTH, height), layout="constrained")
         draw(list(figure.subplots(panels, squeeze=False)[:, 0]))
-        pens = map(_pen, range(len(groups)))
+        pens = map(_pen, range(len(names)))
         handles = [Line2D([], [], color=one, linestyle=dash, linewidth=2.2) for one, dash in pens]
         figure.legend(handles, labels, loc="outside lower left", frameon=False, fontsize="small")
         figure.savefig(image, format="png", dpi=170)

@@ -18,7 +18,15 @@ from distrl.storage.remote import views
 
 Settings = dict[str, Any]
 """By dotted key."""
-_NO_MATTER = ("seed", "max_restarts", "checkpoint.", "cluster.", "learner.gpu_fraction", "trackers")
+_NO_MATTER: tuple[str, ...] = (
+    "seed",
+    "max_restarts",
+    "checkpoint.",
+    "cluster.",
+    "learner.gpu_fraction",
+    "trackers",
+)
+_NO_MATTER += ("eval.baseline",)
 """Runs that differ only in these are seeds of one group."""
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distrl.arrays import Array
-from distrl.experiments.formatting import number
+from distrl.experiments.formatting import breaks_limits, conclusions, number
 from distrl.experiments.reports.groups import Group, Result
 from distrl.experiments.reports.statistics import differs, interquartile_mean
 from distrl.storage.filenames import BEST
@@ -15,18 +15,19 @@ class Verdict(NamedTuple):
     winner: Group
     policy: str
     text: str
+    run: Result
 
 
 def ranked(groups: list[Group]) -> list[Group]:
     """The best first, among those of each contest."""
     contests = list(dict.fromkeys(group.contest for group in groups))
 
-    def place(group: Group) -> tuple[int, float, float]:
-        lacking, scores = standings(group, groups).T
+    def place(group: Group) -> tuple[float, ...]:
+        lacking, scores, excess = standings(group, groups).T
         if not len(scores):
-            return contests.index(group.contest), np.inf, np.inf
+            return contests.index(group.contest), np.inf
         merit = group.sign * float(interquartile_mean(scores))
-        return contests.index(group.contest), float(lacking.mean()), -merit
+        return contests.index(group.contest), float(lacking.mean()), float(excess.mean()), -merit
 
     return sorted(groups, key=place)
 
@@ -48,17 +49,20 @@ def shared_episodes(group: Group, groups: list[Group]) -> int:
 
 
 def standings(group: Group, groups: list[Group]) -> Array:
-    """[runs with a score, 2]: the episodes that failed or lacked the metric, and the score.
+    """[runs with a score, 3]: the episodes that failed or lacked the metric, the score, and the
+    best policy's excess over its limits.
 
-    That is the best policy's on the shared episodes. Until all runs have those, it is the latest.
+    The score is the best policy's on the shared episodes. Until all runs have those, it is the
+    latest.
     """
-    count, rows = shared_episodes(group, groups), list[tuple[int, float]]()
+    count, rows = shared_episodes(group, groups), list[tuple[int, float, float]]()
     for summary in (run.summary for run in group.runs if _has_score(run)):
         scores = [one for one in summary.get("shared_scores", ())[:count] if one is not None]
         latest = summary["best_score"] if summary["score"] is None else summary["score"]
         lacking = count - len(scores) if count else summary.get("failed_episodes", 0)
-        rows.append((lacking, float(np.mean(scores)) if scores else latest))
-    return np.array(rows, float).reshape(-1, 2)
+        excess = summary.get("best_excess") or float(breaks_limits(summary))
+        rows.append((lacking, float(np.mean(scores)) if scores else latest, excess))
+    return np.array(rows, float).reshape(-1, 3)
 
 
 def _has_score(run: Result) -> bool:
@@ -67,14 +71,16 @@ def _has_score(run: Result) -> bool:
 
 def _verdict(groups: list[Group], winner: Group, second: Group | None = None) -> Verdict:
     rows, scored = standings(winner, groups), list(filter(_has_score, winner.runs))
-    best = scored[min(range(len(rows)), key=lambda i: (rows[i, 0], -winner.sign * rows[i, 1]))]
+    best = scored[np.lexsort([-winner.sign * rows[:, 1], rows[:, 2], rows[:, 0]])[0]]
     text = f"On {winner.env}, no other group has a score to compare with."
     if second is not None:
-        (own, mine), (other, theirs) = rows.T, standings(second, groups).T
+        (own, mine, excess), (other, theirs, more) = rows.T, standings(second, groups).T
         lead = abs(float(interquartile_mean(mine) - interquartile_mean(theirs)))
         text = f"On {winner.env}, it leads the runner-up by {number(lead)}"
         if own.mean() < other.mean():
             text = f"On {winner.env}, fewer of its episodes fail or lack the metric."
+        elif excess.mean() < more.mean():
+            text = f"On {winner.env}, it keeps better to its limits than the runner-up."
         elif min(len(mine), len(theirs)) < 2:
             text += ". One seed cannot show whether that is within the noise, so run more."
         elif differs(winner.sign * mine, winner.sign * theirs):
@@ -85,7 +91,9 @@ def _verdict(groups: list[Group], winner: Group, second: Group | None = None) ->
             text += f" They differ in {', '.join(keys)}, so their scores may not be comparable."
     if len(rows) + bool(second) > 1 and not shared_episodes(winner, groups):
         text += " Some runs have had no final evaluation, so this order is provisional."
-    return Verdict(winner, f"{best.place}/{BEST}", text)
+    findings, is_over = conclusions(best.summary), breaks_limits(best.summary)
+    text = " ".join([*findings[:is_over], text, *findings[is_over:]])
+    return Verdict(winner, f"{best.place}/{BEST}", text, best)
 
 
 def _test_differences(*groups: Group) -> list[str]:
@@ -95,8 +103,9 @@ def _test_differences(*groups: Group) -> list[str]:
         own, base = (group.runs[0].settings.get(f"{side}env.{name}") for side in ("eval.", ""))
         return (base or {}) | (own or {}) if name == "kwargs" else base if own is None else own
 
-    epsilons = {group.runs[0].settings.get("eval.epsilon") for group in groups}
-    return ["eval.epsilon"] * (len(epsilons) > 1) + [
+    first, second = (group.runs[0].settings for group in groups)
+    keys = ("eval.epsilon", "eval.cases", "eval.at_most")
+    return [key for key in keys if (first.get(key) or None) != (second.get(key) or None)] + [
         f"the env's {name}"
         for name in ("kwargs", "wrappers", "max_episode_steps")
         if in_effect(groups[0], name) != in_effect(groups[1], name)

@@ -5,12 +5,16 @@ import html
 from collections.abc import Sequence
 from pathlib import Path
 
+from pyarrow import parquet
+
+from distrl.errors import InputError
 from distrl.experiments.formatting import duration, number, printable
 from distrl.experiments.reports import curves, figures, tables
-from distrl.experiments.reports.groups import Group, as_text, find_runs, grouped
+from distrl.experiments.reports.groups import Group, Result, as_text, find_runs, grouped
 from distrl.experiments.reports.ranking import Verdict, ranked, verdicts
 from distrl.experiments.reports.statistics import FEWEST_FOR_INTERVAL
 from distrl.storage import files
+from distrl.storage.filenames import TRACE
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; background: #fff;
@@ -70,6 +74,7 @@ standard error beside it. Each figure of a group is the interquartile mean over 
 that stopped at <code>stop.score</code> keeps its last score.</p>
 <div class="figures">{_image(images["steps"], "Score against steps")}
 {_image(images["time"], "Score against seconds of training")}</div>
+{"".join(_episode(one.run) for one in verdicts(groups))}
 <h2>Where the time went</h2>
 <p>The share of its time in which each role worked, as a mean over seeds. For the rest it waited for
 another. The replay's is the time in which the learner's batches were fetched.</p>
@@ -90,6 +95,22 @@ def _verdict(verdict: Verdict) -> str:
     )
     return f"""<section class="winner"><h2>Winner: {label}</h2><p>{text}</p>
 <p>The policy of its best seed is <code>{policy}</code></p></section>"""
+
+
+def _episode(run: Result) -> str:
+    """Of its best policy, once that has had its final evaluation."""
+    if run.summary.get("best_is_provisional", True) or not (run.path / TRACE).exists():
+        return ""
+    try:
+        steps = parquet.read_table(files.arrow_buffer(run.path / TRACE)).to_pydict()
+    except ValueError:
+        raise InputError(f"{run.path / TRACE} is damaged. Restore it, or remove it.") from None
+    if not steps:
+        return ""
+    has_baseline, place = len(set(steps["played_by"])) > 1, html.escape(printable(run.place))
+    what = "An episode of the best policy" + ", beside the baseline's" * has_baseline
+    return f"""<h2>One episode</h2><p>{what}, from <code>{place}</code></p>
+<div class="figures">{_image(figures.episode(steps), what)}</div>"""
 
 
 def _run_rows(groups: list[Group]) -> list[list[str]]:

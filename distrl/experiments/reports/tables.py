@@ -15,6 +15,7 @@ from distrl.experiments.reports.statistics import interquartile_mean, interval
 NOTHING = "–"
 _OF_RUN = ("status", "score_metric", "env_steps", "updates", "seconds", "steps_per_second")
 _OF_BEST = ("best_stderr", "best_is_provisional", "best_failed_episodes", "best_cutoff_steps")
+_OF_GAIN = ("gain", "gain_stderr", "wins", "best_excess")
 
 
 def across_seeds(group: Group, key: str) -> tuple[float | None, float | None, float | None]:
@@ -97,7 +98,14 @@ def as_csv(groups: list[Group]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     heading = ["group", "run", "seed", "final_score", "best_score", *_OF_RUN]
-    heading += ["group_final_iqm", "group_final_low", "group_final_high", *keys, *_OF_BEST]
+    heading += [
+        "group_final_iqm",
+        "group_final_low",
+        "group_final_high",
+        *keys,
+        *_OF_BEST,
+        *_OF_GAIN,
+    ]
     writer.writerow(map(_inert, heading))
     for group in groups:
         final = across_seeds(group, "score")
@@ -105,7 +113,7 @@ def as_csv(groups: list[Group]) -> str:
             row = [group.label, run.place, run.settings.get("seed")]
             row += [run.summary[key] for key in ("score", "best_score", *_OF_RUN)]
             row += [*final, *(as_cell(group.settings, key) for key in keys)]
-            row += [run.summary.get(key) for key in _OF_BEST]
+            row += [run.summary.get(key) for key in (*_OF_BEST, *_OF_GAIN)]
             writer.writerow(map(_inert, row))
     return text.getvalue()
 

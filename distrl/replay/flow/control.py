@@ -6,6 +6,7 @@ from distrl.arrays import State
 from distrl.config.settings import ReplaySettings
 from distrl.envs.stepping.records import Episode
 from distrl.replay.chunk import Chunk
+from distrl.replay.ranges import Ranges
 from distrl.replay.samples import ShardStatus
 
 
@@ -22,6 +23,7 @@ class RolloutReport:
     chunk: Chunk | None = None
     """Its chunk itself, for the queue."""
     env_faults: list[str] = field(default_factory=list)
+    ranges: Ranges = field(default_factory=Ranges)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.arrays import EXTRAS, Array, under
+from distrl.arrays import EXTRAS, INFO, Array, under
 from distrl.config.settings import Config
 from distrl.networks.devices import as_tensors
 from distrl.networks.encoders import Tensors
@@ -33,6 +33,7 @@ class EpisodeBatch:
         self.first = self._tensor(rows.ages[steps] == 0)
         """[N]: whether the step begins an episode."""
         self.extras = {k: self._tensor(v[steps]) for k, v in under(EXTRAS, rows.columns).items()}
+        self.info = {k: self._tensor(v[steps]) for k, v in under(INFO, rows.columns).items()}
 
     def parts(self) -> list[slice]:
         """All the steps, in slices of at most `learner.batch_size`."""

@@ -1,14 +1,16 @@
 """A kind of data: how steps are written, stored, paced and turned into batches."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from distrl.arrays import EXTRAS, Array, under
+from distrl.arrays import BATCHED, EXTRAS, INFO, TOTALS, Array, under
 from distrl.config.settings import AgentSettings, Config
+from distrl.envs.stepping.records import Outcome
 from distrl.errors import InputError
 from distrl.networks.encoders import Tensors
 from distrl.replay.chunk import Chunk, ReturnRule
@@ -57,12 +59,18 @@ class Kind:
     what was queued. Its whole numbers count from 1, or from 0 if that is their default.
     """
 
+    info: Sequence[str] = dataclasses.field(default=(), kw_only=True)
+    """Keys of the env's `info` that are stored with each step. One that a step lacks is 0."""
+
     can_relabel = False
     """Whether it takes hindsight's copies."""
-    records_state = False
-    """Whether its writer is given the policy's state."""
     is_scaled = True
     """Whether the agent is given rewards that `agent.reward_scale=auto` has scaled."""
+
+    @property
+    def records_state(self) -> bool:
+        """Whether its writer is given the policy's state."""
+        return False
 
     @property
     def steps_each(self) -> int:
@@ -81,7 +89,8 @@ class Kind:
     @property
     def is_valid(self) -> bool:
         counts = [(getattr(self, one.name), one.default) for one in dataclasses.fields(self)]
-        return all(
+        has_keys = isinstance(self.info, list | tuple) and all(type(k) is str for k in self.info)
+        return has_keys and all(
             type(count) is int and count >= min(1, usual)
             for count, usual in counts
             if type(usual) is int
@@ -110,13 +119,21 @@ class Kind:
     def writer(self, layout: ChunkLayout, envs: int, actor: int, restart: int) -> Writer:
         return ChunkWriter(layout, envs, actor, restart)
 
+    def with_info(self, columns: dict[str, Array], outcome: Outcome) -> dict[str, Array]:
+        """A row that took no step has zeros."""
+        if outcome.info or not self.info:
+            return columns | outcome.info
+        zeros = np.zeros(len(outcome.stepped), np.float32)
+        return columns | {f"{group}/{key}": zeros for group in (INFO, TOTALS) for key in self.info}
+
     def kept(self, columns: dict[str, Array]) -> dict[str, Array]:
         """Those of an actor's columns that are stored with the steps."""
-        return {name: one for name, one in columns.items() if name.startswith(EXTRAS)}
+        return {name: one for name, one in columns.items() if name.startswith(BATCHED)}
 
     def recorded_bytes(self, columns: dict[str, Array]) -> int:
-        """What the policy's extras and state add to a stored step, given one step's columns."""
-        return sum(one.nbytes for one in under(EXTRAS, self.kept(columns)).values())
+        """What extras, `info` and state add to a stored step, given one step's columns."""
+        extras = under(EXTRAS, self.kept(columns)).values()
+        return sum(one.nbytes for one in extras) + 4 * len(self.info)
 
     def deliver(self, chunk: Chunk, rule: ReturnRule, scale: RewardScale) -> Delivery:
         return Delivery(dataclasses.replace(chunk, columns=self.kept(chunk.columns)))
@@ -183,7 +200,8 @@ class OnPolicy(Kind):
 
 def named_fields(fields: Tensors) -> dict[str, Any]:
     """As the arguments of a batch."""
-    return {k: v for k, v in fields.items() if "/" not in k} | {"extras": under(EXTRAS, fields)}
+    groups = {group: under(group, fields) for group in (EXTRAS, INFO)}
+    return {k: v for k, v in fields.items() if "/" not in k} | groups
 
 
 def weighted_mean(losses: Tensor, importance: Tensor, item: str) -> Tensor:

@@ -42,6 +42,7 @@ class SequenceBatch(NamedTuple):
     """The env's own, of the step before, as the policy was given it."""
     importance: Tensor
     extras: Tensors = {}  # noqa: RUF012
+    info: Tensors = {}  # noqa: RUF012
 
     def mean(self, losses: Tensor) -> Tensor:
         """Of each sequence's loss, [B], weighted by `importance`."""
@@ -59,7 +60,9 @@ class Sequences(Kind):
     n_step: int = 1
     """Rewards summed before the next observation. So many more steps follow."""
 
-    records_state = True
+    @property
+    def records_state(self) -> bool:
+        return True
 
     @property
     def steps_each(self) -> int:

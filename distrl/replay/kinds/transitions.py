@@ -27,6 +27,8 @@ class Batch(NamedTuple):
     importance: Tensor
     """[B]: multiplies each loss, to make up for prioritized sampling."""
     extras: Tensors = {}  # noqa: RUF012
+    info: Tensors = {}  # noqa: RUF012
+    """Each [B], of the first of the n steps."""
 
     def mean(self, losses: Tensor) -> Tensor:
         """Of each transition's loss, [B], weighted by `importance`."""

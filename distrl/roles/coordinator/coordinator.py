@@ -19,6 +19,7 @@ from distrl.config.settings import EnvSettings, EvalSettings, StopSettings
 from distrl.config.values import Position
 from distrl.replay.flow.control import FlowControl, RolloutReport, TrainJob
 from distrl.replay.samples import ShardStatus
+from distrl.roles import diagnosis
 from distrl.roles.coordinator.counters import Counters
 from distrl.roles.coordinator.scheduler import Scheduler
 from distrl.roles.coordinator.scores import Scores
@@ -178,6 +179,7 @@ class Coordinator:
         counters.episodes += len(report.episodes)
         counters.busy["actors"] += report.seconds / max(1, len(self._present))
         counters.env_faults.update(report.env_faults)
+        counters.ranges.add(report.ranges)
         self._note_warmth()
         known = self._scores.trained(report.episodes) if report.episodes else {}
         for name, values in known.items():
@@ -247,8 +249,8 @@ class Coordinator:
         if not is_last or self._final != "due":
             return Stop.STOP if is_last else None
         self._final = "open"
-        steps_each = now / self._spec.shares.envs
-        return self._scores.final_evaluation(self._weights, steps_each, self._spec.stop.score)
+        envs, mark = self._spec.shares.envs, self._spec.stop.score
+        return self._scores.final_evaluation(self._weights, now, envs, mark)
 
     def finish_evaluation(self, report: EvaluationReport) -> None:
         self._counters.busy["evaluator"] += report.seconds
@@ -288,6 +290,8 @@ class Coordinator:
             saved = self._saved._replace(coordinator=self.state_dict())
         if final and not self.hurried:
             self._scores.diagnose(is_over=True)
+        if final or counters.env_steps >= diagnosis.STEPS_TO_SEE_INFO:
+            self._scores.note_silent_keys(counters.ranges.info)
         metrics, env_faults = counters.take_news()
         notices, self._notices = self._notices, []
         evaluated, self.evaluated = self.evaluated, []
@@ -317,6 +321,7 @@ class Coordinator:
             env_faults=env_faults,
             stop_reason=self.stop_reason,
             device=self._device,
+            ranges=dict(counters.ranges.observation),
             notices=notices,
         )
 

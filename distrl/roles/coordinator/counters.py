@@ -4,6 +4,7 @@ import time
 from collections import Counter
 
 from distrl.arrays import State
+from distrl.replay.ranges import Ranges
 from distrl.roles.coordinator.scores import Means
 from distrl.roles.messages import Metric
 
@@ -15,7 +16,7 @@ class Counters:
         self._counts_updates = counts_updates
         self.env_steps = self.episodes = self.updates = 0
         self.busy = dict.fromkeys(("actors", "replay", "learner", "evaluator"), 0.0)
-        self.means = Means()
+        self.means, self.ranges = Means(), Ranges()
         self.policy_lag: float | None = None
         self.warmed_up: tuple[int, float] | None = None
         self.logged_at = 0
@@ -70,10 +71,12 @@ class Counters:
             "seconds": self.seconds,
             "warmed_up": self.warmed_up and list(self.warmed_up),
             "busy": dict(self.busy),
+            "ranges": self.ranges.state_dict(),
         }
 
     def load_state_dict(self, state: State) -> None:
         self.env_steps, self.logged_at = state["env_steps"], state["progress"]
         self.episodes, self.updates = state["episodes"], state["updates"]
         self._earlier_seconds, self.busy = state["seconds"], dict(state["busy"])
+        self.ranges = Ranges(state["ranges"])
         self.warmed_up = state["warmed_up"] and tuple(state["warmed_up"])

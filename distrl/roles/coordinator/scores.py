@@ -1,12 +1,15 @@
 """Turning episodes and the learner's numbers into metrics, and keeping the best weights."""
 
 import copy
+import dataclasses
+import itertools
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
-from distrl.arrays import State
+from distrl.arrays import Array, State
 from distrl.config.settings import EvalSettings
+from distrl.envs.stepping.infos import metric_name
 from distrl.envs.stepping.records import Episode
 from distrl.errors import InputError, did_you_mean
 from distrl.roles import diagnosis
@@ -59,6 +62,8 @@ class Scores:
         self.score: Score | None = None
         self._confirmed: Score | None = None
         self._confirmed_weights: list[Weights] = []
+        self._steps: dict[int, int] = {}
+        """At which the weights of each serial were evaluated."""
         self.best, self.is_best_new, self.samples = best, False, bool(best and best.samples)
 
     @property
@@ -77,10 +82,11 @@ class Scores:
         return {f"train/{name}": values for name, values in known.items()}
 
     def evaluation(self, weights: Weights, env_steps: int, mark: float | None) -> Evaluation:
+        self._steps[weights.serial] = env_steps
         tally, first = copy.deepcopy(self._tally), self._random_episodes
         trained = tally.score(list(self._latest)[-self._settings.episodes :])
         is_like_training = not (self._settings.env or self.samples)
-        count = min(self._settings.episodes, RANDOM_EPISODES) * self._wants_random
+        count = min(self._settings.count, RANDOM_EPISODES) * self._wants_random
         return Evaluation(
             weights,
             env_steps,
@@ -93,28 +99,24 @@ class Scores:
         )
 
     def final_evaluation(
-        self, last: Weights, steps_each: float, mark: float | None
+        self, last: Weights, env_steps: int, envs: int, mark: float | None
     ) -> FinalEvaluation:
-        """`steps_each` are those that one env has taken in training."""
+        self._steps.setdefault(last.serial, env_steps)
         length = (self._longest_evaluation or self.cutoff_steps) + STEPS_PER_RESET
         others, tally = [*self._confirmed_weights, last], copy.deepcopy(self._tally)
-        episodes = FINAL_SHARE * steps_each / length
+        episodes = FINAL_SHARE * env_steps / envs / length
         return FinalEvaluation(self.best, others, tally, self.cutoff_steps, episodes, mark)
 
     def evaluated(self, report: EvaluationReport) -> dict[str, float]:
         """Returns the metrics of its episodes."""
         job, self.samples = report.job, report.samples
         if report.best is not None:
-            old, self.best = self.best, report.best
-            self.is_best_new |= (
-                not old
-                or (old.weights.serial, old.score)
-                != (
-                    report.best.weights.serial,
-                    report.best.score,
-                )
-                or not report.best.is_provisional
-            )
+            old, new = self.best, report.best
+            is_same = old is not None and old.weights.serial == new.weights.serial
+            steps = old.env_steps if old and is_same else self._steps.get(new.weights.serial)
+            self.best = dataclasses.replace(new, env_steps=steps)
+            self.is_best_new |= not (old and is_same and old.score == new.score)
+            self.is_best_new |= not new.is_provisional
         if isinstance(job, FinalEvaluation):
             return {}
         means = {
@@ -126,7 +128,9 @@ class Scores:
         self.random += [
             one for one in self._tally.values(report.random_episodes) if one is not None
         ]
-        score, self._confirmed = self._scored(report.episodes), report.confirmed
+        score = self._scored(report.episodes, report.baseline_episodes)
+        self._confirmed = report.confirmed
+        means |= {} if score.gain is None else {"gain": score.gain}
         self._confirmed_weights = [job.weights] if report.confirmed else []
         is_telling = job.weights.version and job.env_steps >= diagnosis.FEWEST_STEPS
         if is_telling and score.mean is not None:
@@ -135,9 +139,20 @@ class Scores:
         return {f"eval/{name}": mean for name, mean in means.items()}
 
     def diagnose(self, is_over: bool) -> None:
-        if self.random:
+        if self.random and not self._settings.at_most:  # Random play may gain by breaking them.
             evidence = self._evaluations, self.random, self._settings
             self._note("random", diagnosis.no_better_than_random(*evidence, is_over))
+        if is_over:
+            for key in self._settings.at_most:
+                if metric_name(key) not in self._tally.is_flag:
+                    text = f"eval.at_most limits {key}, which no episode's info has held."
+                    self._note(f"info/{key}", f"{text} Check its name.")
+
+    def note_silent_keys(self, ranges: dict[str, Array]) -> None:
+        """Takes those of the keys of `info` that the agent records."""
+        for key in (key for key, bounds in ranges.items() if not bounds.any()):
+            text = f"the agent reads {key} from info, where it has only been 0 or missing."
+            self._note(f"info/{key}", f"{text} Check its name.")
 
     def reaches(self, mark: float) -> bool:
         """The first training episodes to end are the shortest, so they alone prove nothing."""
@@ -148,11 +163,13 @@ class Scores:
 
     def state_dict(self) -> State:
         latest = list(self._latest) if self._settings.every_steps is None else []
+        limited = list(map(metric_name, self._settings.at_most))
         return {
             "evaluates": self._settings.every_steps is not None,
             "score": self.score and self.score._asdict(),
             "confirmed": self._confirmed and self._confirmed._asdict(),
             "latest": self._tally.values(latest),
+            "latest_info": [{k: e.info[k] for k in limited if k in e.info} for e in latest],
             "random": list(self.random),
             "noted": sorted(self._noted),
             "info_flags": dict(self._tally.is_flag),
@@ -164,12 +181,9 @@ class Scores:
             state[key] and Score(**state[key]) for key in ("score", "confirmed")
         )
         metric = self._settings.metric
-        self._latest.extend(
-            Episode(
-                0, value or 0.0, 0, {} if value is None or metric == "score" else {metric: value}
-            )
-            for value in state["latest"]
-        )
+        for value, info in itertools.zip_longest(state["latest"], state["latest_info"]):
+            own = {} if value is None or metric == "score" else {metric: value}
+            self._latest.append(Episode(0, value or 0.0, 0, own | (info or {})))
         self._tally.is_flag, self.random = dict(state["info_flags"]), list(state["random"])
         self._noted, self._random_episodes = set(state["noted"]), len(self.random)
         self._longest_training, self._longest_evaluation = state["longest"]
@@ -195,11 +209,13 @@ class Scores:
             self._noted.add(topic)
             self._notify(Notice(text, is_warning=True))
 
-    def _scored(self, episodes: list[Episode]) -> Score:
-        score = self._tally.score(episodes)
-        metric, known = self._settings.metric, ["score", *sorted(self._tally.is_flag)]
+    def _scored(self, episodes: list[Episode], baseline: list[Episode] | None = None) -> Score:
+        score, settings = self._tally.score(episodes, baseline), self._settings
+        known = ["score", *sorted(self._tally.is_flag)]
+        named = {metric_name(key): "eval.at_most limits" for key in settings.at_most}
         # One that is unknown may be reported only on a success, and there has been none.
-        if metric not in known and (hint := did_you_mean(metric, known)):
-            raise InputError(f"eval.metric is {metric}, which no episode's info has held.{hint}")
+        for key, setting in (named | {settings.metric: "eval.metric is"}).items():
+            if key not in known and (hint := did_you_mean(key, known)):
+                raise InputError(f"{setting} {key}, which no episode's info has held.{hint}")
         self.score = score
         return score

@@ -44,7 +44,8 @@ def played(agent: Builder, behaviour: Behaviour, frames: Observation) -> Chunk:
     for step in range(steps + 1):
         stepped, last, no = np.full((ENVS, 3), [step < steps, step == steps - 1, False]).T
         outcome = Outcome(stepped, 0.1 * (step + np.arange(ENVS)) * stepped, no, last, no, [])
-        writer.append(_shown(frames, step), *acted(agent, behaviour, frames, step), outcome)
+        action, columns = acted(agent, behaviour, frames, step)
+        writer.append(_shown(frames, step), action, data.with_info(columns, outcome), outcome)
     return writer.take(_shown(frames, 0), is_last=True)[0]
 
 

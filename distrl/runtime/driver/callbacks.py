@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from distrl.config.reader import SCORING
 from distrl.envs.stepping.steppers import lacks_attribute
 from distrl.errors import InputError, warn
 from distrl.policies.policy import Policy
@@ -97,7 +98,9 @@ class Callbacks:
         model.load_state_dict(copy.deepcopy(model.state_dict()))  # Ray's arrays die with the run.
         factory = plan.env.recipe.source.factory
         env = plan.config.env.model_copy(update={"cutoff_steps": one.job.cutoff_steps})
-        policy = Policy(plan.agent, model, env, factory, True, plan.config.eval.env, one.samples)
+        header = {"eval": plan.config.eval.model_dump(include=set(SCORING))}
+        others = factory, True, plan.config.eval.env, one.samples
+        policy = Policy(plan.agent, model, env, *others, header=header)
         means = {name.removeprefix("eval/"): value for name, value in one.metrics.items()}
         info = {name: value for name, value in means.items() if name not in ("score", "length")}
         score, metrics = means.get(plan.config.eval.metric, math.nan), self._metrics | one.metrics

@@ -26,6 +26,8 @@ _SCORING = (
     "eval.epsilon",
     "eval.actions",
     "eval.missing",
+    "eval.cases",
+    "eval.at_most",
 )
 _NOT_SCORING = ("step_timeout_seconds", "exclusive", "not_secret")
 _SCALED = ("actors.count", "actors.envs_each", "actors.envs_total")

@@ -13,7 +13,8 @@ from distrl.roles.tally import Score
 from distrl.roles.weights import Store, Weights, WeightsReceiver
 from distrl.runtime.plan import Plan
 from distrl.storage import files
-from distrl.storage.filenames import BEST, LAST, SNAPSHOTS
+from distrl.storage.filenames import BEST, LAST, SNAPSHOTS, TRACE
+from distrl.storage.traces import write_traces
 
 SECONDS_BETWEEN_LAST_POLICIES = 10.0
 
@@ -27,12 +28,17 @@ def stored_best(plan: Plan, run_dir: Path, store: Store | None = None) -> Best |
     weights, found = Weights(serial=-2), header.get("evaluation", {})
     if store is not None:
         weights = weights.updated(0, loaded_model(plan.agent, stored.arrays).publish(), store)
+    score = Score(header["score"], **found.get("score", {}))
+    if header.get("eval", {}).get("baseline") != plan.config.saved()["eval"]["baseline"]:
+        score = score._replace(baseline=None, gain=None, gain_stderr=None, wins=None)
     return Best(
         weights,
         header.get("actions") == "sampled",
-        Score(header["score"], **found.get("score", {})),
+        score,
         found.get("is_provisional", True),
         tuple(found.get("shared_scores", ())),
+        env_steps=found.get("env_steps"),
+        remark=found.get("remark", ""),
     )
 
 
@@ -56,6 +62,7 @@ class PolicyWriter:
         self._plan, self._run_dir, self._model = plan, run_dir, blank_model(plan.agent)
         self._receiver: WeightsReceiver | None = None
         self._owed: dict[str, tuple[Weights, dict[str, Any]]] = {}
+        self._traced: Best | None = None
         self._last_is_due = time.monotonic() + SECONDS_BETWEEN_LAST_POLICIES
 
     def write(self, status: RunStatus, store: Store, final: bool) -> None:
@@ -63,6 +70,7 @@ class PolicyWriter:
         last = status.latest if final or started >= self._last_is_due else None
         if best and status.is_best_new:
             self._owed[BEST] = best.weights, self._header(status, best.samples) | _figures(best)
+            self._traced = best if best.traces else None
         for steps, weights in status.numbered.items():
             header = self._header(status, status.samples) | {"position": [steps, status.episodes]}
             self._owed[f"{SNAPSHOTS}/{steps:012}.safetensors"] = weights, header
@@ -77,6 +85,9 @@ class PolicyWriter:
             arrays = self._model.state_dict()
             files.patiently(functools.partial(save_policy, self._run_dir / name, header, arrays))
             del self._owed[name]
+        if self._traced is not None:
+            write_traces(self._run_dir / TRACE, self._traced.traces)
+            self._traced = None
         if last is not None:
             # A policy with large dictionaries is saved more seldom.
             pause = max(SECONDS_BETWEEN_LAST_POLICIES, 50 * (time.monotonic() - started))
@@ -84,10 +95,15 @@ class PolicyWriter:
 
     def _header(self, status: RunStatus, samples: bool) -> dict[str, Any]:
         header = header_of(self._plan.config, self._plan.agent, samples, status.cutoff_steps)
-        return header | {"position": [status.env_steps, status.episodes]}
+        ranges = {key: bounds.tolist() for key, bounds in status.ranges.items()}
+        return header | {"position": [status.env_steps, status.episodes], "ranges": ranges}
 
 
 def _figures(best: Best) -> dict[str, Any]:
     others = {name: value for name, value in best.score._asdict().items() if name != "mean"}
-    found = {"is_provisional": best.is_provisional, "shared_scores": best.shared_scores}
+    found: dict[str, Any] = {
+        "is_provisional": best.is_provisional,
+        "shared_scores": best.shared_scores,
+    }
+    found |= {"env_steps": best.env_steps, "remark": best.remark}
     return {"score": best.score.mean, "evaluation": found | {"score": others}}

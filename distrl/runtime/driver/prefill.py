@@ -28,9 +28,8 @@ def prefilled(plan: Plan, start: Checkpoint) -> Checkpoint:
         return start
     if plan.footprint.extras_bytes or plan.agent.data.records_state:
         raise InputError(
-            "this agent's policy records extras or its state with its steps, "
-            "which demonstrations lack. "
-            "Remove replay.prefill."
+            "this agent records extras, info or its state with its steps, which demonstrations "
+            "lack. Remove replay.prefill."
         )
     try:
         file = TransitionFile(Path(settings.prefill), plan.env.recipe.codec)

@@ -91,7 +91,7 @@ def latest_checkpoint(
     if misfit := _misfit(plan, states["learner"]["model"]):
         raise InputError(f"a setting changes the network, so the checkpoint {misfit}. {remedy}")
     scores = states["coordinator"]["scores"]
-    afresh: dict[str, Any] = {"score": None, "confirmed": None, "latest": []}
+    afresh: dict[str, Any] = {"score": None, "confirmed": None, "latest": [], "latest_info": []}
     if scores["evaluates"] != (plan.evaluator is not None):  # These cannot be compared.
         scores |= afresh
     if not keeps_scores or changes.has_retired_scores(run_dir, checkpoint):

@@ -21,7 +21,9 @@ class Summarizer:
     def add(self, status: RunStatus) -> list[Metric]:
         """Takes the next status, and returns the metrics of the time since the one before."""
         # The weights that it names must not be kept alive.
-        best = status.best and dataclasses.replace(status.best, weights=Weights(), curve=None)
+        best = status.best and dataclasses.replace(
+            status.best, weights=Weights(), curve=None, traces={}
+        )
         status = dataclasses.replace(
             status, latest=None, best=best, evaluated=[], numbered={}, saved=None
         )
@@ -88,6 +90,15 @@ class Summarizer:
             "best_cutoff_steps": of_best.cutoff_steps,
             "best_actions": best and ("sampled" if best.samples else "greedy"),
             "shared_scores": list(best.shared_scores) if best else [],
+            "best_remark": best.remark if best else "",
+            "cases": len(self._config.eval.cases or ()),
+            "baseline_score": of_best.baseline,
+            "gain": of_best.gain,
+            "gain_stderr": of_best.gain_stderr,
+            "wins": of_best.wins,
+            "at_most": dict(self._config.eval.at_most),
+            "best_costs": dict(of_best.costs),
+            "best_excess": of_best.excess,
         }
 
     def _bottleneck(self) -> str | None:

@@ -14,6 +14,7 @@ _KEYS = (
     "env.wrappers",
     "eval.env.id",
     "eval.env.wrappers",
+    "eval.baseline",
     "network.encoder",
     "agent.name",
 )
@@ -57,6 +58,8 @@ def _is_as_written(tree: dict[Any, Any]) -> bool:
 
 
 def _code_in(key: str, value: Any) -> list[str]:
+    if key == "eval.baseline":  # A run's folder brings its code along.
+        return [] if value is None else [str(value)]
     if not key.endswith("wrappers"):
         return [] if value is None else names_code(EnvSettings(id=str(value)))
     listed = value if isinstance(value, list) else []

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 from distrl import registry
 from distrl.agent.algorithm import AgentSpec
@@ -11,6 +12,7 @@ from distrl.config import usercode
 from distrl.config.entries import Overrides, Source
 from distrl.config.settings import Config
 from distrl.envs import catalog
+from distrl.envs.eval_envs import Rules
 from distrl.envs.goals import Hindsight
 from distrl.envs.recipe import EnvRecipe
 from distrl.envs.source import EnvSource
@@ -19,6 +21,7 @@ from distrl.envs.trial.probe import Probe, probe
 from distrl.errors import InputError
 from distrl.networks import graphs
 from distrl.networks.devices import torch_state
+from distrl.policies.baselines import Baseline
 from distrl.replay.flow.control import FlowSpec
 from distrl.roles.actor import ActorSpec
 from distrl.roles.coordinator.coordinator import CoordinatorSpec
@@ -89,9 +92,12 @@ def plan_for(
             kinds=kinds,
             in_company=in_company,
             relabels=config.replay.hindsight > 0,
+            limited=config.eval.at_most,
         )
     recipe = dataclasses.replace(found.recipe, max_restarts=config.max_restarts)
-    spec = AgentSpec(config.agent, config.network, recipe.codec, config.learner)
+    spec = AgentSpec(
+        config.agent, config.network, recipe.codec, config.learner, config.eval.at_most
+    )
     agent = registry.build(spec, kind, recipe.source.name, found.action_space)
     if (continued := with_exploration(config, agent)) is not config:
         config, agent = continued, agent.with_spec(spec._replace(settings=continued.agent))
@@ -100,7 +106,16 @@ def plan_for(
         config = _with_vector_size(config, recipe.source, agent)
     if config.eval.env and config.eval.every_steps:
         found = dataclasses.replace(found, eval_recipe=_eval_recipe(config, recipe))
-    return _lay_out(config, hardware, found, agent, footprint)
+    return _lay_out(config, hardware, found, agent, footprint, _baseline(config, recipe.codec))
+
+
+def _baseline(config: Config, codec: Codec) -> Baseline | None:
+    if config.eval.baseline is None:
+        return None
+    if config.eval.every_steps is None:
+        raise InputError("eval.baseline needs evaluations, and eval.every_steps is null. Set it.")
+    with usercode.noting_files():
+        return Baseline.of(config.eval.baseline, codec)
 
 
 def with_on_eval(plan: Plan) -> Plan:
@@ -131,7 +146,8 @@ def _eval_recipe(config: Config, training: EnvRecipe) -> EnvRecipe:
     try:
         with watching_envs(config.step_timeout) as watch, usercode.noting_files():
             source = EnvSource(config.eval.env.over(config.env), factory, training.codec)
-            found = probe(source, config.seed, watch, kinds=(training.codec.actions.kind,)).recipe
+            kinds, limited = (training.codec.actions.kind,), config.eval.at_most
+            found = probe(source, config.seed, watch, kinds=kinds, limited=limited).recipe
     except InputError as error:
         raise InputError(f"eval.env: {error}") from None
     if found.codec != training.codec:
@@ -161,7 +177,8 @@ def _footprint(agent: Builder, env: Probe) -> Footprint:
 
 def fitted(plan: Plan, cluster: Hardware) -> Plan:
     """Decides each `auto` again, for a cluster that has been joined."""
-    anew = _lay_out(plan.config, cluster, plan.env, plan.agent, plan.footprint)
+    baseline = plan.evaluator.baseline if plan.evaluator else None
+    anew = _lay_out(plan.config, cluster, plan.env, plan.agent, plan.footprint, baseline)
     return with_on_eval(anew) if plan.coordinator.has_on_eval else anew
 
 
@@ -186,7 +203,12 @@ def scaled(plan: Plan, actors: int) -> Plan:
 
 
 def _lay_out(
-    config: Config, hardware: Hardware, found: Probe, agent: Builder, footprint: Footprint
+    config: Config,
+    hardware: Hardware,
+    found: Probe,
+    agent: Builder,
+    footprint: Footprint,
+    baseline: Callable[[], Rules] | None,
 ) -> Plan:
     plan = _with_shares(config, hardware, found, agent, footprint, _shares(config, hardware))
     while (
@@ -196,7 +218,8 @@ def _lay_out(
     if not hardware.is_cluster:
         check_memory(plan)
     check_disk(plan)
-    return plan
+    evaluator = plan.evaluator and dataclasses.replace(plan.evaluator, baseline=baseline)
+    return dataclasses.replace(plan, evaluator=evaluator)
 
 
 def _with_shares(
@@ -240,7 +263,7 @@ def _with_shares(
     evaluator = EvaluatorSpec(
         agent,
         found.eval_recipe or recipe,
-        min(config.eval.episodes, (found.eval_recipe or recipe).source.most_at_once(envs_each)),
+        min(config.eval.count, (found.eval_recipe or recipe).source.most_at_once(envs_each)),
         actors,
         config.eval,
         config.seed,
@@ -255,7 +278,7 @@ def _with_shares(
         coordinator,
         ActorSpec(
             agent,
-            dataclasses.replace(recipe, hindsight=hindsight),
+            dataclasses.replace(recipe, hindsight=hindsight, recorded=tuple(agent.data.info)),
             shares,
             layout,
             config.replay.priority_epsilon,

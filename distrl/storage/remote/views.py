@@ -8,7 +8,7 @@ from pathlib import Path
 from distrl.config.entries import is_url
 from distrl.errors import InputError
 from distrl.storage import files, lease
-from distrl.storage.filenames import CONFIG, ELSEWHERE, METRICS, SUMMARY, is_of_run
+from distrl.storage.filenames import CONFIG, ELSEWHERE, METRICS, SUMMARY, TRACE, is_of_run
 
 Place = str | os.PathLike[str]
 STAMPS = ".stamps"
@@ -52,4 +52,6 @@ def runs_under(url: str) -> dict[str, Path]:
 
     names = [f"/{name}" for name in Bucket(url).listing()]
     inner = [name.removesuffix(f"/{SUMMARY}") for name in names if name.endswith(f"/{SUMMARY}")]
-    return {run: local(run, METRICS) for run in (url.rstrip("/") + one for one in sorted(inner))}
+    return {
+        run: local(run, METRICS, TRACE) for run in (url.rstrip("/") + one for one in sorted(inner))
+    }

@@ -1,0 +1,85 @@
+"""Functions and policies that act on an env's own observations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from distrl.arrays import MASK
+from distrl.config import usercode
+from distrl.config.entries import names_agent
+from distrl.envs.catalog import parameters
+from distrl.envs.eval_envs import Rules
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.stepping.records import Rule
+from distrl.errors import InputError, RunError, UserCodeError
+from distrl.policies.episode import PolicyEpisode
+from distrl.policies.policy import Policy, load_policy
+from distrl.policies.policy_file import Place
+
+Heuristic = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """It travels to the evaluator, where a function is imported by its name."""
+
+    player: Policy | Heuristic | str
+
+    @staticmethod
+    def of(given: Policy | Place | Heuristic, codec: Codec, trust_code: bool = False) -> "Baseline":
+        """Raises `InputError` if it cannot be loaded, or cannot play in an env of that codec."""
+        if isinstance(given, str) and names_agent(given):
+            usercode.load_callable(given, "eval.baseline")
+            return Baseline(given)
+        if callable(given):
+            return Baseline(given)
+        try:
+            policy = (
+                given if isinstance(given, Policy) else load_policy(given, trust_code=trust_code)
+            )
+        except InputError as error:
+            raise InputError(f"eval.baseline: {error}") from None
+        shapes, own = {part.path: part.env_shape for part in codec.parts}, policy._codec
+        fits = all(shapes.get(part.path) == part.env_shape for part in own.public.parts)
+        if not fits or _outline(own) != _outline(codec):
+            raise InputError(
+                "eval.baseline is a policy for other spaces. Give one for this env, or a function."
+            )
+        return Baseline(policy)
+
+    def __call__(self) -> Rules:
+        player = self.player
+        if isinstance(player, str):
+            player = usercode.load_callable(player, "eval.baseline")
+        return _of_policy(player) if isinstance(player, Policy) else of_function(player)
+
+
+def of_function(function: Heuristic) -> Rules:
+    takes_mask = MASK in parameters(function)
+
+    def rule(observation: Any, reward: float, mask: Any) -> Any:
+        try:
+            with usercode.running("the function that is evaluated"):
+                action = function(observation, **{MASK: mask} if takes_mask else {})
+        except UserCodeError as error:  # It must not pass for a fault of the env's.
+            raise RunError(str(error)) from None
+        if action is None:
+            raise InputError("the function that is evaluated returned None. Return an action.")
+        return action
+
+    return Rules(lambda _: rule)
+
+
+def _of_policy(policy: Policy) -> Rules:
+    def start(rng: np.random.Generator) -> Rule:
+        model = policy._model
+        return PolicyEpisode(model, model.acting(policy._samples, [rng]), policy._env).act
+
+    return Rules(start)
+
+
+def _outline(codec: Codec) -> tuple[Any, ...]:
+    """Of the action space, whether or not the agent enumerates it."""
+    return tuple(getattr(codec.actions, name, ()) for name in ("starts", "sizes", "low", "high"))
