@@ -90,9 +90,11 @@ def page() -> str:
         same = {
             k for k, one in shared.items() if kind.Settings.model_fields[k].default == one.default
         }
-        tables.append(
-            table(f"agent: {name}", "agent.", kind.Settings, common | same) + preset(name)
-        )
+        title = f"agent: {name}"
+        if parent := next((k for k, one in registry.BUILT_IN.items() if one in kind.__bases__), ""):
+            title += f", which also has those of {parent}"
+            same |= kind.__bases__[0].Settings.model_fields.keys()
+        tables.append(table(title, "agent.", kind.Settings, common | same) + preset(name))
     return INTRODUCTION + "".join(tables)
 
 

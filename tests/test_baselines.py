@@ -99,7 +99,7 @@ def test_a_run_says_everywhere_that_it_beats_its_baseline(train, runtime):
     Path("days.json").unlink()
     assert (run.summary["gain"], run.summary["wins"]) == pytest.approx((2, 1))
     assert curve(run, "eval/day")[0] == np.mean([one["day"] for one in DAYS])
-    assert curve(run, "eval/gain")[-1] == pytest.approx(2)
+    assert curve(run, "baseline/gain")[-1] == pytest.approx(2)
     said = "\n".join(closing_lines(run.path, run.summary))
     write_report([str(run.path)], Path("report.html"))
     page = Path("report.html").read_text()

@@ -54,6 +54,13 @@ def test_train_status_and_eval(command):
         "stderr": 0,
         "info": {"is_success": 1},
         "failed_episodes": 0,
+        "infos": [{"is_success": 1}] * 3,
+        "info_stderr": {"is_success": 0},
+        "metric": "score",
+        **dict.fromkeys(["baseline_score", "gain", "gain_stderr", "wins"]),
+        "at_most": {},
+        "costs": {},
+        "remark": "",
         "cutoff_steps": None,
     }
     assert command("eval", "run")[1].startswith("score 1 ± 0 (standard error) over 10 episodes")
@@ -88,7 +95,7 @@ def test_presets_lists_them_all(command):
     groups = [one.splitlines()[1::3] for one in command("presets")[1].split("\n\n")]
     starting, tuned, benchmarks = ([line.split()[0] for line in one] for one in groups)
     assert sorted([*starting, *tuned, *benchmarks]) == list(presets.files())
-    assert starting == sorted(registry.BUILT_IN)
+    assert starting == sorted([*registry.BUILT_IN, "xqc-gpu"])
     assert benchmarks == [name for name in presets.files() if name.startswith("bench-")]
 
 

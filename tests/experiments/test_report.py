@@ -84,7 +84,7 @@ def test_runs_are_grouped_by_the_settings_in_which_they_differ(train):
         assert float(row["final_score"]) == run.summary["score"]
         assert bool(row["group_final_low"]) == (alpha == 0)
     page = Page("report.html")
-    assert [link[:22] for link in page.links] == ["data:image/png;base64,"] * 3
+    assert [link[:22] for link in page.links] == ["data:image/png;base64,"] * 4
     assert {"learner.batch_size", "replay.alpha=0.6"} <= set(page.texts)
 
 

@@ -7,7 +7,7 @@ import statistics
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
-from distrl.arrays import Array, State
+from distrl.arrays import Array, State, prefixed
 from distrl.config.settings import EvalSettings
 from distrl.envs.stepping.infos import metric_name
 from distrl.envs.stepping.records import Episode
@@ -130,13 +130,13 @@ class Scores:
         ]
         score = self._scored(report.episodes, report.baseline_episodes)
         self._confirmed = report.confirmed
-        means |= {} if score.gain is None else {"gain": score.gain}
         self._confirmed_weights = [job.weights] if report.confirmed else []
         is_telling = job.weights.version and job.env_steps >= diagnosis.FEWEST_STEPS
         if is_telling and score.mean is not None:
             self._evaluations = [*self._evaluations[-diagnosis.KEPT_EVALUATIONS :], score.mean]
         self.diagnose(is_over=False)
-        return {f"eval/{name}": mean for name, mean in means.items()}
+        gain = {} if score.gain is None else {"baseline/gain": score.gain}
+        return prefixed("eval", means) | gain
 
     def diagnose(self, is_over: bool) -> None:
         if self.random and not self._settings.at_most:  # Random play may gain by breaking them.

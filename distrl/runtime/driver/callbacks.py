@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from distrl.arrays import under
 from distrl.config.reader import SCORING
 from distrl.envs.stepping.steppers import lacks_attribute
 from distrl.errors import InputError, warn
@@ -101,7 +102,7 @@ class Callbacks:
         header = {"eval": plan.config.eval.model_dump(include=set(SCORING))}
         others = factory, True, plan.config.eval.env, one.samples
         policy = Policy(plan.agent, model, env, *others, header=header)
-        means = {name.removeprefix("eval/"): value for name, value in one.metrics.items()}
+        means = under("eval", one.metrics)
         info = {name: value for name, value in means.items() if name not in ("score", "length")}
         score, metrics = means.get(plan.config.eval.metric, math.nan), self._metrics | one.metrics
         return EvalEvent(
