@@ -16,7 +16,7 @@ from distrl.envs.stepping.records import Episode
 from distrl.experiments.formatting import closing_lines, facts
 from distrl.experiments.reports.report import write_report
 from distrl.roles.tally import Tally
-from tests.support import ROOT, curve, distrl_command
+from tests.support import curve, distrl_command
 
 SHOP = """
 import gymnasium as gym
@@ -36,8 +36,19 @@ class Shop(gym.Env):
         info = {"day": self.day, "cost": 2 * action}
         return np.float32([self.time]), self.day / 10 + action, self.time == 3, False, info
 
+class Idle(gym.ActionWrapper):
+    def action(self, action):
+        return 0
+
+class Busy(gym.ActionWrapper):
+    def action(self, action):
+        return 1
+
 def first_only(observation):
     return int(observation[0] == 0)
+
+def illegal_at_times(observation):
+    return 0 if np.random.random() < 0.8 else "no number"
 
 def never(observation):
     return 0
@@ -106,6 +117,7 @@ def test_a_run_says_everywhere_that_it_beats_its_baseline(train, runtime):
     for text in (said, page, facts(run.summary)["baseline"]):
         assert re.search(r"beats the baseline \(3.13.\) by 2 ± 0, which is beyond noise", text)
     assert "on the 8 cases that chose it" in said
+    assert "actions hardly vary" in said
     assert "beside the baseline's" in page
     steps = pq.read_table(run.path / "best-episode.parquet").to_pydict()
     assert steps["action"] == [1, 1, 1, 1, 0, 0]
@@ -140,16 +152,61 @@ def test_within_the_limits_beats_any_score_and_else_the_least_excess_wins():
 
 
 def test_a_run_over_its_limits_says_so_first_and_loses_the_report(train):
-    over = train(RUN | {"eval.at_most.cost": -1, "stop.score": 0, "run_dir": "runs/over"})
+    over = train(
+        RUN
+        | {
+            "eval.at_most.cost": 1,
+            "stop.score": 0,
+            "env.wrappers": ["shop.py:Busy"],
+            "run_dir": "runs/over",
+        }
+    )
     assert over.summary["stop_reason"] == "stop.steps"
     assert closing_lines(over.path, over.summary)[0].startswith(
         "The run never met its limits: cost"
     )
-    unpaid = {"env.wrappers": [{"ClipReward": {"min_reward": -1, "max_reward": 0}}]}
-    within = train(RUN | unpaid | {"eval.at_most.cost": 6, "run_dir": "runs/within"})
+    idle = {"env.wrappers": ["shop.py:Idle"], "eval.at_most.cost": 1, "run_dir": "runs/within"}
+    within = train(RUN | idle)
     assert within.summary["best_score"] < over.summary["best_score"]
     write_report(["runs"], Path("report.html"))
     assert "best seed is <code>runs/within/" in Path("report.html").read_text()
+
+
+def test_episodes_in_which_the_baseline_makes_the_env_raise_are_no_lead():
+    result = distrl.evaluate(
+        lambda _: 0, 20, env="shop.py:Shop", baseline="shop.py:illegal_at_times"
+    )
+    assert (result.gain, result.failed_episodes) == (0, 0)
+    assert 0 < result.baseline_failed_episodes < 20
+
+
+def test_a_limit_on_a_key_that_never_came_is_not_called_kept(train, capsys):
+    own = {"env.summed_info": ["cost", "cost2"], "eval.at_most": {"cost": 9, "cost2": 1}}
+    run = train(RUN | own)
+    assert "Its limits: cost is 6, within its limit of 9; no episode gave cost2." in closing_lines(
+        run.path, run.summary
+    )
+    assert "limits cost2, which no episode's info has held" in capsys.readouterr().err
+
+
+def test_an_env_that_ignores_its_cases_is_named(capsys):
+    class Deaf(gym.Wrapper):
+        def reset(self, *, seed=None, options=None):
+            return self.env.reset(seed=seed)
+
+    distrl.evaluate(always, env="shop.py:Shop", cases=DAYS)
+    assert capsys.readouterr().err == ""
+    distrl.evaluate(always, env=lambda: Deaf(gym.make("CartPole-v1")), cases=DAYS)
+    assert "does not read its options" in capsys.readouterr().err
+
+
+def test_a_resume_with_other_costs_is_refused_and_changes_nothing(train):
+    run = train(RUN | {"eval.at_most.cost": 3, "stop.steps": 600}, preset="ppo-lagrangian")
+    before = (run.path / "config.yaml").read_text()
+    with pytest.raises(distrl.InputError, match="has learned from the keys"):
+        distrl.resume(run.path, {"eval.at_most.fuel": 1, "env.summed_info": ["cost", "fuel"]})
+    assert (run.path / "config.yaml").read_text() == before
+    assert (run.path / "best.safetensors").exists()
 
 
 def test_a_limited_key_that_comes_early_must_be_summed(train):
@@ -157,11 +214,6 @@ def test_a_limited_key_that_comes_early_must_be_summed(train):
         train({"env.id": "shop.py:Shop", "eval.at_most.cost": 1})
     with pytest.raises(distrl.InputError, match="Did you mean cost"):
         train(RUN | {"eval.at_most.cots": 1})
-
-
-def test_a_run_names_a_policy_that_always_does_the_same(train):
-    run = train({"env.id": f"{ROOT}/docs/examples/offers.py:Offers", "eval.every_steps": 1500})
-    assert "actions hardly vary" in closing_lines(run.path, run.summary)[1]
 
 
 @pytest.mark.parametrize(

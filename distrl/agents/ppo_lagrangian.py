@@ -25,7 +25,7 @@ from distrl.agents.ppo import Ppo, PpoLearner, PpoPolicy
 
 RATE = 0.3
 """The weight of a round in the running errors, and in the running sizes of the advantages."""
-TINY = 1e-30
+TINY, LEAST_SIZE = 1e-30, 0.2
 
 
 class PpoLagrangian(Ppo):
@@ -86,6 +86,7 @@ class LagrangianLearner(PpoLearner):
     """The critics of the costs read the policy's features, and do not train them."""
 
     sizes: Tensor
+    peaks: Tensor
 
     def __init__(self, agent: PpoLagrangian, policy: PpoPolicy) -> None:
         super().__init__(agent, policy)
@@ -95,6 +96,7 @@ class LagrangianLearner(PpoLearner):
         self.scales = nn.ModuleList(ReturnScale() for _ in self.keys)
         self.cost_optimizer = agent.optimizer(self.critics.parameters())
         self.register_buffer("sizes", torch.zeros(1 + count))
+        self.register_buffer("peaks", torch.full((count,), TINY))
         with torch.no_grad():
             for parameter in self.critics.head.parameters():
                 parameter.mul_(0.01)
@@ -134,5 +136,9 @@ class LagrangianLearner(PpoLearner):
         """[N], from the reward's and the costs', [1 + limits, N]. Each is in its own usual size."""
         found = advantages.std(1, correction=0)
         self.sizes.copy_(self.sizes.lerp(found, RATE).where(self.sizes > 0, found))
-        scaled, weights = advantages / self.sizes.clamp(min=TINY)[:, None], self.multipliers.values
-        return (scaled[0] - weights @ scaled[1:]) / (1 + weights.sum())
+        # Once a cost is avoided, its advantages are only noise, which must not be blown up.
+        sizes = self.sizes[1:].maximum(LEAST_SIZE * self.peaks.clamp_(min=self.sizes[1:]))
+        costs = (self.multipliers.values / sizes) @ advantages[1:]
+        return (advantages[0] / self.sizes[0].clamp(min=TINY) - costs) / (
+            1 + self.multipliers.values.sum()
+        )

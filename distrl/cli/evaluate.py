@@ -68,6 +68,8 @@ def command(
         shared.print_facts({f"  {printable(k)}": number(v) for k, v in result.info.items()})
     if result.at_most:
         print(f"Limits: {formatting.against_limits(result.costs, result.at_most)}.")
+    if result.baseline_failed_episodes:
+        print(formatting.baseline_faults(result.baseline_failed_episodes))
     if result.gain is not None:
         verdict = formatting.against_baseline(dataclasses.asdict(result), episodes)
         print(f"In {printable(result.metric)}, it {verdict}.")

@@ -19,7 +19,7 @@ class Preset:
     @property
     def kind(self) -> str:
         """One of `KINDS`."""
-        is_open = self.needs.startswith("env.id")
+        is_open = self.needs.partition(",")[0] == "env.id"
         return KINDS[0 if is_open else 2 if self.name.startswith("bench-") else 1]
 
 

@@ -31,6 +31,13 @@ TRIAL_RESETS = (0, 4, 10, 12)
 """Between its repeats, since an env's first cases may be alike."""
 
 
+class Kept(NamedTuple):
+    """Each episode keeps its actions, and so many of the first keep a trace of so many steps."""
+
+    traces: int
+    steps: float
+
+
 class EpisodeSet(NamedTuple):
     seed: int
     series: int
@@ -38,8 +45,7 @@ class EpisodeSet(NamedTuple):
     indices: range
     cases: Sequence[dict[str, Any]] = ()
     """Options for `reset`, which the indices go round."""
-    traced: int = 0
-    """So many of its first episodes get a trace."""
+    kept: Kept | None = None
 
     def rng(self, index: int) -> np.random.Generator:
         return seeds.stream(self.seed, seeds.Role.EPISODE, self.series, index)
@@ -105,10 +111,11 @@ class EvalEnvs:
             some, waiting = waiting[:at_once], waiting[at_once:]
             self._wind_to(some[0])
             self._envs.singles.cases = [cases[index % len(cases)] for index in some if cases]
-            traced = [i for i, one in enumerate(some) if one in episodes.indices[: episodes.traced]]
+            traced = episodes.indices[: kept.traces] if (kept := episodes.kept) else ()
+            lengths = [kept.steps if one in traced else 0 for one in some] if kept else []
             rngs = list(map(episodes.rng, some))
             try:
-                found = self._together(acting, rngs, limit, epsilon, interrupted, traced=traced)
+                found = self._together(acting, rngs, limit, epsilon, interrupted, traced=lengths)
             finally:
                 self._envs.singles.rule = None
             self.faults += self._envs.take_faults()
@@ -178,12 +185,15 @@ class EvalEnvs:
         epsilon: float = 0.0,
         interrupted: Callable[[], bool] = lambda: False,
         digests: Sequence[Any] = (),
-        traced: Sequence[int] = (),
+        traced: Sequence[float] = (),
     ) -> list[Episode]:
-        """One episode in each of the first envs. All are played out, short or long."""
+        """One episode in each of the first envs. All are played out, short or long.
+
+        With `traced`, each keeps its actions, and a trace of so many steps.
+        """
         envs, ended, steps = self._envs, dict[int, Episode](), 0
         playing, epsilon = np.arange(envs.count) < len(rngs), epsilon if acting else 1.0
-        act, rows = None, {index: Trace() for index in traced}
+        act, rows, taken = None, [Trace() for _ in rngs], [list[Any]() for _ in rngs]
         if isinstance(acting, Rules):
             envs.singles.rule = acting.start(rngs[0])
         elif acting is not None:
@@ -200,7 +210,8 @@ class EvalEnvs:
                         ended[episode.env_index], playing[episode.env_index] = episode, False
                         self._resets += math.inf if episode.has_failed else 0
                 if not playing.any():
-                    return [ended[i]._replace(trace=rows.get(i, [])) for i in range(len(rngs))]
+                    kept = zip(map(ended.__getitem__, range(len(rngs))), rows, taken, strict=True)
+                    return [one._replace(trace=trace, actions=own) for one, trace, own in kept]
                 if interrupted():
                     raise Interruption
                 self._choose(action, act, playing, epsilon, rngs)
@@ -209,13 +220,16 @@ class EvalEnvs:
                         digests[index].update(frames[index].tobytes())
                 seen = {
                     index: traces.flattened("observation", envs.singles.observations[index])
-                    for index in traced
-                    if playing[index]
+                    for index, most in enumerate(traced)
+                    if steps < most and playing[index]
                 }
                 outcome, steps = envs.step(action, playing), steps + 1
-                for i in filter(outcome.stepped.__getitem__, seen):
-                    then = traces.what_followed(envs.singles.actions[i], outcome, i, envs.info(i))
-                    rows[i].append(seen[i] | then)
+                for i in outcome.stepped.nonzero()[0].tolist() if traced else ():
+                    taken[i].append(own := envs.singles.actions[i])
+                    if i in seen:
+                        rows[i].append(
+                            seen[i] | traces.what_followed(own, outcome, i, envs.info(i))
+                        )
                 over = envs.lost + outcome.episodes
                 if steps >= limit:
                     over = [

@@ -149,15 +149,26 @@ def conclusions(summary: Summary) -> list[str]:
     """Sentences on the best policy: its limits, the baseline, and its actions."""
     lines = []
     if costs := summary.get("best_costs"):
-        how = "The run never met its limits" if breaks_limits(summary) else "It keeps its limits"
+        how = "Its limits" if None in costs.values() else "It keeps its limits"
+        how = "The run never met its limits" if breaks_limits(summary) else how
         lines.append(f"{how}: {against_limits(costs, summary['at_most'])}.")
+    if failed := summary.get("baseline_failed_episodes"):
+        lines.append(baseline_faults(failed))
     if summary.get("gain") is not None:
         lines.append(f"The best policy {against_baseline(summary, summary['best_episodes'])}.")
     return lines + ([remark] if (remark := summary.get("best_remark")) else [])
 
 
 def breaks_limits(summary: Summary) -> bool:
-    return bool(summary.get("best_excess")) or None in summary.get("best_costs", {}).values()
+    is_unknown = None in summary.get("best_costs", {}).values()
+    return bool(summary.get("best_excess") or (is_unknown and summary["best_missing_episodes"]))
+
+
+def baseline_faults(count: int) -> str:
+    return (
+        f"The env raised in {count:,} of the baseline's episodes, which are left out of the "
+        "comparison. See whether the env can take its actions."
+    )
 
 
 def against_limits(costs: dict[str, float | None], limits: dict[str, float]) -> str:
@@ -174,6 +185,7 @@ def against_baseline(figures: dict[str, Any], episodes: int) -> str:
     """What a policy does, given its `gain`, `gain_stderr`, `wins` and `baseline_score`."""
     gain, error = figures["gain"], figures["gain_stderr"] or 0.0
     error *= error > 1e-9 * abs(gain)  # That much is rounding.
+    episodes -= figures["baseline_failed_episodes"]
     baseline = f"the baseline ({number(figures['baseline_score'])})"
     if gain == error == 0:
         return f"ties with {baseline}"

@@ -40,7 +40,9 @@ class Baseline:
                 given if isinstance(given, Policy) else load_policy(given, trust_code=trust_code)
             )
         except InputError as error:
-            raise InputError(f"eval.baseline: {error}") from None
+            raise InputError(
+                f"eval.baseline: {error} To do without, set eval.baseline=null."
+            ) from None
         shapes, own = {part.path: part.env_shape for part in codec.parts}, policy._codec
         fits = all(shapes.get(part.path) == part.env_shape for part in own.public.parts)
         if not fits or _outline(own) != _outline(codec):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -20,12 +21,12 @@ from distrl.config.reader import changed_env
 from distrl.config.settings import EnvSettings, EvalSettings
 from distrl.envs.catalog import EnvFactory
 from distrl.envs.confinement import confined
-from distrl.envs.eval_envs import Acting, EpisodeSet, EvalEnvs, Rules
+from distrl.envs.eval_envs import Acting, EpisodeSet, EvalEnvs, Kept, Rules
 from distrl.envs.recipe import EnvRecipe
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.stepping.records import Episode
 from distrl.envs.trial.probe import probe
-from distrl.errors import InputError, warn
+from distrl.errors import InputError, did_you_mean, warn
 from distrl.networks.devices import torch_state
 from distrl.policies.baselines import Baseline, Heuristic, of_function
 from distrl.policies.policy import Policy, load_policy
@@ -68,6 +69,8 @@ class EvalResult:
     """What it is compared with the baseline by: `eval.metric`."""
     baseline_score: float | None
     """The baseline's mean of that."""
+    baseline_failed_episodes: int
+    """How many the env raised in when the baseline played. They are left out of the comparison."""
     gain: float | None
     """The mean lead over the baseline, episode for episode. It is positive if that is better."""
     gain_stderr: float | None
@@ -77,7 +80,7 @@ class EvalResult:
     at_most: dict[str, float]
     """The limits of `eval.at_most`."""
     costs: dict[str, float | None]
-    """The mean of each key that has a limit."""
+    """The mean of each key that has a limit, or None if no episode gave it."""
     remark: str
     """Says so if its actions hardly vary, or sit at a bound."""
 
@@ -141,8 +144,8 @@ def evaluate(
         cleanup.enter_context(confined())
         cleanup.enter_context(torch_state(threads=1, seed=seed))
         count, acting = episodes or settings.count, _acting(policy)
-        traced = count if trace else diagnosis.TRACED_EPISODES
-        wanted = EpisodeSet(seed, Series.LOADED, range(count), settings.cases or (), traced)
+        kept = Kept(count if trace else 0, math.inf)
+        wanted = EpisodeSet(seed, Series.LOADED, range(count), settings.cases or (), kept)
         played = {"policy": _play(acting, wanted, recipe, film, render)}
         played |= {"baseline": _play(rival, wanted, recipe)} if rival else {}
         if trace is not None:
@@ -200,7 +203,7 @@ def _recipe(
         raise InputError("evaluate takes a policy or its path; or a function, and its env=.")
     references.require_whole(scoring, "eval")
     settings = EvalSettings.model_validate(scoring)
-    recipe = probe(source, seed, kinds=kinds, limited=settings.at_most).recipe
+    recipe = probe(source, seed, kinds=kinds, scoring=settings).recipe
     if isinstance(policy, Policy) and recipe.codec.public != policy._codec.public:
         raise InputError(
             f"{source.name} has other spaces or masks than this policy was trained on. "
@@ -215,7 +218,12 @@ def _result(
     tally = Tally(settings, recipe.source.settings.summed_info)
     known, score = tally.known(played), tally.score(played, baseline)
     returns, keys = [episode.score for episode in played], sorted(known.keys() & tally.is_flag)
-    if baseline and score.gain is None:
+    for key in (key for key, cost in score.costs.items() if cost is None):
+        hint = (
+            did_you_mean(key, keys) or " If it is given only at times, add it to env.summed_info."
+        )
+        warn(f"eval.at_most limits {key}, which no episode's info has held.{hint}")
+    if baseline and score.gain is None and score.baseline_failed < len(baseline):
         raise InputError(
             f"no episode gave {settings.metric} for both the policy and the baseline, so they "
             "cannot be compared. Set eval.missing, or another eval.metric."
@@ -233,6 +241,7 @@ def _result(
         {key: standard_error(known[key]) for key in keys},
         settings.metric,
         score.baseline,
+        score.baseline_failed,
         score.gain,
         None if score.gain is None else score.gain_stderr or 0.0,
         score.wins,

@@ -6,6 +6,7 @@ from distrl.arrays import Array
 from distrl.config.settings import EvalSettings
 from distrl.envs.spaces.actions import Actions
 from distrl.envs.stepping.records import Episode
+from distrl.envs.stepping.traces import flattened
 from distrl.roles.tally import standard_error
 
 ADVICE = 'The manual\'s page "When it does not learn" has more.'
@@ -16,9 +17,9 @@ KEPT_EVALUATIONS = 30
 FEWEST_STEPS = 2000
 """Earlier evaluations show nothing."""
 STEPS_TO_SEE_INFO = 20_000
-TRACED_EPISODES, FEWEST_ACTIONS, NEAR, MOSTLY = 5, 20, 0.02, 0.98
-"""Actions are judged on so many episodes, from so many steps. They are alike within a share of
-their range, or in a share of the steps."""
+FEWEST_ACTIONS, MOST_ACTIONS, NEAR, MOSTLY = 20, 2000, 0.02, 0.98
+"""Actions are judged on so many steps. They are alike within a share of their range, or in a share
+of the steps."""
 
 
 def no_better_than_random(
@@ -45,11 +46,10 @@ def no_better_than_random(
 
 
 def on_actions(episodes: list[Episode], actions: Actions) -> str:
-    """A note on those that have a trace, or nothing."""
-    steps = [row for episode in episodes for row in episode.trace]
-    taken = np.array(
-        [[v for k, v in row.items() if k.startswith("action")] for row in steps], float
-    )
+    """A note on those that have kept their actions, or nothing."""
+    steps = [action for episode in episodes for action in episode.actions]
+    some = np.random.default_rng(0).permutation(len(steps))[:MOST_ACTIONS]
+    taken = np.array([list(flattened("", steps[one]).values()) for one in some], float)
     if len(steps) < FEWEST_ACTIONS or not taken.size:
         return ""
     advice = (

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from distrl import seeds
 from distrl.agent.builder import Builder
 from distrl.config.settings import EvalSettings
-from distrl.envs.eval_envs import EpisodeSet, EvalEnvs, Interruption, Rules
+from distrl.envs.eval_envs import EpisodeSet, EvalEnvs, Interruption, Kept, Rules
 from distrl.envs.recipe import EnvRecipe
 from distrl.envs.stepping.batch import EnvBatch
 from distrl.envs.stepping.records import Episode
@@ -20,7 +20,7 @@ from distrl.roles.messages import Best, Evaluation, EvaluationReport, FinalEvalu
 from distrl.roles.weights import Store, Weights, WeightsReceiver
 from distrl.watchdog import Watchdog
 
-MOST_FINAL_EPISODES = 200
+MOST_FINAL_EPISODES, TRACED_STEPS = 200, 1000
 FRESH_SETS = 8
 """In an env that goes through its cases in order, fresh episodes are taken from so many sets after
 the curve's, since each earlier case costs a reset."""
@@ -150,7 +150,7 @@ class Evaluator:
         merits = tally.merits(*(episodes for *_, episodes in results))
         weights, samples, episodes = results[max(range(len(merits)), key=lambda i: (merits[i], i))]
         first = max(count, usual * (1 + FRESH_SETS))
-        unused = self._set(self._spec.seed, Series.FINAL, first, count, diagnosis.TRACED_EPISODES)
+        unused = self._set(self._spec.seed, Series.FINAL, first, count, Kept(1, TRACED_STEPS))
         played, baseline = self._play(weights, samples, unused), self._play_baseline(unused)
         score = tally.score(played, baseline)
         pairs = zip(tally.values(episodes), episodes, strict=True)
@@ -163,9 +163,11 @@ class Evaluator:
             job, 0.0, samples=results[-1][1], best=None if score.mean is None else best
         )
 
-    def _set(self, seed: int, series: int, first: int, count: int, traced: int = 0) -> EpisodeSet:
+    def _set(
+        self, seed: int, series: int, first: int, count: int, kept: Kept | None = None
+    ) -> EpisodeSet:
         cases = self._settings.cases or ()
-        return EpisodeSet(seed, series, range(first, first + count), cases, traced)
+        return EpisodeSet(seed, series, range(first, first + count), cases, kept)
 
     def _play_baseline(self, some: EpisodeSet) -> list[Episode] | None:
         if self._baseline is None:

@@ -31,7 +31,7 @@ class Score(NamedTuple):
     cutoff_steps: int | None = None
     """If any was cut: after how many steps."""
     costs: dict[str, float | None] = {}  # noqa: RUF012
-    """The mean of each key of `eval.at_most`."""
+    """The mean of each key of `eval.at_most`. None if no episode has given it."""
     excess: float = 0.0
     """Over those limits, each as a share of its limit."""
     baseline: float | None = None
@@ -39,6 +39,8 @@ class Score(NamedTuple):
     gain_stderr: float | None = None
     wins: float | None = None
     """The baseline's mean; the lead over it, episode for episode; and the share of them won."""
+    baseline_failed: int = 0
+    """The episodes in which the env raised on the baseline. They are left out of those."""
 
     def merit(self, sign: int) -> Merit:
         """The higher, the better."""
@@ -56,7 +58,7 @@ class Tally:
     """
 
     def __init__(self, settings: EvalSettings, summed: Sequence[str] = ()) -> None:
-        self.settings, self._summed = settings, set(map(metric_name, summed))
+        self.settings, self.summed = settings, set(map(metric_name, summed))
         self.is_flag: dict[str, bool] = {}
         """By key: whether it has only ever been 0 or 1."""
         self.is_full = False
@@ -76,8 +78,8 @@ class Tally:
         key, settings = key or self.settings.metric, self.settings
         if key == "score":
             return [one.score for one in episodes]
-        absent = 0.0 if key in self.is_flag and (self.is_flag[key] or key in self._summed) else None
-        absent = 0.0 if key in self._limits and key in self._summed else absent
+        absent = 0.0 if key in self.is_flag and (self.is_flag[key] or key in self.summed) else None
+        absent = 0.0 if key in self._limits and key in self.summed else absent
         if key == settings.metric and settings.missing is not None:
             absent = settings.missing
         return [one.info.get(key, absent) for one in episodes]
@@ -93,7 +95,10 @@ class Tally:
         """The `baseline` has played the same episodes."""
         self.see(episodes)
         columns = [self.values(episodes, key) for key in (None, *self._limits)]
-        costs = dict(zip(self.settings.at_most, map(_mean, columns[1:]), strict=True))
+        costs = {
+            key: _mean(column) if metric_name(key) in self.is_flag else None
+            for key, column in zip(self.settings.at_most, columns[1:], strict=True)
+        }
         values = [one for one in columns[0] if one is not None]
         score = Score(
             _mean(values),
@@ -109,7 +114,12 @@ class Tally:
                 if (cost := costs[key]) is not None
             ),
         )
-        if not baseline or not (leads := self._leads(episodes, baseline)):
+        if not baseline:
+            return score
+        episodes = [a for a, b in zip(episodes, baseline, strict=True) if not b.has_failed]
+        baseline = [one for one in baseline if not one.has_failed]
+        score = score._replace(baseline_failed=score.episodes - len(baseline))
+        if not (leads := self._leads(episodes, baseline)):
             return score
         return score._replace(
             baseline=_mean(self.values(baseline)),

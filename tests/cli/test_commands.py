@@ -58,6 +58,7 @@ def test_train_status_and_eval(command):
         "info_stderr": {"is_success": 0},
         "metric": "score",
         **dict.fromkeys(["baseline_score", "gain", "gain_stderr", "wins"]),
+        "baseline_failed_episodes": 0,
         "at_most": {},
         "costs": {},
         "remark": "",

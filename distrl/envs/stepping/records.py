@@ -31,7 +31,8 @@ class Episode(NamedTuple):
     is_cut: bool = False
     """Whether it had not ended when its evaluation stopped it."""
     trace: Trace = []  # noqa: RUF012
-    """If it was asked for."""
+    actions: list[Any] = []  # noqa: RUF012
+    """The env's own. It has these two if they were asked for."""
 
 
 class RelabeledSteps(NamedTuple):

@@ -1,10 +1,11 @@
 """A first look at an env: its spaces, its mask, and whether it keeps the API."""
 
 import contextlib
+import copy
 import os
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from gymnasium import spaces
 from distrl import seeds
 from distrl.arrays import MASK, Observation
 from distrl.config import usercode
+from distrl.config.settings import EvalSettings
 from distrl.envs import goals, normalizers
 from distrl.envs.confinement import Within, confined, counting_output, muted
 from distrl.envs.recipe import EnvRecipe
@@ -33,7 +35,7 @@ from distrl.envs.stepping.infos import numbers
 from distrl.envs.stepping.records import Episode
 from distrl.envs.trial import neighbours, notes
 from distrl.envs.vectors import attribute_names
-from distrl.errors import DistrlError, InputError, UserCodeError
+from distrl.errors import DistrlError, InputError, UserCodeError, warn
 from distrl.watchdog import SECONDS_TO_MAKE, Watchdog
 
 SLOW_STEP = 0.002
@@ -79,12 +81,12 @@ def probe(
     kinds: Kinds = PLAIN_KINDS,
     in_company: bool = False,
     relabels: bool = False,
-    limited: Iterable[str] = (),
+    scoring: EvalSettings | None = None,
 ) -> Probe:
     """Makes one env, takes a few random steps in it, and closes it. It mutes a loud `source`.
 
     `kinds` is as for `action_codec`. With `in_company`, a second env is tried beside it.
-    With `relabels`, it must be fit for hindsight. `limited` are the keys of `eval.at_most`.
+    With `relabels`, it must be fit for hindsight. `scoring` gives its limits and its cases.
     """
     rng, watchdog = seeds.stream(seed, seeds.Role.PLAYER), watchdog or Watchdog()
     remarks = notes.on_arguments(source)
@@ -94,8 +96,12 @@ def probe(
                 env = source.make()
             cleanup.callback(_close, env, watchdog)
             tried = goals.Relabeler(env, goals.Hindsight(1, 1)) if relabels else env
-            found = _examine(source, tried, rng, watchdog, kinds, limited)
+            found = _examine(
+                source, tried, rng, watchdog, kinds, scoring.at_most if scoring else ()
+            )
             remarks += found.notes
+            if scoring and scoring.cases:
+                _try_case(env, scoring.cases[0], watchdog)
             if isinstance(tried, goals.Relabeler):
                 goals.require_fitting_parts(found.recipe.codec, source)
                 with contextlib.suppress(UserCodeError):  # It may raise only now and then.
@@ -166,6 +172,33 @@ def _examine(
     recipe = replace(recipe, step_seconds=seconds)
     found = Probe(recipe, *shown, frames, source.longest_episode(env), remarks, bool(names))
     return replace(found, has_goals=not goals.why_no_goals(env), attributes=attribute_names(env))
+
+
+class _Options(dict[str, Any]):
+    """Notes whether it has been read, however that is done."""
+
+    is_read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("get", "items", "keys", "values", "pop", "copy", "__reduce_ex__"):
+            self.is_read = True
+        return super().__getattribute__(name)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.get(key) if key in self else super().__getitem__(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+
+def _try_case(env: Env, case: dict[str, Any], watchdog: Watchdog) -> None:
+    with watchdog.timing(), usercode.running("the env's reset with the first of eval.cases"):
+        steppers.reset(env, 0, options := _Options(copy.deepcopy(case)))
+    if case and not options.is_read:
+        warn(
+            "the env's reset does not read its options, so eval.cases may change nothing. Read "
+            "them there, and have each wrapper pass them on."
+        )
 
 
 def _close(env: Env, watchdog: Watchdog) -> None:

@@ -62,9 +62,10 @@ class Group:
         return -1 if self.runs[0].summary.get("score_mode") == "min" else 1
 
     @property
-    def contest(self) -> tuple[str, str, int]:
+    def contest(self) -> tuple[str, str, int, str]:
         """Only groups that agree in this can be ranked."""
-        return self.env, self.runs[0].summary["score_metric"], self.sign
+        limits = json.dumps(self.runs[0].summary.get("at_most", {}), sort_keys=True)
+        return self.env, self.runs[0].summary["score_metric"], self.sign, limits
 
 
 def find_runs(places: Iterable[str | os.PathLike[str]]) -> list[Result]:

@@ -104,7 +104,7 @@ def _test_differences(*groups: Group) -> list[str]:
         return (base or {}) | (own or {}) if name == "kwargs" else base if own is None else own
 
     first, second = (group.runs[0].settings for group in groups)
-    keys = ("eval.epsilon", "eval.cases", "eval.at_most")
+    keys = ("eval.epsilon", "eval.cases")
     return [key for key in keys if (first.get(key) or None) != (second.get(key) or None)] + [
         f"the env's {name}"
         for name in ("kwargs", "wrappers", "max_episode_steps")

@@ -213,9 +213,11 @@ class Scores:
         score, settings = self._tally.score(episodes, baseline), self._settings
         known = ["score", *sorted(self._tally.is_flag)]
         named = {metric_name(key): "eval.at_most limits" for key in settings.at_most}
+        named = {key: words for key, words in named.items() if key not in self._tally.summed}
         # One that is unknown may be reported only on a success, and there has been none.
         for key, setting in (named | {settings.metric: "eval.metric is"}).items():
-            if key not in known and (hint := did_you_mean(key, known)):
+            free = [one for one in known if key not in named or one not in settings.at_most]
+            if key not in known and (hint := did_you_mean(key, free)):
                 raise InputError(f"{setting} {key}, which no episode's info has held.{hint}")
         self.score = score
         return score

@@ -30,7 +30,9 @@ def stored_best(plan: Plan, run_dir: Path, store: Store | None = None) -> Best |
         weights = weights.updated(0, loaded_model(plan.agent, stored.arrays).publish(), store)
     score = Score(header["score"], **found.get("score", {}))
     if header.get("eval", {}).get("baseline") != plan.config.saved()["eval"]["baseline"]:
-        score = score._replace(baseline=None, gain=None, gain_stderr=None, wins=None)
+        score = score._replace(
+            baseline=None, gain=None, gain_stderr=None, wins=None, baseline_failed=0
+        )
     return Best(
         weights,
         header.get("actions") == "sampled",

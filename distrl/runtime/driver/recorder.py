@@ -184,7 +184,7 @@ class Recorder:
         codec = self._plan.env.recipe.codec.to_json()
         state = {"restarts": self.restarts, "next_restart": self._next_restart, "codec": codec}
         attributes = {name: one.value for name, one in self.callbacks.env_attributes.items()}
-        return state | {"env_attributes": attributes}
+        return state | {"env_attributes": attributes, "info": sorted(self._plan.agent.data.info)}
 
     def _name_callback(self, name: str) -> None:
         """On another thread, while the driver's own waits for that function of the user's."""

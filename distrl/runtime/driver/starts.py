@@ -81,6 +81,12 @@ def latest_checkpoint(
         raise InputError(
             f"the env's spaces, masks or preprocessing differ from the checkpoint's. {remedy}"
         )
+    if (keys := checkpoint.run.get("info", [])) != sorted(plan.agent.data.info):
+        raise InputError(
+            f"the agent has learned from the keys {keys} of info, and now asks for "
+            f"{sorted(plan.agent.data.info)}. Leave them as they were, or start a new run with "
+            "init_from."
+        )
     states = migrations.checkpoint_states(
         checkpoint.format_version,
         plan.config.agent.name,

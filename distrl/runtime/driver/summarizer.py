@@ -93,6 +93,7 @@ class Summarizer:
             "best_remark": best.remark if best else "",
             "cases": len(self._config.eval.cases or ()),
             "baseline_score": of_best.baseline,
+            "baseline_failed_episodes": of_best.baseline_failed,
             "gain": of_best.gain,
             "gain_stderr": of_best.gain_stderr,
             "wins": of_best.wins,

@@ -10,7 +10,7 @@ from distrl.agent.builder import Builder
 from distrl.agent.model import Footprint
 from distrl.config import usercode
 from distrl.config.entries import Overrides, Source
-from distrl.config.settings import Config
+from distrl.config.settings import Config, EvalSettings
 from distrl.envs import catalog
 from distrl.envs.eval_envs import Rules
 from distrl.envs.goals import Hindsight
@@ -92,7 +92,7 @@ def plan_for(
             kinds=kinds,
             in_company=in_company,
             relabels=config.replay.hindsight > 0,
-            limited=config.eval.at_most,
+            scoring=EvalSettings(at_most=config.eval.at_most) if config.eval.env else config.eval,
         )
     recipe = dataclasses.replace(found.recipe, max_restarts=config.max_restarts)
     spec = AgentSpec(
@@ -112,8 +112,6 @@ def plan_for(
 def _baseline(config: Config, codec: Codec) -> Baseline | None:
     if config.eval.baseline is None:
         return None
-    if config.eval.every_steps is None:
-        raise InputError("eval.baseline needs evaluations, and eval.every_steps is null. Set it.")
     with usercode.noting_files():
         return Baseline.of(config.eval.baseline, codec)
 
@@ -146,8 +144,8 @@ def _eval_recipe(config: Config, training: EnvRecipe) -> EnvRecipe:
     try:
         with watching_envs(config.step_timeout) as watch, usercode.noting_files():
             source = EnvSource(config.eval.env.over(config.env), factory, training.codec)
-            kinds, limited = (training.codec.actions.kind,), config.eval.at_most
-            found = probe(source, config.seed, watch, kinds=kinds, limited=limited).recipe
+            kinds = (training.codec.actions.kind,)
+            found = probe(source, config.seed, watch, kinds=kinds, scoring=config.eval).recipe
     except InputError as error:
         raise InputError(f"eval.env: {error}") from None
     if found.codec != training.codec:
@@ -314,6 +312,9 @@ def _with_shares(
 def _require_fitting_settings(config: Config, agent: Builder, device: str, why_device: str) -> None:
     name, settings = config.agent.name, config.learner
     agent.check_settings()
+    for key in ("cases", "baseline"):
+        if getattr(config.eval, key) and config.eval.every_steps is None:
+            raise InputError(f"eval.{key} needs evaluations, and eval.every_steps is null. Set it.")
     if config.eval.epsilon == 1 and config.eval.every_steps:
         raise InputError("eval.epsilon is 1, so no policy would be evaluated. Set it below 1.")
     if settings.cuda_graph is True and agent.why_eager:
