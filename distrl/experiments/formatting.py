@@ -151,6 +151,8 @@ def conclusions(summary: Summary) -> list[str]:
     if costs := summary.get("best_costs"):
         how = "Its limits" if None in costs.values() else "It keeps its limits"
         how = "The run never met its limits" if breaks_limits(summary) else how
+        if summary["best_excess"] and summary["shared_excess"] == 0:
+            how = "The best policy kept its limits when it was chosen, but not on fresh episodes"
         lines.append(f"{how}: {against_limits(costs, summary['at_most'])}.")
     if failed := summary.get("baseline_failed_episodes"):
         lines.append(baseline_faults(failed))

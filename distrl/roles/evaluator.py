@@ -159,6 +159,7 @@ class Evaluator:
         remark = "" if score.reaches(job.mark, self._settings.sign) else remark
         traces = {"policy": played[:1]} | ({"baseline": baseline[:1]} if baseline else {})
         best = Best(weights, samples, score, False, scores, remark=remark, traces=traces)
+        best = dataclasses.replace(best, shared_excess=tally.score(episodes).excess)
         return EvaluationReport(
             job, 0.0, samples=results[-1][1], best=None if score.mean is None else best
         )

@@ -100,6 +100,8 @@ class Best:
     """A cutoff, and its episodes of the curve under that one."""
     env_steps: int | None = None
     """At which its weights were taken."""
+    shared_excess: float | None = None
+    """Over its limits, on the episodes that all runs share."""
     remark: str = ""
     """On its actions."""
     traces: dict[str, list[Episode]] = field(default_factory=dict)

@@ -60,7 +60,7 @@ def standings(group: Group, groups: list[Group]) -> Array:
         scores = [one for one in summary.get("shared_scores", ())[:count] if one is not None]
         latest = summary["best_score"] if summary["score"] is None else summary["score"]
         lacking = count - len(scores) if count else summary.get("failed_episodes", 0)
-        excess = summary.get("best_excess") or float(breaks_limits(summary))
+        excess = summary.get("shared_excess" if count else "best_excess") or 0.0
         rows.append((lacking, float(np.mean(scores)) if scores else latest, excess))
     return np.array(rows, float).reshape(-1, 3)
 

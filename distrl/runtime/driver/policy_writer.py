@@ -40,6 +40,7 @@ def stored_best(plan: Plan, run_dir: Path, store: Store | None = None) -> Best |
         found.get("is_provisional", True),
         tuple(found.get("shared_scores", ())),
         env_steps=found.get("env_steps"),
+        shared_excess=found.get("shared_excess"),
         remark=found.get("remark", ""),
     )
 
@@ -108,4 +109,5 @@ def _figures(best: Best) -> dict[str, Any]:
         "shared_scores": best.shared_scores,
     }
     found |= {"env_steps": best.env_steps, "remark": best.remark}
+    found["shared_excess"] = best.shared_excess
     return {"score": best.score.mean, "evaluation": found | {"score": others}}

@@ -99,6 +99,7 @@ class Summarizer:
             "wins": of_best.wins,
             "at_most": dict(self._config.eval.at_most),
             "best_costs": dict(of_best.costs),
+            "shared_excess": best and best.shared_excess,
             "best_excess": of_best.excess,
         }
 
