@@ -64,10 +64,9 @@ def is_running(summary: dict) -> bool:
 def hostile_driver(folder: str, triggers: str) -> None:
     """The command, on a disk that fails when told to, and with 60 s limits cut to save time."""
     from distrl.cli import main
-    from distrl.runtime.ray import runner
+    from distrl.runtime.ray.supervise import supervisor, worker_group
 
-    for name, limit in (("supervisor", "SECONDS_TO_ANSWER"), ("worker_group", "LEAST_PATIENCE")):
-        setattr(sys.modules[f"{runner.__package__}.{name}"], limit, SECONDS_OF_PATIENCE)
+    supervisor.SECONDS_TO_ANSWER = worker_group.LEAST_PATIENCE = SECONDS_OF_PATIENCE
     trigger, rng = Path(triggers, "disk"), random.Random()
     names = ("checkpoints", "metrics", "summary", "best", "last", ".")
     written = tuple(f"{folder}/{name}" for name in names)
