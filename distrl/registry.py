@@ -92,7 +92,8 @@ def build(
     name, actions = spec.settings.name, spec.codec.actions.kind
     if actions not in (kind := find(name, agent)).actions:
         needs = "a Box" if actions == "discrete" else "a discrete"
-        fitting = [other for other, one in BUILT_IN.items() if actions in one.actions]
+        basic = {k: one for k, one in BUILT_IN.items() if one.__base__ not in BUILT_IN.values()}
+        fitting = [other for other, one in basic.items() if actions in one.actions]
         remedy = f"Try {', '.join(fitting[:-1])} or {fitting[-1]}."
         raise InputError(
             f"{name} needs {needs} action space, and {env_name} has {action_space}. {remedy}"

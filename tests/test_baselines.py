@@ -119,7 +119,7 @@ def test_a_run_says_everywhere_that_it_beats_its_baseline(train, runtime):
     assert "on the 8 cases that chose it" in said
     assert "actions hardly vary" in said
     assert "beside the baseline's" in page
-    steps = pq.read_table(run.path / "best-episode.parquet").to_pydict()
+    steps = pq.read_table(run.path / "episode.parquet").to_pydict()
     assert steps["action"] == [1, 1, 1, 1, 0, 0]
     assert distrl.evaluate(run).gain == pytest.approx(2)
     assert distrl.evaluate(run.path / "best.safetensors", env="shop.py:Shop").gain is None

@@ -1,5 +1,6 @@
 """Acting through a `PolicyModule`: arrays in and out, and each env's state between steps."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from distrl.agent import Agent, PolicyModule, Position, Step, Tensors, distribut
 from distrl.agent.checks import call, described, mistake, named, require_rows
 from distrl.agent.model import Model
 from distrl.arrays import EXTRAS, LAST_REWARD, MASK, Array, Observation, prefixed
-from distrl.envs.catalog import parameters
 from distrl.envs.spaces.actions import FactoredActions
 from distrl.envs.stepping.records import Act
 from distrl.errors import InputError, RunError
@@ -62,8 +62,9 @@ class ActingModel(Model):
     @property
     def can_sample(self) -> bool:
         """A policy with a state says, by taking it, that it does not depend on the action."""
-        method = getattr(self.module, "distribution", None)
-        return method is not None and (not self.initial_state(1) or "state" in parameters(method))
+        if (method := getattr(self.module, "distribution", None)) is None:
+            return False
+        return not self.initial_state(1) or "state" in inspect.signature(method).parameters
 
     @torch.inference_mode()
     def distribution(self, observation: Observation, state: Tensors | None = None) -> Observation:

@@ -85,6 +85,7 @@ class Multipliers(nn.Module):
 class LagrangianLearner(PpoLearner):
     """The critics of the costs read the policy's features, and do not train them."""
 
+    limits: Tensor
     sizes: Tensor
     peaks: Tensor
 
@@ -95,6 +96,8 @@ class LagrangianLearner(PpoLearner):
         self.critics = agent.ensemble(count, policy.privileged.width, 1)
         self.scales = nn.ModuleList(ReturnScale() for _ in self.keys)
         self.cost_optimizer = agent.optimizer(self.critics.parameters())
+        limits = torch.tensor([float(agent.limits[key]) for key in self.keys])
+        self.register_buffer("limits", limits, persistent=False)
         self.register_buffer("sizes", torch.zeros(1 + count))
         self.register_buffer("peaks", torch.full((count,), TINY))
         with torch.no_grad():
@@ -105,8 +108,7 @@ class LagrangianLearner(PpoLearner):
         targets, settings = super().prepare(rollouts, progress), self.agent.settings
         ended = torch.stack([rollouts.episode_info[key] for key in self.keys])
         if ended.numel():
-            limits = ended.new_tensor([self.agent.limits[key] for key in self.keys])
-            self.multipliers.follow(ended.mean(1), limits)
+            self.multipliers.follow(ended.mean(1), self.limits)
         ratio = (targets["log_prob"] - rollouts.extras["log_prob"]).exp()
         now, then = self.values(rollouts, lambda features: self.critics(features).squeeze(2).T)
         advantages, returns = [targets["advantage"]], []

@@ -39,6 +39,5 @@ class Ranges:
 
 
 def _widen(ranges: dict[str, Array], key: str, rows: Array) -> None:
-    # NumPy is far quicker along the last axis.
-    columns = np.concatenate([ranges.get(key, rows[:0]), rows], dtype=float).T.copy()
-    ranges[key] = np.array([columns.min(1), columns.max(1)])
+    low, high = ranges.get(key, (np.inf, -np.inf))
+    ranges[key] = np.array([np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))], float)

@@ -103,6 +103,7 @@ def test_the_best_weights_are_those_that_were_evaluated_and_the_last_are_evaluat
     learn(2)
     done, best = [Episode(0, 5.0, 1, {})], Best(job.weights, False, Score(5.0))
     coordinator.finish_evaluation(EvaluationReport(job, 0.0, [], True, done, best=best))
+    best = Best(job.weights, False, Score(5.0), env_steps=job.env_steps)
     assert coordinator.next_evaluation() is None
     assert coordinator.status().best.weights.version == 1
     coordinator.finish_rollout(report(1, inserted=35))

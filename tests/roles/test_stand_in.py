@@ -18,7 +18,7 @@ from distrl.roles.learner.comparison import disagreement
 from distrl.runtime.plan import make_plan
 from tests import stand_in, tiny
 from tests.agents.test_contract import KINDS, env_for
-from tests.support import QUICK, ROOT
+from tests.support import LIMITED, QUICK, ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
 
@@ -28,6 +28,8 @@ ON_GPU |= {"replay.samples_per_insert": 4, "learner.lr": {"start": 1e-3, "end": 
 ON_GPU |= {"replay.warmup": 16, "actors.sync_every_steps": 48}
 AUTO = ON_GPU | {"learner.device": "auto"}
 SHORT = {
+    "ppo-lagrangian": LIMITED
+    | {"agent.rollout_steps": 8, "agent.recurrent": True, "agent.sequence_steps": 4},
     "reinforce": {"agent.round_steps": 30},
     "ppo": {"agent.rollout_steps": 8, "agent.epochs": 1},
     "r2d2": {"agent.sequence_steps": 2, "agent.burn_in_steps": 1, "learner.batch_size": 8},

@@ -119,7 +119,7 @@ class RolloutBatch:
 
     def _minibatches(self, targets: Tensors, epochs: int, length: int = 1) -> Iterator[Minibatch]:
         """All of one size. So an epoch leaves out, or repeats, up to half a minibatch of steps."""
-        count, width = len(self._steps), self._batch_size // length
+        count, width = len(self._steps), max(1, self._batch_size // length)
         starts, first = math.ceil(count / length), ~self.continues.roll(1)
         for _ in range(epochs):
             order = np.resize(
