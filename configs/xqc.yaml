@@ -1,6 +1,6 @@
 # XQC at a size for two cores, for an unknown env with continuous actions whose steps are dear.
 # Needs: env.id
-# Reaches: over 7,000 on HalfCheetah and 3,000 on Walker2d in 100,000 steps
+# Reaches: about 7,200 on HalfCheetah in 100,000 steps
 agent:
   name: xqc
   reward_scale: auto
