@@ -10,6 +10,7 @@ agent:
   actor_every_updates: 2
   initial_temperature: 0.2
   target_entropy: -0.5
+  epsilon: 0.02
 actors:
   envs_total: 8
   sync_every_steps: 128

@@ -7,6 +7,7 @@ agent:
   tau: 0.01
   actor_hidden: [128, 128]
   actor_every_updates: 2
+  epsilon: 0.02
 network:
   hidden: [256, 256]
   layer_norm: false

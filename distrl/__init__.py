@@ -1,6 +1,6 @@
 """Distributed actor-learner reinforcement learning.
 
-What is public is what this module, `distrl.agent` and `distrl.agents` export.
+What is public is what this module, `distrl.agent`, `distrl.agents` and `distrl.simulators` export.
 """
 
 import importlib
@@ -49,7 +49,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("agent", "agents"):
+    if name in ("agent", "agents", "simulators"):
         return importlib.import_module(f"distrl.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'distrl' has no attribute {name!r}")

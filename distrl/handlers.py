@@ -1,6 +1,8 @@
 """Putting back the signal handlers that other code has replaced."""
 
+import functools
 import importlib
+import os
 import signal
 import threading
 from collections.abc import Iterator, Sequence
@@ -29,6 +31,14 @@ class Handlers:
         for number, handler in self._ours.items():
             if handler is not None and _handler_of(number) != handler:
                 signal.signal(number, handler)
+
+
+def pass_on(numbers: Sequence[int]) -> None:
+    """Makes this process ignore them, but not the children that an env starts."""
+    for number in numbers:
+        signal.signal(number, lambda *_: None)
+        os.register_at_fork(after_in_child=functools.partial(signal.signal, number, signal.SIG_DFL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
 
 @contextmanager

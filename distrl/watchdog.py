@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
 from distrl.config import usercode
@@ -16,6 +17,8 @@ Result = TypeVar("Result")
 SECONDS_TO_MAKE = 300.0
 """Beyond the limit, for making an env or for a role's first step: simulators launch slowly, and an
 update may compile or capture a graph."""
+STEP_TIMEOUT: ContextVar[float | None] = ContextVar("STEP_TIMEOUT", default=None)
+"""`env.step_timeout_seconds`, for the env that is being made."""
 SLOWDOWN = 4
 """A call outside an env may always take this many times as long as the slowest that has ended."""
 

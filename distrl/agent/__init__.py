@@ -7,7 +7,16 @@ then the continuous elements.
 """
 
 from distrl.agent.algorithm import Agent
-from distrl.agent.functions import TdSettings, epsilon_greedy, gae, masked, standardized, td_loss
+from distrl.agent.functions import (
+    TdSettings,
+    epsilon_greedy,
+    gae,
+    held_actions,
+    held_epsilon_greedy,
+    masked,
+    standardized,
+    td_loss,
+)
 from distrl.agent.modules import LearnerModule, PolicyModule, Step, Update
 from distrl.agent.progress import Progress
 from distrl.config.epsilon import Epsilon, Ladder, epsilons
@@ -70,6 +79,8 @@ __all__ = [
     "epsilon_greedy",
     "epsilons",
     "gae",
+    "held_actions",
+    "held_epsilon_greedy",
     "masked",
     "standardized",
     "td_loss",

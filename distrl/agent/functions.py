@@ -65,6 +65,24 @@ def epsilon_greedy(greedy: Tensor, q: Tensor, epsilon: Tensor) -> Tensor:
     return random.where(torch.rand_like(epsilon) < epsilon, greedy)
 
 
+def held_actions(count: int, size: int) -> Tensors:
+    """The first state for `held_epsilon_greedy`."""
+    return {"held": torch.zeros(count, size), "is_held": torch.zeros(count)}
+
+
+def held_epsilon_greedy(
+    action: Tensor, state: Tensors, epsilon: Tensor, steps: float
+) -> tuple[Tensor, Tensors]:
+    """εz-greedy (Dabney et al. 2020) for continuous actions, [B, size], and the next state.
+
+    With probability `epsilon` [B], a random action is held for so many `steps` on average.
+    """
+    was_held, draw = state["is_held"] > 0, torch.rand_like(epsilon)
+    is_held = (draw >= 1 / steps).where(was_held, draw < epsilon)
+    held = state["held"].where(was_held.unsqueeze(1), 2 * torch.rand_like(action) - 1)
+    return held.where(is_held.unsqueeze(1), action), {"held": held, "is_held": is_held.float()}
+
+
 def standardized(values: Tensor) -> Tensor:
     """With a mean of 0 and a deviation of 1; all zero if they are the same, but for rounding."""
     deviation, rounding = values.std(correction=0), 1e-12 if values.dtype == torch.float64 else 1e-6

@@ -16,6 +16,7 @@ from distrl.agent import (
     LearnerModule,
     Number,
     PolicyModule,
+    Position,
     Positive,
     Progress,
     SquashedGaussian,
@@ -25,6 +26,8 @@ from distrl.agent import (
     Tensors,
     Transitions,
     Update,
+    held_actions,
+    held_epsilon_greedy,
     td_loss,
 )
 
@@ -48,6 +51,11 @@ class Sac(Agent):
         any policy has is ln 2."""
         pessimism: Fraction = 1.0
         """Takes the lower of the two critics at 1, and their mean at 0."""
+        epsilon: Fraction = 0.0
+        """The chance at each step that a random action is held for a while. That reaches states
+        which noise around the policy does not, such as a full battery."""
+        hold_steps: Count = 5
+        """How long it is held, on average."""
 
     settings: Settings
 
@@ -60,6 +68,9 @@ class Sac(Agent):
 
     def data(self) -> Transitions:
         return Transitions(self.settings.n_step)
+
+    def exploration(self, position: Position) -> float:
+        return self.settings.epsilon
 
     def make_policy(self) -> "SacPolicy":
         return SacPolicy(self)
@@ -85,7 +96,7 @@ class SacPolicy(PolicyModule):
     def __init__(self, agent: Sac) -> None:
         super().__init__()
         settings, size = agent.settings, agent.action_size
-        self.encoder, self._pessimism = agent.encoder(), settings.pessimism
+        self.encoder, self._settings, self._size = agent.encoder(), settings, size
         self.privileged = agent.privileged(self.encoder.width)
         self.critics = agent.ensemble(2, self.privileged.width + size, 1)
         self.actor = agent.ensemble(1, self.encoder.width, 2 * size, settings.actor_hidden)
@@ -93,9 +104,16 @@ class SacPolicy(PolicyModule):
             for parameter in self.actor.head.parameters():
                 parameter.mul_(0.01)
 
+    def initial_state(self, count: int) -> Tensors:
+        return held_actions(count, self._size) if self._settings.epsilon else {}
+
     def forward(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
         actions = self.actions(self.encoder(observation))
-        return Step(actions.mode() if explore is None else actions.sample())
+        if explore is None or not self._settings.epsilon:
+            return Step(actions.mode() if explore is None else actions.sample())
+        return Step(
+            *held_epsilon_greedy(actions.sample(), state, explore, self._settings.hold_steps)
+        )
 
     def actions(self, features: Tensor) -> SquashedGaussian:
         return SquashedGaussian.of(self.actor(features).squeeze(0))
@@ -105,7 +123,7 @@ class SacPolicy(PolicyModule):
         features = self.encoder(observation)
         action = self.actions(features).mode()
         q = twin_q(self.critics, self.privileged(features, observation), action)
-        return pessimistic(q, self._pessimism)
+        return pessimistic(q, self._settings.pessimism)
 
 
 def twin_q(critics: nn.Module, features: Tensor, action: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from distrl.agent import (
     LearnerModule,
     Number,
     PolicyModule,
+    Position,
     Positive,
     Progress,
     ReturnScale,
@@ -26,6 +27,8 @@ from distrl.agent import (
     Tensors,
     Transitions,
     Update,
+    held_actions,
+    held_epsilon_greedy,
 )
 
 BOUND = 5.0
@@ -54,6 +57,10 @@ class Xqc(Agent):
         """The weight of the entropy before it is learned, where returns run from −5 to 5."""
         target_entropy: Number = -0.5
         """As for `sac`."""
+        epsilon: Fraction = 0.0
+        """As for `sac`."""
+        hold_steps: Count = 5
+        """As for `sac`."""
 
     settings: Settings
 
@@ -74,6 +81,9 @@ class Xqc(Agent):
     def data(self) -> Transitions:
         return Transitions(self.settings.n_step)
 
+    def exploration(self, position: Position) -> float:
+        return self.settings.epsilon
+
     def make_policy(self) -> "XqcPolicy":
         return XqcPolicy(self)
 
@@ -89,6 +99,7 @@ class XqcPolicy(PolicyModule):
     def __init__(self, agent: Xqc) -> None:
         super().__init__()
         settings, size, self.encoder = agent.settings, agent.action_size, agent.encoder()
+        self._settings, self._size = settings, size
         self.atoms, self.scale = Atoms(settings.atoms, BOUND), ReturnScale()
         self.privileged = agent.privileged(width := self.encoder.width)
         self.critics = agent.ensemble(
@@ -101,9 +112,16 @@ class XqcPolicy(PolicyModule):
             for parameter in self.actor.head.parameters():
                 parameter.mul_(0.01)
 
+    def initial_state(self, count: int) -> Tensors:
+        return held_actions(count, self._size) if self._settings.epsilon else {}
+
     def forward(self, observation: Tensors, state: Tensors, explore: Tensor | None) -> Step:
         actions = self.actions(self.encoder(observation))
-        return Step(actions.mode() if explore is None else actions.sample())
+        if explore is None or not self._settings.epsilon:
+            return Step(actions.mode() if explore is None else actions.sample())
+        return Step(
+            *held_epsilon_greedy(actions.sample(), state, explore, self._settings.hold_steps)
+        )
 
     def actions(self, features: Tensor) -> SquashedGaussian:
         return SquashedGaussian.of(self.actor(features).squeeze(0))

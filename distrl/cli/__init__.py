@@ -9,7 +9,19 @@ from typing import Annotated
 import typer
 
 import distrl
-from distrl.cli import check, evaluate, export, presets, report, resume, scale, status, sweep, train
+from distrl.cli import (
+    check,
+    evaluate,
+    export,
+    play,
+    presets,
+    report,
+    resume,
+    scale,
+    status,
+    sweep,
+    train,
+)
 from distrl.config import extras
 from distrl.errors import DistrlError, InputError
 
@@ -26,6 +38,7 @@ app.command("resume")(resume.command)
 app.command("check")(check.command)
 app.command("presets")(presets.command)
 app.command("eval")(evaluate.command)
+app.command("play")(play.command)
 app.command("status")(status.command)
 app.command("scale")(scale.command)
 app.command("sweep")(sweep.command)

@@ -50,6 +50,10 @@ def command(
             baseline=baseline,
             trace=trace,
         )
+    show(result, json)
+
+
+def show(result: "distrl.EvalResult", json: bool) -> None:
     if json:
         shared.print_json(dataclasses.asdict(result))
         return

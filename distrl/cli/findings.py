@@ -2,7 +2,7 @@
 
 from distrl import machine
 from distrl.config.filenames import SECRETS
-from distrl.experiments.formatting import counted, number
+from distrl.experiments.formatting import counted, for_waiting, number
 from distrl.runtime.checking import Findings
 
 MOST_KEYS = 20
@@ -15,6 +15,7 @@ def in_words(findings: Findings) -> dict[str, str]:
 def _env_lines(findings: Findings) -> dict[str, str]:
     env, random = findings["env"], findings["random_policy"]
     native = ", through its own vector env" if env["native_vector"] else ""
+    native = ", each env in a process of its own" if env["stepping"] == "processes" else native
     mask = f", with a mask from its {env['action_mask']}" if env["action_mask"] else ""
     inputs = "; ".join(f"{key}: {text}" for key, text in env["inputs"].items())
     played = f"no episode has finished in {random['steps']:,} steps"
@@ -87,6 +88,11 @@ def _notes(findings: Findings) -> dict[str, str]:
     if (metric := config["eval"]["metric"]) not in ("score", *env["info_keys"]):
         notes["warning"] = f"eval.metric is {metric}, which no random episode gave"
     remarks = list(findings["notes"])
+    if waited := env["waiting_seconds"]:
+        advice = for_waiting(env["stepping"])
+        remarks.append(
+            f"The env waits about {number(round(1000 * waited))} ms in a step. {advice}."
+        )
     if not env["has_time_limit"]:
         remarks.append(
             "The env declares no time limit, so evaluation cuts episodes at "

@@ -75,7 +75,8 @@ def read_config(
 def changed_env(
     settings: EnvSettings, overrides: Overrides, scoring: dict[str, Any] | None = None
 ) -> tuple[EnvSettings, set[str]]:
-    """With `env.*` or `eval.env.*` on top. Also gives the names of the settings that were given.
+    """With `env.*` or `eval.env.*` on top. Also gives the names of the settings that were given,
+    and `kwargs.NAME` for each argument.
 
     With `scoring`, the `eval` settings that are `SCORING` may be given too, and are written there.
     """
@@ -95,7 +96,14 @@ def changed_env(
             found: Any = SECTIONS[name].model_validate(tree[name] or {})
         except ValidationError as error:
             raise InputError(explain(error, (name,), given, "", {"": AgentSettings})) from None
-    return found, {entry.key[1] for entry in given}
+    named = {f"kwargs.{name}" for entry in given for name in _arguments_in(entry)}
+    return found, {entry.key[1] for entry in given} | named
+
+
+def _arguments_in(entry: Entry) -> list[str]:
+    if entry.key[:2] != ("env", "kwargs"):
+        return []
+    return list(entry.key[2:3] or (entry.value if isinstance(entry.value, dict) else ()))
 
 
 def _layers(

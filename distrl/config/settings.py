@@ -75,6 +75,9 @@ class EnvSettings(Section):
     """Keys of a `Dict` observation that only critics see. The policy acts without them."""
     exclusive: bool = False
     """Only one instance of the env ever exists, and its episodes are never paused."""
+    max_instances: Annotated[Count, Field(ge=2, le=65_536)] | None = None
+    """The most instances that may be open at once, as with few licences. Evaluation gets those
+    that the actors leave, and at least one."""
     not_secret: list[str] = Field(default_factory=list)
     """Keys whose values only look like secrets, and so may be stored and shown."""
     action_mask_layout: Literal["auto", "joint", "per_element"] = "auto"
@@ -82,7 +85,8 @@ class EnvSettings(Section):
     each element. `auto` reads that from its shape, and asks if both would fit."""
     step_timeout_seconds: Positive | None = 300.0
     """The longest that a step, reset or close may take; making the env gets 300 s more. An
-    update has the same limit, but at least a minute. `runtime=inline` has no limit."""
+    update has the same limit, but at least a minute. With `runtime=inline`, only an env in a
+    process of its own has one."""
 
 
 class AgentSettings(Section):
@@ -165,6 +169,9 @@ class ActorSettings(Section):
     envs_total: Some = 16
     """Envs in the whole run while `actors.envs_each` is `auto`, so that it learns alike on any
     machine."""
+    stepping: Literal["auto", "serial", "processes"] = "auto"
+    """Whether an actor's envs take turns, or each runs in a child process. `auto` takes processes
+    for an env that waits, or whose instances cannot share a process."""
     sync_every_steps: Count | Auto = "auto"
     """An actor sends a chunk and fetches weights after this many steps of all its envs. `auto` is
     32 for each env (64 with stacked frames), and at least 128."""

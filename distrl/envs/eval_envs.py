@@ -79,10 +79,10 @@ class EvalEnvs:
 
     @classmethod
     def opened(cls, recipe: EnvRecipe, most: int, make: Callable[[int], EnvBatch]) -> "EvalEnvs":
-        """Tries how the env's episodes come about, and opens up to `most` envs."""
+        """Tries how the env's episodes come about. `make` must open envs only as they are used."""
         is_known = recipe.source.is_stock
-        self = cls(recipe, make(most if is_known else 1))
-        self._open, self.at_once = make, self._envs.count
+        self = cls(recipe, make(most))
+        self._open, self.at_once = make, most if is_known else 1
         try:
             if not is_known:
                 self._try(most)
@@ -138,7 +138,6 @@ class EvalEnvs:
             self._reopen(1)
             self._goes_in_order = self._trace(0) == first
         elif most > 1:
-            self._reopen(most)
             indices = (0, 1, 0) if most > 2 else (0, 0)
             traces = self._trace(*indices)
             if traces[0] == traces[-1] == first[0]:
@@ -191,7 +190,7 @@ class EvalEnvs:
 
         With `traced`, each keeps its actions, and a trace of so many steps.
         """
-        envs, ended, steps = self._envs, dict[int, Episode](), 0
+        envs, ended, steps = self._envs, dict[int, Episode](), np.zeros(self._envs.count, int)
         playing, epsilon = np.arange(envs.count) < len(rngs), epsilon if acting else 1.0
         act, rows, taken = None, [Trace() for _ in rngs], [list[Any]() for _ in rngs]
         if isinstance(acting, Rules):
@@ -199,6 +198,7 @@ class EvalEnvs:
         elif acting is not None:
             act = acting(rngs + rngs[:1] * (envs.count - len(rngs)))
         action = envs.codec.actions.random(np.random.default_rng(0), envs.count)
+        seen: dict[int, dict[str, float]] = {}
         with seeds.global_streams(rngs[0].spawn(1)[0]):
             envs.forgive()
             envs.reset([seeds.draw_seed(rng) for rng in rngs])
@@ -214,28 +214,28 @@ class EvalEnvs:
                     return [one._replace(trace=trace, actions=own) for one, trace, own in kept]
                 if interrupted():
                     raise Interruption
-                self._choose(action, act, playing, epsilon, rngs)
-                for index in playing.nonzero()[0].tolist() if digests else ():
-                    for frames in (*envs.frames.values(), envs.reward * (steps > 0)):
+                due = playing if envs.ready is None else playing & envs.ready
+                self._choose(action, act, due, epsilon, rngs)
+                for index in due.nonzero()[0].tolist() if digests or traced else ():
+                    for frames in (*envs.frames.values(), envs.reward * (steps > 0)) * bool(
+                        digests
+                    ):
                         digests[index].update(frames[index].tobytes())
-                seen = {
-                    index: traces.flattened("observation", envs.singles.observations[index])
-                    for index, most in enumerate(traced)
-                    if steps < most and playing[index]
-                }
-                outcome, steps = envs.step(action, playing), steps + 1
+                    if traced and steps[index] < traced[index]:
+                        observation = envs.singles.latest[index].observation
+                        seen[index] = traces.flattened("observation", observation)
+                outcome = envs.step(action, playing)
+                steps += outcome.stepped
                 for i in outcome.stepped.nonzero()[0].tolist() if traced else ():
                     taken[i].append(own := envs.singles.actions[i])
                     if i in seen:
-                        rows[i].append(
-                            seen[i] | traces.what_followed(own, outcome, i, envs.info(i))
-                        )
+                        followed = traces.what_followed(own, outcome, i, envs.info(i))
+                        rows[i].append(seen.pop(i) | followed)
                 over = envs.lost + outcome.episodes
-                if steps >= limit:
-                    over = [
-                        one._replace(is_cut=bool(outcome.truncated[one.env_index])) for one in over
-                    ]
-                    over += [envs.so_far(i)._replace(is_cut=True) for i in range(len(rngs))]
+                for i in (playing & (steps >= limit)).nonzero()[0].tolist():
+                    own_end = next((one for one in over if one.env_index == i), None)
+                    if own_end is None or outcome.truncated[i]:
+                        over.insert(0, (own_end or envs.so_far(i))._replace(is_cut=True))
 
     def _choose(
         self,
@@ -247,9 +247,9 @@ class EvalEnvs:
     ) -> None:
         envs = self._envs
         actions, mask = envs.codec.actions, envs.observation.get(MASK)
-        if act is not None and epsilon < 1:
+        if act is not None and epsilon < 1 and playing.any():
             seen = {key: values[playing] for key, values in envs.observation.items()}
-            action[playing] = act(seen, playing, envs.first, envs.reward)
+            action[playing] = act(seen, playing, envs.first & playing, envs.reward)
         for index in playing.nonzero()[0].tolist() if epsilon else ():
             if rngs[index].random() < epsilon:
                 own = None if mask is None else mask[index : index + 1]

@@ -15,8 +15,8 @@ from gymnasium.utils.env_checker import data_equivalence
 from distrl.arrays import Array
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.stepping.calls import as_reward
 from distrl.envs.stepping.records import RELABELED, RelabeledSteps
-from distrl.envs.stepping.steppers import as_reward
 from distrl.errors import InputError
 
 ROUNDING = 1e-6

@@ -1,6 +1,7 @@
 """Opening a process's own envs."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +14,12 @@ from distrl.envs.goals import Hindsight, Relabeler
 from distrl.envs.source import Env, EnvSource
 from distrl.envs.spaces.codec import Codec
 from distrl.envs.stepping.batch import EnvBatch
+from distrl.envs.stepping.children import ChildEnvs
 from distrl.envs.stepping.restarts import Restarter
-from distrl.envs.stepping.steppers import SerialEnvs, Stepper
+from distrl.envs.stepping.serial import SerialEnvs
+from distrl.envs.stepping.steppers import SingleEnvs, Stepper
 from distrl.envs.stepping.vectorized import VectorizedEnvs
-from distrl.errors import UserCodeError
 from distrl.watchdog import SECONDS_TO_MAKE, Watchdog
-
-ONE_EACH = (
-    "If a process can hold only one, set actors.envs_each=1 (with runtime=inline, also "
-    "actors.count=1). If the machine can hold only one, set env.exclusive=true."
-)
 
 
 @dataclass(frozen=True)
@@ -41,6 +38,12 @@ class EnvRecipe:
     """The keys of `info` that are stored with each step."""
     last_only: tuple[str, ...] = ()
     """Those that have a limit and are not summed."""
+    waiting_seconds: float = 0.0
+    """In a step, on average, if it spends much of its time waiting."""
+    in_processes: bool = False
+    """Whether each env has a child process."""
+    in_lockstep: bool = False
+    """Whether those all wait for each other, so that a seed repeats."""
 
     def open(
         self,
@@ -51,8 +54,12 @@ class EnvRecipe:
         must_end: bool = False,
         watchdog: Watchdog | None = None,
         singly: bool = False,
+        lazily: bool = False,
     ) -> EnvBatch:
-        """With `singly` it does without the env's vector form, so that each takes its own seed."""
+        """With `singly` it does without the env's vector form, so that each takes its own seed.
+
+        With `lazily`, such an env is made only when it is first reset.
+        """
         watchdog = watchdog or Watchdog()
         restarter = Restarter(count, self.max_restarts, rng.spawn(1)[0])
         # An env that seeds a global stream as it is made would give every process the same.
@@ -63,28 +70,30 @@ class EnvRecipe:
             with timing, confined(), seeds.global_streams(making_rng):
                 return self.source.make_vector(count, must_end, actor_index)
 
-        def make(index: int) -> Env:
+        make = functools.partial(self._make, actor_index, must_end)
+
+        def make_here(index: int) -> Env:
             with watchdog.timing(SECONDS_TO_MAKE), seeds.global_streams(making_rng):
-                env = self.source.make(actor_index, index, must_end=must_end)
-                return Relabeler(env, self.hindsight) if self.hindsight else env
+                return make(index)
 
         stepper: Stepper
+        shared = count, self.codec, watchdog, restarter
         is_plain = not (self.codec.mask_source or self.codec.actions.nest)
         needs_loop = singly or self.hindsight or not (is_plain or self.source.is_vector)
-        if not needs_loop and (vector := make_vector()) is not None:
+        if self.in_processes:
+            timeout = self.source.settings.step_timeout_seconds
+            stepper = ChildEnvs(
+                *shared, make, timeout, in_lockstep=self.in_lockstep, sends_own=singly
+            )
+        elif not needs_loop and (vector := make_vector()) is not None:
             stepper = VectorizedEnvs(vector, self.codec, watchdog, restarter, make_vector)
         else:
+            stepper = SerialEnvs(*shared, make_here)
+        if isinstance(stepper, SingleEnvs) and not lazily:
             with contextlib.ExitStack() as unless_all_are_made:
-                envs = []
-                for index in range(count):
-                    try:
-                        envs.append(make(index))
-                    except UserCodeError as error:
-                        advice = f"\nThis process already had an instance. {ONE_EACH}"
-                        raise UserCodeError(f"{error}{advice if index else ''}") from None
-                    unless_all_are_made.callback(envs[-1].close)
+                unless_all_are_made.callback(stepper.close)
+                stepper.open(count)
                 unless_all_are_made.pop_all()
-            stepper = SerialEnvs(envs, self.codec, watchdog, restarter, make)
         return EnvBatch(
             stepper,
             self.codec,
@@ -107,6 +116,10 @@ class EnvRecipe:
         """A batch of one env that is already made. Only `remake` replaces it if it raises."""
         restarter = Restarter(1, self.max_restarts if remake else 0, rng)
         make = (lambda _: remake()) if remake else (lambda _: env)
-        loop = SerialEnvs([env], self.codec, watchdog or Watchdog(), restarter, make)
+        loop = SerialEnvs(1, self.codec, watchdog or Watchdog(), restarter, make, (env,))
         summed = self.source.settings.summed_info
         return EnvBatch(loop, self.codec, 1, rng, summed=summed, last_only=self.last_only)
+
+    def _make(self, actor_index: int, must_end: bool, index: int) -> Env:
+        env = self.source.make(actor_index, index, must_end=must_end)
+        return Relabeler(env, self.hindsight) if self.hindsight else env

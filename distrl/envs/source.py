@@ -20,6 +20,7 @@ from distrl.envs.images import PrepareImages
 from distrl.envs.spaces.codec import Codec
 from distrl.envs.vectors import Single, Vector
 from distrl.errors import InputError, did_you_mean
+from distrl.watchdog import STEP_TIMEOUT
 
 Env = gym.Env[Any, Any]
 PORTING = (
@@ -119,6 +120,7 @@ class EnvSource:
         named = [{one: {}} if isinstance(one, str) else one for one in settings.wrappers]
         with confined(), usercode.running("loading env.wrappers"):
             wrappers = [(_wrapper(name), given) for one in named for name, given in one.items()]
+        STEP_TIMEOUT.set(settings.step_timeout_seconds)
         with confined(), folder.entered(), usercode.running(f"making {self.name}"):
             bare = self._bare(actor_index, env_index, 1, render_mode)
             if isinstance(bare, VectorEnv) and self._may_take_count():
@@ -294,6 +296,12 @@ def names_code(settings: EnvSettings) -> list[str]:
     if settings.id and (":" in settings.id or settings.id.endswith(".py")):
         named.insert(0, settings.id)
     return named
+
+
+def names_program(settings: EnvSettings) -> list[str]:
+    """What these settings would start, if the env is a `Program` or passes its arguments to one."""
+    command = settings.kwargs.get("command")
+    return [] if command is None else [f"the command {command!s:.200}"]
 
 
 def _with_bounds(env: Env) -> Env:

@@ -71,7 +71,7 @@ def facts(summary: Summary) -> dict[str, str]:
             f"({summary['replay_size'] / summary['replay_capacity']:.0%}), "
             f"{describe_bytes(summary['replay_bytes'])}"
         )
-    if summary["updates"] or summary["bottleneck"] in ("callback", "on_eval"):
+    if summary["updates"] or summary["bottleneck"] in ("callback", "on_eval", "env"):
         lines["bottleneck"] = bottleneck(summary)
     if summary["status"] in LIVE:
         waiting = summary["actors_wanted"] - summary["actors"]
@@ -82,7 +82,16 @@ def facts(summary: Summary) -> dict[str, str]:
     return lines
 
 
+def for_waiting(stepping: str) -> str:
+    """What would help an env that waits."""
+    if stepping == "serial":
+        return "With actors.stepping=processes, its instances would wait at the same time"
+    return "More of them at once (actors.envs_total) would help"
+
+
 def bottleneck(summary: Summary) -> str:
+    if summary["bottleneck"] == "env":
+        return f"the env, whose steps wait. {for_waiting(summary['stepping'])}"
     words = _BOTTLENECKS.get(summary["bottleneck"], "none: each side runs free")
     if summary["bottleneck"] == "learner" and summary["replay_capacity"]:
         words += ". A lower replay.samples_per_insert would"
@@ -103,7 +112,10 @@ def one_line(summary: Summary) -> str:
     if summary["replay_capacity"]:
         parts.append(f"replay {summary['replay_size'] / summary['replay_capacity']:.0%}")
     if summary["bottleneck"]:
-        parts.append(f"bottleneck: the {summary['bottleneck']}")
+        waits = f", whose steps wait. {for_waiting(summary.get('stepping', ''))}"
+        parts.append(
+            f"bottleneck: the {summary['bottleneck']}{waits * (summary['bottleneck'] == 'env')}"
+        )
     return " | ".join(parts)
 
 

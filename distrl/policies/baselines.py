@@ -43,9 +43,7 @@ class Baseline:
             raise InputError(
                 f"eval.baseline: {error} To do without, set eval.baseline=null."
             ) from None
-        shapes, own = {part.path: part.env_shape for part in codec.parts}, policy._codec
-        fits = all(shapes.get(part.path) == part.env_shape for part in own.public.parts)
-        if not fits or _outline(own) != _outline(codec):
+        if not fits(policy._codec, codec):
             raise InputError(
                 "eval.baseline is a policy for other spaces. Give one for this env, or a function."
             )
@@ -56,6 +54,13 @@ class Baseline:
         if isinstance(player, str):
             player = usercode.load_callable(player, "eval.baseline")
         return _of_policy(player) if isinstance(player, Policy) else of_function(player)
+
+
+def fits(own: Codec, env: Codec) -> bool:
+    """Whether a policy with its `own` codec can play in an env."""
+    shapes = {part.path: (part.env_shape, part.sizes) for part in env.parts}
+    sees = all(shapes.get(part.path) == (part.env_shape, part.sizes) for part in own.public.parts)
+    return sees and _outline(own) == _outline(env)
 
 
 def of_function(function: Heuristic) -> Rules:

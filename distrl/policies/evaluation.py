@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from distrl import seeds
+from distrl import seeds, simulators
 from distrl.config import references
 from distrl.config.entries import Overrides, joined
 from distrl.config.reader import changed_env
@@ -24,11 +24,14 @@ from distrl.envs.confinement import confined
 from distrl.envs.eval_envs import Acting, EpisodeSet, EvalEnvs, Kept, Rules
 from distrl.envs.recipe import EnvRecipe
 from distrl.envs.source import Env, EnvSource
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.reading import action_codec, observation_parts
 from distrl.envs.stepping.records import Episode
 from distrl.envs.trial.probe import probe
+from distrl.envs.trial.waiting import why_it_stays
 from distrl.errors import InputError, did_you_mean, warn
 from distrl.networks.devices import torch_state
-from distrl.policies.baselines import Baseline, Heuristic, of_function
+from distrl.policies.baselines import Baseline, Heuristic, fits, of_function
 from distrl.policies.policy import Policy, load_policy
 from distrl.policies.policy_file import Place
 from distrl.policies.video import Film, Filmed, filming
@@ -39,6 +42,8 @@ from distrl.storage import traces as trace_file
 
 REMAKES = 3
 """How often in a row an env that raises is made anew."""
+FEWEST_FOR_PROCESSES, MOST_PROCESSES = 6, 32
+"""Of episodes: finding out whether they can be played side by side takes about so many."""
 
 
 @dataclass(frozen=True)
@@ -146,11 +151,47 @@ def evaluate(
         count, acting = episodes or settings.count, _acting(policy)
         kept = Kept(count if trace else 0, math.inf)
         wanted = EpisodeSet(seed, Series.LOADED, range(count), settings.cases or (), kept)
-        played = {"policy": _play(acting, wanted, recipe, film, render)}
+        processes = _processes(policy, recipe) if count > FEWEST_FOR_PROCESSES else 1
+        played = {"policy": _play(acting, wanted, recipe, film, render, processes)}
         played |= {"baseline": _play(rival, wanted, recipe)} if rival else {}
         if trace is not None:
             trace_file.write_traces(trace, played)
         return _result(played["policy"], played.get("baseline"), settings, recipe)
+
+
+def drive(
+    place: Place, command: Sequence[str], episodes: int, seed: int, trust_code: bool, last: bool
+) -> EvalResult:
+    """As `evaluate`, in a program that is started once, and sees no action but the policy's."""
+    policy = load_policy(place, trust_code=trust_code, last=last)
+    stored = policy._env.kwargs if str(policy._env.id).startswith(simulators.__name__) else {}
+    arguments = {key: one for key, one in stored.items() if key == "silence_seconds"}
+    own = copy.copy(policy)
+    own._env = policy._env.model_copy(update={"kwargs": {}})
+    factory = functools.partial(simulators.Program, list(command), **arguments)  # type: ignore[arg-type]
+    source, codec = own._source(factory, trust_code), policy._codec.public
+    recipe = EnvRecipe(source, replace(codec, mask_source=codec.mask_source and "info"))
+    with confined(), torch_state(threads=1, seed=seed), contextlib.ExitStack() as cleanup:
+        env = cleanup.enter_context(contextlib.closing(source.make(must_end=True)))
+        parts = observation_parts(env.observation_space, source.settings.image_layout)
+        actions = action_codec(env.action_space, (codec.actions.kind,))
+        if not fits(codec, Codec(parts, actions)):
+            raise InputError(
+                f"the program has the spaces {env.observation_space} and {env.action_space}, and "
+                "this policy was trained on others. Give a policy for this program."
+            )
+        envs = EvalEnvs(recipe, recipe.around(env, seeds.stream(seed, seeds.Role.PLAYER, 1)))
+        wanted = EpisodeSet(seed, Series.LOADED, range(episodes), kept=Kept(0, 0))
+        played = envs.play(_acting(policy), wanted, source.settings.cutoff_steps)
+    return _result(played, None, EvalSettings(), recipe)
+
+
+def _processes(policy: Policy | Heuristic, recipe: EnvRecipe) -> int:
+    """As many as its run evaluated in, since so many instances are known to open."""
+    known = policy._header.get("eval_processes") if isinstance(policy, Policy) else None
+    if type(known) is not int or why_it_stays(recipe.source):
+        return 1
+    return min(known, MOST_PROCESSES, recipe.source.settings.max_instances or known)
 
 
 def _acting(policy: Policy | Heuristic) -> Acting | Rules:
@@ -165,6 +206,7 @@ def _play(
     recipe: EnvRecipe,
     film: Film | None = None,
     render: bool = False,
+    processes: int = 1,
 ) -> list[Episode]:
     rng = seeds.stream(wanted.seed, seeds.Role.PLAYER, 1)
 
@@ -172,9 +214,11 @@ def _play(
         with seeds.global_streams(copy.deepcopy(rng)):
             return _watched(recipe, film, render)
 
-    if recipe.source.is_stock and not (isinstance(acting, Rules) or film or render):
-        room = min(len(wanted.indices), recipe.source.most_at_once(1))
-        envs = EvalEnvs.opened(recipe, room, lambda n: recipe.open(n, rng, singly=True))
+    room = min(len(wanted.indices), recipe.source.most_at_once(processes))
+    is_watched, in_processes = film or render, processes > 1 and not recipe.source.is_stock
+    if (recipe.source.is_stock or in_processes) and not (isinstance(acting, Rules) or is_watched):
+        own = replace(recipe, in_processes=in_processes)
+        envs = EvalEnvs.opened(own, room, lambda n: own.open(n, rng, singly=True, lazily=True))
     else:
         envs = EvalEnvs.in_turn(recipe, lambda _: recipe.around(lone(), rng, remake=lone))
     with contextlib.closing(envs):

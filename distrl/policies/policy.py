@@ -20,7 +20,7 @@ from distrl.config.entries import Overrides, is_url
 from distrl.config.reader import changed_env
 from distrl.config.settings import EnvSettings, EvalEnvSettings, NetworkSettings
 from distrl.envs.catalog import EnvFactory
-from distrl.envs.source import EnvSource, names_code
+from distrl.envs.source import EnvSource, names_code, names_program
 from distrl.envs.spaces.codec import Codec
 from distrl.envs.vectors import row_of
 from distrl.errors import InputError
@@ -142,6 +142,9 @@ class Policy:
         )
         if imported and not (self._trusted or trust_code):
             raise _untrusted(imported)
+        started = [] if "kwargs.command" in given else names_program(settings)
+        if started and not (self._trusted or trust_code):
+            raise _untrusted(started, "start")
         making = {"env": settings.model_dump(include=set(_MAKING))}
         making = references.resolved(making, self._trusted or trust_code)
         settings = settings.model_copy(update=making["env"])
@@ -254,8 +257,8 @@ def _with_references(header: dict[str, Any], path: Place, is_trusted: bool) -> d
     return header
 
 
-def _untrusted(names: list[str]) -> InputError:
+def _untrusted(names: list[str], deed: str = "import") -> InputError:
     return InputError(
-        f"this policy would import {', '.join(names)}, which runs that code. If you trust its "
+        f"this policy would {deed} {', '.join(names)}, which runs that code. If you trust its "
         "author, pass --trust-code (in Python, trust_code=True)."
     )

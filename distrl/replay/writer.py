@@ -10,6 +10,8 @@ from distrl.envs.stepping.records import Outcome
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.frames import Blocks
 
+MOST_GAPS = 128
+
 
 @dataclass(frozen=True)
 class ChunkLayout:
@@ -68,6 +70,7 @@ class ChunkWriter:
         only: Array | None = None,
     ) -> None:
         if only is not None:
+            self._compact_if_sparse()
             self._partial[self._rows] = only
         steps = {
             "action": action,
@@ -118,6 +121,12 @@ class ChunkWriter:
             reach = _shift(reach & stepped, 1)
             keep |= reach
         return keep, owned, ready
+
+    def _compact_if_sparse(self) -> None:
+        """Otherwise the tables would grow with the calls, of which few may bring an env a row."""
+        if len(self._partial) >= max(MOST_GAPS, self._rows // 2):
+            self._close_gaps()
+            self._forget(int(self._written.min()) - (self._layout.stack - 1))
 
     def _close_gaps(self) -> None:
         """Moves each env's missing rows to the start, where they are steps that were not taken."""

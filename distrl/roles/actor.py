@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from distrl.envs.goals import goal_parts
 from distrl.envs.recipe import EnvRecipe
 from distrl.envs.stepping.records import Episode, Outcome
 from distrl.envs.stepping.rows import Rows
+from distrl.envs.trial import neighbours
 from distrl.networks.devices import acting_device, arithmetic
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.flow.control import RolloutReport
@@ -79,6 +80,8 @@ class ActorSpec:
             watchdog=watchdog,
             singly=self.lends_envs,
         )
+        if not (index or restart):
+            neighbours.require_apart(self.recipe, rows)
         return Actor(self, index, rows, behaviour, writer, store, insert)
 
 
@@ -106,7 +109,7 @@ class Actor:
         self._decision: Decision
 
     def play(self, rollout: RolloutJob, interrupted: Interrupted) -> RolloutReport:
-        started, rows = time.perf_counter(), self.rows
+        started, rows, worked = time.perf_counter(), self.rows, time.thread_time()
         self._receiver.follow(rollout.weights, rollout.may_lag)
         self.behaviour.follow(rollout.position)
         for name, (value, times) in rollout.env_attributes.items():
@@ -130,7 +133,9 @@ class Actor:
                     break
         if rollout.to_the_end:
             self._leave_episodes()
-        return self._report(steps, episodes, started)
+        waited = time.perf_counter() - started - (time.thread_time() - worked)
+        report = self._report(steps, episodes, started)
+        return replace(report, waited=waited) if self._spec.recipe.waiting_seconds else report
 
     def finish(self) -> RolloutReport:
         """Sends the steps that still wait for the rest of their window, with what they have."""

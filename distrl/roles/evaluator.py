@@ -74,7 +74,12 @@ class Evaluator:
         def make(count: int) -> EnvBatch:
             rng = seeds.stream(spec.seed, seeds.Role.EVALUATOR, restart=restart)
             return recipe.open(
-                count, rng, actor_index=spec.actor_index, watchdog=watchdog, singly=True
+                count,
+                rng,
+                actor_index=spec.actor_index,
+                watchdog=watchdog,
+                singly=True,
+                lazily=True,
             )
 
         self._baseline = spec.baseline and spec.baseline()

@@ -201,6 +201,8 @@ class RunStatus:
     shards: list[ShardStatus] = field(default_factory=list)
     busy: dict[str, float] = field(default_factory=dict)
     """Seconds that each role has worked; for the actors, the mean."""
+    waited: float = 0.0
+    """Of the actors' seconds since this start, those in which they waited for their envs."""
     latest: Weights | None = None
     stop_reason: str | None = None
     device: DeviceUse | None = None

@@ -8,6 +8,7 @@ from distrl import machine, seeds
 from distrl.config.entries import Overrides, Source
 from distrl.envs.confinement import confined
 from distrl.envs.spaces.codec import Part
+from distrl.envs.trial import neighbours
 from distrl.envs.trial.probe import Trial, play_randomly
 from distrl.networks.devices import acting_device, torch_state
 from distrl.redaction import masked, scrubbed
@@ -47,6 +48,8 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "action_mask": codec.mask_source,
             "has_time_limit": plan.env.recipe.has_limit,
             "native_vector": native,
+            "stepping": "processes" if plan.env.recipe.in_processes else "serial",
+            "waiting_seconds": plan.env.recipe.waiting_seconds,
             "steps_per_second": trial.steps / trial.seconds,
             "info_keys": sorted({key for episode in trial.episodes for key in episode.info}),
         },
@@ -86,7 +89,7 @@ def check(source: Source, overrides: Overrides) -> Findings:
 
 def _on_speed(plan: Plan, is_native: bool, trial: Trial) -> list[str]:
     source = plan.env.recipe.source
-    if is_native or not source.has_vector:
+    if is_native or plan.env.recipe.in_processes or not source.has_vector:
         return []
     why = "replay.hindsight needs single envs" if plan.config.replay.hindsight else None
     if not (why := why or source.why_no_vector(plan.actor.must_end)):
@@ -129,6 +132,7 @@ def _try(plan: Plan) -> tuple[Trial, bool]:
             actor.recipe.open(actor.envs, rng, must_end=actor.must_end, watchdog=watchdog)
         ) as envs,
     ):
+        neighbours.require_apart(actor.recipe, envs)
         trial = play_randomly(envs, rng, TRIAL_EPISODES, TRIAL_SECONDS)
         with torch_state(threads=1, seed=plan.config.seed):
             act = plan.agent.model(acting_device(device), only_acts=True).acting(

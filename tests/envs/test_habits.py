@@ -167,14 +167,15 @@ class Licensed(tiny.Counter):
         Licensed.taken -= 1
 
 
-def test_instances_that_disturb_each_other_are_refused():
+def test_instances_that_cannot_share_a_process_get_one_each_or_are_refused():
+    serial = {"actors.stepping": "serial"}
     for env, cause in ((Shared, "disturb each other"), (Licensed, "no seat is free")):
-        with pytest.raises(InputError, match=f"{cause}.*set actors.envs_each=1"):
-            notes(env)
-    assert notes(Shared, {"actors.envs_each": 1}) == ""
-    assert [notes(env) for env in (tiny.Counter, tiny.Noise, tiny.three_doors, Dice)] == [""] * 4
-    checked = distrl_in_process("check", "dqn", f"env.id={__file__}:Licensed", *words(QUICK))
-    assert (checked.returncode, "set actors.envs_each=1" in checked.stderr) == (2, True)
+        assert make_plan("dqn", QUICK, env).actor.recipe.in_processes
+        with pytest.raises(InputError, match=f"{cause}.*set actors.stepping=processes"):
+            notes(env, serial)
+    assert notes(Shared, serial | {"actors.envs_each": 1}) == ""
+    for env in (tiny.Counter, tiny.Noise, tiny.three_doors, Dice):
+        assert notes(env, serial) == ""
 
 
 @pytest.mark.parametrize(("preset", "seats"), [("dqn", 1), ("dqn", 2), ("mfec", 2)])

@@ -2,6 +2,7 @@
 
 from distrl.config.usercode.imports import (
     JOB_FOLDER,
+    PLACES,
     anchored,
     import_place,
     load_callable,
@@ -17,6 +18,7 @@ from distrl.config.usercode.tracebacks import end_if_forked, own_frames, running
 __all__ = [
     "JOB_FOLDER",
     "OPENED",
+    "PLACES",
     "anchored",
     "end_if_forked",
     "import_place",

@@ -13,7 +13,8 @@ from typing import Any
 from distrl.config.usercode.tracebacks import running
 from distrl.errors import InputError, did_you_mean
 
-_PLACES: dict[Path, Path] = {}
+PLACES: dict[Path, Path] = {}
+"""Where this node has each folder of the driver's."""
 JOB_FOLDER = re.compile(r"/runtime_resources/working_dir_files/[^/]+/")
 """The copy of the current folder in which `ray job submit` runs. It ends with the cluster."""
 
@@ -54,7 +55,7 @@ def anchored(name: str, folder: Path) -> str:
 
 def relocate(original: Path, place: Path, is_package: bool) -> None:
     """On another node: what the driver has in the folder `original` is in `place` here."""
-    _PLACES[original] = place
+    PLACES[original] = place
     old_root, root = (folder.parent if is_package else folder for folder in (original, place))
     if root != old_root:  # This node may have an older copy there.
         sys.path[:] = [folder for folder in sys.path if folder != str(old_root)]
@@ -64,8 +65,8 @@ def relocate(original: Path, place: Path, is_package: bool) -> None:
 def located(path: Path) -> Path:
     """Where this process finds a path of the driver's, or of an earlier job's."""
     for folder in (path, *path.parents):
-        if folder in _PLACES:
-            return _PLACES[folder] / path.relative_to(folder)
+        if folder in PLACES:
+            return PLACES[folder] / path.relative_to(folder)
     if (in_job := JOB_FOLDER.search(str(path))) and not path.exists():
         return Path(str(path)[in_job.end() :]).absolute()
     return path

@@ -12,7 +12,7 @@ from distrl.envs.spaces.codec import Codec
 from distrl.envs.stepping import infos
 from distrl.envs.stepping.records import RELABELED, Episode, Outcome
 from distrl.envs.stepping.rows import Last
-from distrl.envs.stepping.steppers import SerialEnvs, Stepper, StepResults
+from distrl.envs.stepping.steppers import SingleEnvs, Stepper, StepResults
 from distrl.envs.stepping.vectorized import VectorizedEnvs
 from distrl.errors import InputError, RunError
 
@@ -22,13 +22,11 @@ LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 class EnvBatch:
-    """`Rows` in lockstep: each is an env, or a slot of a vector env, and all are always ready.
+    """`Rows`, of which each is an env, or a slot of a vector env.
 
     An env that raises is made anew, and its row counts as `ended`: the episode is cut, but not
     terminated, and has no score.
     """
-
-    ready = None
 
     def __init__(
         self,
@@ -49,6 +47,7 @@ class EnvBatch:
         self._sums = {key: np.full(count, np.nan) for key in summed}
         """Of keys of `info`, over each env's episode. NaN until it has given one."""
         self.last: Last | None = None
+        self.ready: Array | None = None
         self.count, self.codec, self._must_end = count, codec, must_end
         self.frames: Observation = {}
         self.observation: Observation = {}
@@ -91,6 +90,8 @@ class EnvBatch:
             self.ended = self.ended | raw.remade
             self._forget(raw.remade)
         stepped = playing & ~self.ended
+        if raw.ready is not None:
+            stepped &= raw.ready
         reward = np.where(stepped, raw.reward, 0.0)
         if np.count_nonzero(np.abs(reward) <= LARGEST_REWARD) < self.count:
             if not np.isfinite(reward).all():
@@ -102,30 +103,31 @@ class EnvBatch:
         terminated = raw.terminated & stepped
         truncated = raw.truncated & stepped & ~terminated
         life_lost = (raw.lives < self._lives) & stepped
-        self._scores, self.reward = self._scores + reward, reward
+        self._scores, self.reward = self._scores + reward, _where(raw.ready, reward, self.reward)
         self._lengths += stepped
         for key, sums in self._sums.items():
             adds = stepped & np.isfinite(values := raw.numbers(key))
             sums[adds] = np.nan_to_num(sums[adds]) + values[adds]
-        self.first, self.ended = self.ended, terminated | truncated
+        self.first, ends = _where(raw.ready, self.ended, self.first), terminated | truncated
+        self.ended = _where(raw.ready, ends, self.ended)
         info = self._record(raw, stepped)
-        episodes = [self._finish(index, raw) for index in self.ended.nonzero()[0].tolist()]
+        episodes = [self._finish(index, raw) for index in ends.nonzero()[0].tolist()]
         relabeled = {
             index: (raw.info(index)[RELABELED], raw.frames)
             for index, *_ in (episodes if self._relabels else ())
         }
         if self._stepper.restarter.has_streaks:
             has_lasted = (self._lengths >= STEPS_TO_FORGIVE) & (not self._must_end)
-            self._stepper.restarter.forgive(self.ended | has_lasted)
+            self._stepper.restarter.forgive(ends | has_lasted)
         self._show(raw)
         if raw.reset_frames is not None:
             self._begin_again(raw, raw.reset_frames)
         return Outcome(stepped, reward, terminated, truncated, life_lost, episodes, relabeled, info)
 
     @property
-    def singles(self) -> SerialEnvs:
+    def singles(self) -> SingleEnvs:
         """Evaluation never has a vector env."""
-        assert isinstance(self._stepper, SerialEnvs)
+        assert isinstance(self._stepper, SingleEnvs)
         return self._stepper
 
     def so_far(self, index: int) -> Episode:
@@ -196,7 +198,7 @@ class EnvBatch:
         self.frames, self.first, self.ended, self.last = frames, again, ~self._everyone, last
 
     def _show(self, raw: StepResults) -> None:
-        observation = {}
+        observation, self.ready = {}, raw.ready
         for key, frames in raw.frames.items():
             _require_finite(key, frames)
             observation[key] = frames if key == MASK else self._stacked(key, frames[:, None])
@@ -210,7 +212,13 @@ class EnvBatch:
             return newest.repeat(self.codec.stack, axis=1)
         stack = np.concatenate([self.observation[key][:, 1:], newest], axis=1)
         stack[self.first] = newest[self.first]
+        if self.ready is not None:
+            stack[~self.ready] = self.observation[key][~self.ready]
         return stack
+
+
+def _where(ready: Array | None, new: Array, old: Array) -> Array:
+    return new if ready is None else np.where(ready, new, old)
 
 
 def _require_finite(key: str, frames: Array) -> None:

@@ -25,6 +25,17 @@ def numbers(info: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> dict[s
     return found
 
 
+def only_numbers(info: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
+    """A copy without whatever `numbers` and `number_at` pass over, which may not pickle."""
+    kept: dict[str, Any] = {}
+    for key, value in info.items():
+        if isinstance(value, Mapping):
+            kept[f"{key}"] = only_numbers(value, depth + 1) if depth < DEEPEST_INFO else {}
+        elif (number := _number(value)) is not None:
+            kept[f"{key}"] = number
+    return kept
+
+
 def metric_name(key: str) -> str:
     """`score` and `length` are the episode's own."""
     return f"info_{key}" if key in ("score", "length") else key

@@ -12,7 +12,7 @@ from distrl.errors import RunError, UserCodeError
 
 T = TypeVar("T")
 LONGEST_PAUSE = 5.0
-"""Seconds between attempts, while making the env is itself what fails."""
+"""Seconds before an attempt. The pause grows while an env keeps failing."""
 
 
 class Restarter:
@@ -25,21 +25,32 @@ class Restarter:
 
     def restart(self, index: int | slice, error: UserCodeError, remake: Callable[[int], T]) -> T:
         """`remake` takes a seed, replaces the env or envs at `index`, and resets them."""
-        pause = 0.01
-        while self._streaks[index].max() < self._limit:
-            self._streaks[index] += 1
-            self.has_streaks = True
-            self._faults.append(str(error))
+        while True:
+            time.sleep(self.allow(index, error))
             try:
-                return remake(seeds.draw_seed(self._rng) // 2)
+                return remake(self.seed())
             except UserCodeError as again:
-                error, pause = again, min(LONGEST_PAUSE, 2 * pause)
-                time.sleep(pause)
+                error = again
+
+    def allow(self, index: int | slice, error: UserCodeError) -> float:
+        """Counts a fault, and raises if it is one too many. Gives the seconds to pause for."""
         if not self._limit:
             raise error
-        raise RunError(
-            f"{error}\nThe env was made anew {self._limit} times in a row (max_restarts)."
-        )
+        if (streak := int(self._streaks[index].max())) >= self._limit:
+            raise RunError(
+                f"{error}\nThe env was made anew {self._limit} times in a row (max_restarts)."
+            )
+        self._streaks[index] += 1
+        self.has_streaks = True
+        self.note(str(error))
+        return min(LONGEST_PAUSE, 0.01 * 2.0 ** min(streak, 10)) if streak else 0.0
+
+    def note(self, fault: str) -> None:
+        self._faults.append(fault)
+
+    def seed(self) -> int:
+        """For the first reset of an env that is made anew."""
+        return seeds.draw_seed(self._rng) // 2
 
     def forgive(self, envs: Array) -> None:
         self._streaks[envs] = 0

@@ -12,9 +12,10 @@ from distrl.arrays import MASK, Array, Observation, as_numbers
 from distrl.config import usercode
 from distrl.envs import vectors
 from distrl.envs.spaces.codec import Codec
+from distrl.envs.stepping.calls import explain, lacks_attribute
 from distrl.envs.stepping.infos import vector_numbers
 from distrl.envs.stepping.restarts import Restarter
-from distrl.envs.stepping.steppers import StepResults, explain, lacks_attribute
+from distrl.envs.stepping.steppers import StepResults
 from distrl.errors import DistrlError, InputError, UserCodeError
 from distrl.watchdog import Watchdog
 

@@ -1,4 +1,4 @@
-"""Finding out whether two instances of an env can share a process."""
+"""Finding out whether two instances of an env disturb each other."""
 
 import contextlib
 import math
@@ -7,10 +7,14 @@ import time
 import numpy as np
 
 from distrl import seeds
-from distrl.arrays import MASK
-from distrl.envs.recipe import ONE_EACH, EnvRecipe
+from distrl.envs.recipe import EnvRecipe
 from distrl.envs.source import Env
-from distrl.errors import DistrlError
+from distrl.envs.stepping.batch import EnvBatch
+from distrl.envs.stepping.calls import Call
+from distrl.envs.stepping.restarts import Restarter
+from distrl.envs.stepping.serial import ONE_EACH, SerialEnvs
+from distrl.envs.stepping.steppers import SingleEnvs
+from distrl.errors import DistrlError, InputError
 from distrl.watchdog import SECONDS_TO_MAKE, Watchdog
 
 STEPS, SECONDS = 12, 0.5
@@ -20,55 +24,67 @@ def on_a_second(recipe: EnvRecipe, first: Env, watchdog: Watchdog) -> str | None
     """Makes another env beside `first`, and says how either suffers from it, if one does."""
     if recipe.source.is_stock or recipe.source.is_vector:
         return None
-    with contextlib.ExitStack() as cleanup:
-        try:
-            with watchdog.timing(SECONDS_TO_MAKE):
-                second = recipe.source.make(env_index=1)
-            cleanup.callback(_close, second, watchdog)
-        except DistrlError as error:
-            cause = str(error).splitlines()[-1].rstrip(".")
-            return f"a second instance of the env failed in one process ({cause:.200}). {ONE_EACH}"
-        # An env that raises now and then can be trained on, and proves nothing here.
-        with contextlib.suppress(DistrlError):
-            if _is_disturbed(recipe, second, first, watchdog):
-                return (
-                    "instances of the env in one process disturb each other: resetting one "
-                    f"changes what another does. {ONE_EACH}"
-                )
+    try:
+        with watchdog.timing(SECONDS_TO_MAKE):
+            pair = first, recipe.source.make(env_index=1)
+    except DistrlError as error:
+        cause = str(error).splitlines()[-1].rstrip(".")
+        return f"a second instance of the env failed in one process ({cause:.200}). {ONE_EACH}"
+    try:
+        never = Restarter(2, 0, np.random.default_rng(0))
+        if _are_disturbed(SerialEnvs(2, recipe.codec, watchdog, never, pair.__getitem__, pair)):
+            return (
+                "instances of the env in one process disturb each other: resetting one changes "
+                f"what another does. {ONE_EACH}"
+            )
+    finally:
+        with contextlib.suppress(Exception, SystemExit), watchdog.timing():
+            pair[1].close()
     return None
 
 
-def _is_disturbed(recipe: EnvRecipe, env: Env, other: Env, watchdog: Watchdog) -> bool:
-    """True if `env` repeats itself from a seed, except while `other` is reset between its steps."""
+def require_apart(recipe: EnvRecipe, envs: EnvBatch) -> None:
+    """Tries the children that training has opened anyway. It closes them if they fail."""
+    is_in_doubt = recipe.in_processes and envs.count > 1 and not recipe.source.is_stock
+    if is_in_doubt and _are_disturbed(envs.singles):
+        envs.close()
+        raise InputError(
+            "instances of the env disturb each other even in separate processes: resetting one "
+            "changes what another does. Give each its own server, port or files, by parameters "
+            "named actor_index and env_index; or set env.exclusive=true."
+        )
 
-    def trace(player: Env, steps: int, is_beside: bool, seconds: float = math.inf) -> list[bytes]:
+
+def _are_disturbed(envs: SingleEnvs) -> bool:
+    """True if the second repeats itself from a seed, except while the first is reset meanwhile."""
+
+    def trace(steps: int, is_beside: bool, seconds: float = math.inf) -> list[bytes]:
         rng, others_rng = np.random.default_rng(0), np.random.default_rng(1)
-        envs, deadline = recipe.around(player, rng, watchdog), time.monotonic() + seconds
+        actions, deadline, seen = envs.codec.actions, time.monotonic() + seconds, list[bytes]()
         with seeds.global_streams(rng):
-            envs.reset()
-            seen = [b"".join(frame.tobytes() for frame in envs.frames.values())]
+            call = Call(None, seeds.draw_seed(rng))
             while len(seen) <= steps and (len(seen) < 2 or time.monotonic() < deadline):
-                if is_beside:
+                if is_beside and seen:
                     # To share a global random stream is harmless.
                     with seeds.global_streams(others_rng):
-                        recipe.around(other, others_rng, watchdog).reset()
-                outcome = envs.step(recipe.codec.actions.random(rng, 1, envs.frames.get(MASK)))
-                shown = (*envs.frames.values(), outcome.reward, envs.ended)
+                        envs.attempt(0, Call(None, seeds.draw_seed(others_rng)))
+                now = envs.attempt(1, call)
+                is_over, mask = now.terminated or now.truncated, now.mask
+                shown = (*now.parts, np.array([now.reward, is_over]), np.array(mask, float))
                 seen.append(b"".join(array.tobytes() for array in shown))
+                action = actions.random(rng, 1, None if mask is None else mask[None])
+                call = Call(None if is_over else actions.for_envs(action)[0])
         return seen
 
-    beside = trace(env, STEPS, True, SECONDS)
-    steps = len(beside) - 1
-    alone = trace(other, steps, False)
-    if alone == beside or alone[0] != beside[0]:
+    try:
+        beside = trace(STEPS, True, SECONDS)
+        steps = len(beside) - 1
+        alone = trace(steps, False)
+        if alone == beside or alone[0] != beside[0]:
+            return False
+        # The two may differ by chance, or by the episodes that came before.
+        return all(
+            (trace(steps, is_beside) == alone) != is_beside for is_beside in (False, True, False)
+        )
+    except DistrlError:  # An env that raises now and then can be trained on, and proves nothing.
         return False
-    # The two may differ by chance, by their index, or by the episodes that they have played.
-    alone = trace(env, steps, False)
-    return alone != beside and all(
-        (trace(env, steps, is_beside) == alone) != is_beside for is_beside in (False, True, False)
-    )
-
-
-def _close(env: Env, watchdog: Watchdog) -> None:
-    with contextlib.suppress(Exception, SystemExit), watchdog.timing():
-        env.close()

@@ -29,11 +29,11 @@ from distrl.envs.spaces.reading import (
     observation_parts,
     with_privileged,
 )
-from distrl.envs.stepping import steppers
+from distrl.envs.stepping import calls
 from distrl.envs.stepping.batch import EnvBatch
 from distrl.envs.stepping.infos import numbers
 from distrl.envs.stepping.records import Episode
-from distrl.envs.trial import neighbours, notes
+from distrl.envs.trial import neighbours, notes, waiting
 from distrl.envs.vectors import attribute_names
 from distrl.errors import DistrlError, InputError, UserCodeError, warn
 from distrl.watchdog import SECONDS_TO_MAKE, Watchdog
@@ -80,12 +80,14 @@ def probe(
     *,
     kinds: Kinds = PLAIN_KINDS,
     in_company: bool = False,
+    stepping: str | None = None,
     relabels: bool = False,
     scoring: EvalSettings | None = None,
 ) -> Probe:
     """Makes one env, takes a few random steps in it, and closes it. It mutes a loud `source`.
 
-    `kinds` is as for `action_codec`. With `in_company`, a second env is tried beside it.
+    `kinds` is as for `action_codec`. With `in_company`, a process may hold several.
+    With `stepping`, which is for runs of several envs, it decides whether each gets a process.
     With `relabels`, it must be fit for hindsight. `scoring` gives its limits and its cases.
     """
     rng, watchdog = seeds.stream(seed, seeds.Role.PLAYER), watchdog or Watchdog()
@@ -106,18 +108,35 @@ def probe(
                 goals.require_fitting_parts(found.recipe.codec, source)
                 with contextlib.suppress(UserCodeError):  # It may raise only now and then.
                     play_randomly(found.recipe.around(tried, rng, watchdog), rng, *GOAL_TRIAL)
-            if in_company:
-                first = Within(env, muted) if source.is_muted else env
-                if trouble := neighbours.on_a_second(found.recipe, first, watchdog):
-                    cleanup.pop_all()
-                    with contextlib.suppress(DistrlError):  # The second may have closed them both.
-                        _close(env, watchdog)
+            own, recipe = Within(env, muted) if source.is_muted else env, found.recipe
+            if stepping and not (source.is_stock or source.is_vector):
+                seconds = waiting.waiting_seconds(recipe.around(own, rng, watchdog), rng)
+                recipe = replace(recipe, waiting_seconds=seconds)
+            leaves = _leaves(source, stepping, bool(recipe.waiting_seconds))
+            if (
+                in_company
+                and not leaves
+                and (trouble := neighbours.on_a_second(recipe, own, watchdog))
+            ):
+                cleanup.pop_all()
+                with contextlib.suppress(DistrlError):  # The second may have closed them both.
+                    _close(env, watchdog)
+                if not (leaves := _leaves(source, stepping, True)):
                     raise InputError(trouble)
+            found = replace(found, recipe=replace(recipe, in_processes=leaves))
     except DistrlError as error:
         if remarks:  # One of them may be the cause.
             raise type(error)("\n".join([str(error), *remarks])) from None
         raise
     return replace(found, notes=remarks)
+
+
+def _leaves(source: EnvSource, stepping: str | None, would_gain: bool) -> bool:
+    """Whether each env gets a child process."""
+    if stepping == "processes" and (why := waiting.why_it_stays(source)):
+        raise InputError(f"actors.stepping is processes, but {why}. Set it to auto.")
+    is_chosen = stepping == "auto" and would_gain and not waiting.why_it_stays(source)
+    return stepping == "processes" or is_chosen
 
 
 def _examine(
@@ -134,15 +153,15 @@ def _examine(
     pid = os.getpid()
     try:
         with watchdog.timing():
-            first, info = steppers.reset(env, seeds.draw_seed(rng))
+            first, info = calls.reset(env, seeds.draw_seed(rng))
     except (Exception, SystemExit) as error:
         usercode.end_if_forked(error, pid)
-        raise steppers.explain(error, "reset") from None
+        raise calls.explain(error, "reset") from None
     masked = source.settings.use_action_mask and actions.mask_size > 0
     mask_source = _mask_source(env, info) if masked else None
     if mask_source:
         with usercode.running("reading the action mask"):
-            mask = steppers.mask_of(env, mask_source, first, info)
+            mask = calls.mask_of(env, mask_source, first, info)
         layout, earlier = source.settings.action_mask_layout, source.earlier
         known = earlier.actions if earlier and earlier.mask_source else None
         actions = masked_actions(env.action_space, kinds, mask, layout, known)
@@ -193,7 +212,7 @@ class _Options(dict[str, Any]):
 
 def _try_case(env: Env, case: dict[str, Any], watchdog: Watchdog) -> None:
     with watchdog.timing(), usercode.running("the env's reset with the first of eval.cases"):
-        steppers.reset(env, 0, options := _Options(copy.deepcopy(case)))
+        calls.reset(env, 0, options := _Options(copy.deepcopy(case)))
     if case and not options.is_read:
         warn(
             "the env's reset does not read its options, so eval.cases may change nothing. Read "

@@ -24,6 +24,8 @@ class RolloutReport:
     """Its chunk itself, for the queue."""
     env_faults: list[str] = field(default_factory=list)
     ranges: Ranges = field(default_factory=Ranges)
+    waited: float = 0.0
+    """The seconds that it spent waiting for its envs, if they are known to wait."""
 
 
 @dataclass(frozen=True)

@@ -178,6 +178,7 @@ class Coordinator:
         counters.env_steps += report.steps
         counters.episodes += len(report.episodes)
         counters.busy["actors"] += report.seconds / max(1, len(self._present))
+        counters.waited += report.waited / max(1, len(self._present))
         counters.env_faults.update(report.env_faults)
         counters.ranges.add(report.ranges)
         self._note_warmth()
@@ -312,6 +313,7 @@ class Coordinator:
             policy_lag=counters.policy_lag,
             shards=list(self.flow.shards),
             busy=dict(counters.busy),
+            waited=counters.waited,
             metrics=metrics,
             latest=self._weights,
             is_best_new=is_best_new,

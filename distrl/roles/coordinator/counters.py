@@ -16,6 +16,7 @@ class Counters:
         self._counts_updates = counts_updates
         self.env_steps = self.episodes = self.updates = 0
         self.busy = dict.fromkeys(("actors", "replay", "learner", "evaluator"), 0.0)
+        self.waited = 0.0
         self.means, self.ranges = Means(), Ranges()
         self.policy_lag: float | None = None
         self.warmed_up: tuple[int, float] | None = None

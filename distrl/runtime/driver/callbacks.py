@@ -10,7 +10,7 @@ from typing import Any
 
 from distrl.arrays import under
 from distrl.config.reader import SCORING
-from distrl.envs.stepping.steppers import lacks_attribute
+from distrl.envs.stepping.calls import lacks_attribute
 from distrl.errors import InputError, warn
 from distrl.policies.policy import Policy
 from distrl.registry import blank_model

@@ -29,7 +29,7 @@ _SCORING = (
     "eval.cases",
     "eval.at_most",
 )
-_NOT_SCORING = ("step_timeout_seconds", "exclusive", "not_secret")
+_NOT_SCORING = ("step_timeout_seconds", "exclusive", "max_instances", "not_secret")
 _SCALED = ("actors.count", "actors.envs_each", "actors.envs_total")
 """`distrl scale` sets these."""
 _TEACHING = re.compile(r"env\.(id$|kwargs\b|wrappers$)")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from distrl.arrays import State
-from distrl.errors import InputError, RunError
+from distrl.errors import InputError, RunError, first_line
 from distrl.redaction import scrubbed
 from distrl.roles.coordinator.coordinator import Coordinator
 from distrl.roles.messages import Assignment, Best, RunStatus
@@ -203,7 +203,7 @@ class Recorder:
             self.log.info("going on from the checkpoint at %d steps", then.progress)
         self.checkpoint_steps: int | None = None if start.coordinator is None else then.progress
         self._metrics = MetricsWriter(self.path, then.progress, then.seconds, self.log.alert)
-        self._summarizer = Summarizer(self._plan.config, then)
+        self._summarizer = Summarizer(self._plan.config, then, self._plan.env.recipe.in_processes)
         self._policies = PolicyWriter(self._plan, self.path)
         summary = self._summarizer.summary("starting")
         self._curve = read_curve(self.path, summary["score_metric"])
@@ -224,8 +224,11 @@ class Recorder:
             for fault in status.env_faults:
                 # Its text may differ each time, so the same place counts as a repeat.
                 place = next((one for one in fault.splitlines()[::-1] if ' File "' in one), "")
-                where = place.strip().removeprefix("File ") or "its own code"
-                self.log.alert(f"an env raised at {where}, and was made anew.", fault)
+                where, cause = place.strip().removeprefix("File "), first_line(RunError(fault))
+                what = (
+                    f"raised at {where}, and was made anew" if place else f"was made anew: {cause}"
+                )
+                self.log.alert(f"an env {what}.", fault)
 
     @contextlib.contextmanager
     def _tolerating(self, tolerates: bool = True) -> Iterator[None]:

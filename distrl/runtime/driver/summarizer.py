@@ -14,8 +14,8 @@ WINDOW = 10
 
 
 class Summarizer:
-    def __init__(self, config: Config, first: RunStatus) -> None:
-        self._config, self.latest = config, first
+    def __init__(self, config: Config, first: RunStatus, in_processes: bool = False) -> None:
+        self._config, self.latest, self._in_processes = config, first, in_processes
         self._recent = deque([first], maxlen=WINDOW)
 
     def add(self, status: RunStatus) -> list[Metric]:
@@ -69,6 +69,7 @@ class Summarizer:
             "replay_capacity": config.replay.capacity if now.shards else 0,
             "replay_bytes": sum(shard.nbytes for shard in now.shards),
             "bottleneck": self._bottleneck(),
+            "stepping": "processes" if self._in_processes else "serial",
             "device": now.device and now.device._asdict(),
         }
 
@@ -106,15 +107,17 @@ class Summarizer:
     def _bottleneck(self) -> str | None:
         """The busiest role: the others wait for it. With no replay ratio, none waits."""
         then, now = self._recent[0], self._recent[-1]
-        if not now.updates:
-            return "actors" if now.env_steps else None
+        if not (now.updates or now.env_steps):
+            return None
         busy = {
-            role: now.busy[role] - then.busy.get(role, 0.0)
+            role: now.busy.get(role, 0.0) - then.busy.get(role, 0.0)
             for role in ("learner", "replay", "actors")
         }
-        if now.shards and self._config.replay.samples_per_insert is None:
+        if now.updates and now.shards and self._config.replay.samples_per_insert is None:
             return "replay" if busy["replay"] > busy["learner"] else None
-        return max(busy, key=busy.__getitem__)
+        busiest = max(busy, key=busy.__getitem__) if now.updates else "actors"
+        is_waiting = busiest == "actors" and now.waited - then.waited > busy["actors"] / 2
+        return "env" if is_waiting else busiest
 
     def _outlook(self) -> tuple[float | None, float | None]:
         """The share of the nearest budget that is used, and the seconds until it is all used."""

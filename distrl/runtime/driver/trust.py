@@ -36,6 +36,11 @@ def vouch(file: Path, own: dict[str, Any]) -> list[str]:
             any(one == other or usercode.same_class(one, other) for other in mine) for one in names
         ):
             raise _untrusted(f"import {', '.join(names)}, which runs that code", key)
+    for key in ("env.kwargs", "eval.env.kwargs"):
+        if isinstance(saved.get(key), dict) and (command := saved[key].get("command")) is not None:
+            if not any(f"{place}.".startswith(f"{key}.command.") for place in given):
+                raise _untrusted(f"start the command {command!s:.200}", f"{key}.command")
+            code[f"{key}.command"] = []
     for place, text in variables.items():
         if place not in given:
             raise _untrusted(f"read {text} from your environment", place)

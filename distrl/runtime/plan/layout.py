@@ -44,6 +44,8 @@ from distrl.runtime.plan.specs import Hardware, Plan
 from distrl.runtime.signals import watching_envs
 
 ACTORS_PER_SHARD = 64
+WAITING_ENVS_EACH = 64
+"""One actor keeps so many envs going, if each waits in a process of its own."""
 FRAMES_TO_COMPARE = 8
 SMALLEST_PACKED_IMAGE = 1024
 """Bytes. Smaller images cost more to unpack than they cost to keep."""
@@ -82,7 +84,7 @@ def plan_for(
             and (actors > 1 or bool(config.eval.every_steps and not _lends_envs(config, actors)))
         )
     )
-    kinds = tuple(registry.find(config.agent.name, kind).actions)
+    kinds, stepping = tuple(registry.find(config.agent.name, kind).actions), config.actors.stepping
 
     with watching_envs(config.step_timeout) as watch, usercode.noting_files():
         found = probe(
@@ -91,10 +93,13 @@ def plan_for(
             watch,
             kinds=kinds,
             in_company=in_company,
+            stepping=stepping if shares.envs > 1 or stepping == "processes" else None,
             relabels=config.replay.hindsight > 0,
             scoring=EvalSettings(at_most=config.eval.at_most) if config.eval.env else config.eval,
         )
-    recipe = dataclasses.replace(found.recipe, max_restarts=config.max_restarts)
+    recipe = dataclasses.replace(
+        found.recipe, max_restarts=config.max_restarts, in_lockstep=config.runtime == "inline"
+    )
     spec = AgentSpec(
         config.agent, config.network, recipe.codec, config.learner, config.eval.at_most
     )
@@ -153,7 +158,12 @@ def _eval_recipe(config: Config, training: EnvRecipe) -> EnvRecipe:
             "eval.env gives other spaces or masks than the training env has, so the policy cannot "
             "act in it. Make them the same."
         )
-    return dataclasses.replace(found, max_restarts=training.max_restarts)
+    return dataclasses.replace(
+        found,
+        max_restarts=training.max_restarts,
+        in_processes=training.in_processes and not source.is_vector,
+        in_lockstep=training.in_lockstep,
+    )
 
 
 def _lends_envs(config: Config, actors: int) -> bool:
@@ -192,6 +202,8 @@ def scaled(plan: Plan, actors: int) -> Plan:
     if not plan.hardware.is_cluster:
         check_more_actors(actors - plan.coordinator.actors)
     shares = plan.actor.shares
+    spare = plan.evaluator.envs - 1 if plan.evaluator else 0
+    _require_instances(plan.config, sum(map(shares.of, range(actors))) + spare)
     counts = {"count": actors, "envs_each": shares.most}
     if shares.envs % shares.actors:  # So that a resume has as many envs.
         counts = {"count": actors, "envs_total": sum(map(shares.of, range(actors)))}
@@ -208,7 +220,10 @@ def _lay_out(
     footprint: Footprint,
     baseline: Callable[[], Rules] | None,
 ) -> Plan:
-    plan = _with_shares(config, hardware, found, agent, footprint, _shares(config, hardware))
+    shares = _shares(config, hardware)
+    if found.recipe.in_processes and found.recipe.waiting_seconds and not hardware.is_cluster:
+        shares = _shares(config, hardware, math.ceil(shares.envs / WAITING_ENVS_EACH))
+    plan = _with_shares(config, hardware, found, agent, footprint, shares)
     while (
         fewer := _shares(config, hardware, actors_on_gpu(plan))
     ).actors < plan.coordinator.actors:
@@ -261,7 +276,7 @@ def _with_shares(
     evaluator = EvaluatorSpec(
         agent,
         found.eval_recipe or recipe,
-        min(config.eval.count, (found.eval_recipe or recipe).source.most_at_once(envs_each)),
+        _eval_envs(config, found.eval_recipe or recipe, shares),
         actors,
         config.eval,
         config.seed,
@@ -309,6 +324,12 @@ def _with_shares(
     )
 
 
+def _eval_envs(config: Config, recipe: EnvRecipe, shares: EnvShares) -> int:
+    known = shares.envs if recipe.in_processes else shares.most
+    spare = (config.env.max_instances or math.inf) - shares.envs
+    return int(max(1, min(config.eval.count, recipe.source.most_at_once(known), spare)))
+
+
 def _require_fitting_settings(config: Config, agent: Builder, device: str, why_device: str) -> None:
     name, settings = config.agent.name, config.learner
     agent.check_settings()
@@ -353,15 +374,33 @@ def _shares(config: Config, hardware: Hardware, most_actors: float = math.inf) -
     count, each, total = config.actors.count, config.actors.envs_each, config.actors.envs_total
     if config.env.exclusive:
         return EnvShares(1, 1)
+    total = int(min(total, _most_envs(config)))
     if count == "auto":
         # One core is the learner's, and one serves everything else. In one process more actors
         # gain nothing, and a seed should give the same run on any machine.
         room = hardware.cores - 2 if config.runtime == "ray" else 1
         if hardware.is_cluster:
             room = int((hardware.cores - 1) / (config.cluster.actor_cpus or 1))
-        wanted = total if each == "auto" else math.ceil(total / each)
+        wanted = (
+            total if each == "auto" else min(math.ceil(total / each), _most_envs(config) / each)
+        )
         count = int(max(1, min(room, wanted, most_actors)))
-    return EnvShares(max(total, count) if each == "auto" else count * each, count)
+    shares = EnvShares(max(total, count) if each == "auto" else count * each, count)
+    _require_instances(config, shares.envs)
+    return shares
+
+
+def _most_envs(config: Config) -> float:
+    """Of all the actors."""
+    return (config.env.max_instances or math.inf) - bool(config.eval.every_steps)
+
+
+def _require_instances(config: Config, envs: int) -> None:
+    if envs > _most_envs(config):
+        raise InputError(
+            f"the actors would open {envs} envs, and env.max_instances leaves them "
+            f"{_most_envs(config)}. Ask for fewer actors, or lower actors.envs_each."
+        )
 
 
 def _packed_keys(config: Config, codec: Codec) -> frozenset[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from distrl import machine
 from distrl.config.entries import is_url
 from distrl.errors import InputError, warn
-from distrl.runtime.plan.specs import BYTES_PER_PROCESS, Plan
+from distrl.runtime.plan.specs import BYTES_PER_CHILD, BYTES_PER_PROCESS, Plan
 from distrl.storage.filenames import CHECKPOINTS
 from distrl.storage.files import cache_folder
 
@@ -23,6 +23,12 @@ def check_memory(plan: Plan) -> None:
                 "Lower actors.count, or set runtime=inline."
             )
         free -= needed
+    if (needed := plan.children * BYTES_PER_CHILD) > free:
+        raise InputError(
+            f"the processes of {plan.children:,} envs need at least {size(needed)} and "
+            f"{size(free)} is free. Lower actors.envs_total."
+        )
+    free -= needed
     if plan.dictionary_memory > free:
         raise InputError(
             f"the dictionaries need about {size(plan.dictionary_memory)} and {size(free)} is free. "

@@ -14,7 +14,7 @@ from distrl.roles.evaluator import EvaluatorSpec
 from distrl.roles.learner.placement import LearnerSpec, batch_bytes
 from distrl.runtime.plan.sizes import BYTES_PER_HELD_ROW, rows_each, steps_each
 
-BYTES_PER_PROCESS = 200 * 2**20
+BYTES_PER_PROCESS, BYTES_PER_CHILD = 200 * 2**20, 30 * 2**20
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,12 @@ class Plan:
     def processes(self) -> int:
         """On Ray: the actors, the shards, the evaluator, the learner and the coordinator."""
         return self.coordinator.actors + self.coordinator.shards + self.has_evaluator_process + 2
+
+    @property
+    def children(self) -> int:
+        """The processes that hold one env each."""
+        evaluating = self.evaluator.envs if self.evaluator else 0
+        return (self.actor.shares.envs + evaluating) * self.actor.recipe.in_processes
 
     @property
     def call_bytes(self) -> int:
@@ -114,7 +120,12 @@ class Plan:
             return 0
         processes = self.processes if self.config.runtime == "ray" else 0
         data = self.dictionary_memory + self.replay_memory + self.cache_memory
-        return processes * BYTES_PER_PROCESS + data + self.episode_memory
+        return (
+            processes * BYTES_PER_PROCESS
+            + self.children * BYTES_PER_CHILD
+            + data
+            + self.episode_memory
+        )
 
     @property
     def checkpoint_bytes(self) -> int:

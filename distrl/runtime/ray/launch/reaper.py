@@ -7,8 +7,10 @@ nothing else does.
 """
 
 import contextlib
+import os
 import select
 import shutil
+import signal
 import sys
 import time
 
@@ -33,6 +35,8 @@ def clear(scratch: str, known: set[psutil.Process]) -> None:
     """Kills them, and those seen earlier, which may have lost their parents since."""
     while processes := {one for one in known | members(scratch) if _is_alive(one)}:
         for process in processes:
+            with contextlib.suppress(OSError):  # If it leads a group, as the guard of an env does.
+                os.killpg(process.pid, signal.SIGKILL)
             with contextlib.suppress(psutil.Error):
                 process.kill()
         for _ in range(200):

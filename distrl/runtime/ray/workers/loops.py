@@ -1,10 +1,7 @@
 """What the actors, the evaluator and the learner do on Ray: loop over their jobs."""
 
 import contextlib
-import functools
-import os
 import queue
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +12,7 @@ import torch
 
 from distrl.arrays import State
 from distrl.envs.stepping.batch import EnvBatch
-from distrl.handlers import SIGNALS
+from distrl.handlers import pass_on
 from distrl.replay.flow.control import RolloutReport
 from distrl.roles.actor import ActorSpec
 from distrl.roles.evaluator import Evaluator, EvaluatorSpec
@@ -155,12 +152,8 @@ def _after(seconds: float) -> Interrupted:
 
 
 def _host_envs(device: str, coordinator: Handle) -> None:
-    """This process goes on ignoring the signals to stop, but an env's children must get them."""
     torch.set_num_threads(1)
-    for number in signals.heeded():
-        signal.signal(number, lambda *_: None)
-        os.register_at_fork(after_in_child=functools.partial(signal.signal, number, signal.SIG_DFL))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    pass_on(signals.heeded())
     # The learner looks at the GPU's free memory first, and leaves room for the others.
     while device != "cpu" and not ray.get(coordinator.learner_has_started.remote()):
         pass
