@@ -12,6 +12,7 @@ agent:
   pessimism: 0
   actor_hidden: [128, 128]
   initial_temperature: 1
+  epsilon: 0
 network:
   hidden: [256, 256]
 actors:

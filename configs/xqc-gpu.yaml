@@ -6,6 +6,7 @@ agent:
   tau: 0.005
   actor_hidden: [256, 256, 256, 256]
   actor_every_updates: 3
+  epsilon: 0
 network:
   hidden: [512, 512, 512, 512]
 replay:

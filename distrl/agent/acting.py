@@ -224,12 +224,12 @@ class Behaviour:
         self._explore = np.full_like(self._explore, numbers)
         self._accelerator.verify()
 
-    def peek(self, observation: Observation, reward: Array) -> dict[str, Array]:
-        """The columns of a last observation, in which nothing is done."""
+    def peek(self, observation: Observation, reward: Array) -> Decision:
+        """One that is not carried out, as on a last observation. No state moves on."""
         state, self._state = self._state, dict(self._state)
-        _, columns = self.act(observation, np.zeros(len(self._explore), bool), reward)
+        decision = self.act(observation, np.zeros(len(self._explore), bool), reward)
         self._state = state
-        return columns
+        return decision
 
     def act(
         self,

@@ -40,15 +40,18 @@ class Builder:
 
     def check_settings(self) -> None:
         call(self.agent.check_settings)
-        if self.spec.codec.privileged.parts:
-            with torch_state(threads=1, seed=0):
-                self.trainer(self.model(), for_graph=True)
-            if not self.agent._has_critic:
-                raise InputError(
-                    f"env.privileged is for critics, and {self.spec.settings.name} has none apart "
-                    "from its policy. Use ppo, sac or xqc, or make a critic with agent.network in "
-                    "the learner."
-                )
+        if self.spec.codec.privileged.parts and not self.has_critic():
+            raise InputError(
+                f"env.privileged is for critics, and {self.spec.settings.name} has none apart from "
+                "its policy. Use ppo, sac or xqc, or make a critic with agent.network in the "
+                "learner."
+            )
+
+    def has_critic(self) -> bool:
+        """Whether anything that it makes would see privileged parts."""
+        with torch_state(threads=1, seed=0):
+            self.trainer(self.model(), for_graph=True)
+        return bool(self.agent._has_critic)
 
     def exploration_settings(self) -> set[str]:
         """Those that its `exploration` reads."""

@@ -20,6 +20,7 @@ from distrl.cli import (
     scale,
     status,
     sweep,
+    tournament,
     train,
 )
 from distrl.config import extras
@@ -39,6 +40,7 @@ app.command("check")(check.command)
 app.command("presets")(presets.command)
 app.command("eval")(evaluate.command)
 app.command("play")(play.command)
+app.command("tournament")(tournament.command)
 app.command("status")(status.command)
 app.command("scale")(scale.command)
 app.command("sweep")(sweep.command)

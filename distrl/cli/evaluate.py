@@ -1,4 +1,5 @@
 import dataclasses
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +31,10 @@ def command(
         str | None,
         typer.Option(metavar="X", help="Compare with file.py:function, a policy or a run."),
     ] = None,
+    opponent: Annotated[
+        str | None,
+        typer.Option(metavar="X", help="Play random, self, file.py:function, a policy or a run."),
+    ] = None,
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write every step, as .parquet or .csv.")
     ] = None,
@@ -48,6 +53,7 @@ def command(
             video=video,
             render=render,
             baseline=baseline,
+            opponent=opponent,
             trace=trace,
         )
     show(result, json)
@@ -68,8 +74,18 @@ def show(result: "distrl.EvalResult", json: bool) -> None:
         f"range from {number(min(result.returns))} to {number(max(result.returns))} and last "
         f"{number(sum(result.lengths) / episodes)} steps on average"
     )
-    if result.info:
-        shared.print_facts({f"  {printable(k)}": number(v) for k, v in result.info.items()})
+    info = dict(result.info)
+    if result.opponent is not None:
+        print(
+            f"Against {formatting.opponent_name(result.opponent)}, it {formatting.results(info)}."
+        )
+        for seat in [k.removesuffix("score") for k in info if re.fullmatch("as/.*/score", k)]:
+            own = {key: info.pop(f"{seat}{key}") for key in ("score", "won", "drawn", "lost")}
+            name = printable(seat.replace("/", " ", 1).removesuffix("/"))
+            print(f"  {name}: score {number(own['score'])}, {formatting.results(own)}")
+        info = {key: value for key, value in info.items() if key not in ("won", "drawn", "lost")}
+    if info:
+        shared.print_facts({f"  {printable(k)}": number(v) for k, v in info.items()})
     if result.at_most:
         print(f"Limits: {formatting.against_limits(result.costs, result.at_most)}.")
     if result.baseline_failed_episodes:

@@ -2,7 +2,7 @@
 
 from distrl import machine
 from distrl.config.filenames import SECRETS
-from distrl.experiments.formatting import counted, for_waiting, number
+from distrl.experiments.formatting import counted, for_waiting, number, printable
 from distrl.runtime.checking import Findings
 
 MOST_KEYS = 20
@@ -23,11 +23,21 @@ def _env_lines(findings: Findings) -> dict[str, str]:
         played = f"scores {number(random['score'])} over {counted(random['episodes'], 'episode')}"
     return {
         "env": f"{env['name']}, {env['steps_per_second']:,.0f} steps/s in one actor{native}",
+        **({"players": _teams(env["teams"])} if env["teams"] else {}),
         "observations": env["observation_space"],
         "read as": inputs.removeprefix("observation: "),
         "actions": env["action_space"] + mask,
         "random policy": played,
     }
+
+
+def _teams(teams: list[list[str]]) -> str:
+    listed = [printable(f"{', '.join(team):.200}") for team in teams]
+    return (
+        f"one team: {listed[0]}"
+        if len(teams) == 1
+        else f"{len(teams)} teams: {' against '.join(listed)}"
+    )
 
 
 def _plan_lines(findings: Findings) -> dict[str, str]:

@@ -16,9 +16,11 @@ EXTRAS = {
     "minatar": "minatar",
     "minigrid": "dev",
     "mlflow": "mlflow",
+    "mpe2": "pettingzoo",
     "mujoco": "mujoco",
     "onnx": "onnx",
     "onnxscript": "onnx",
+    "pettingzoo": "pettingzoo",
     "pygame": "video",
     "wandb": "wandb",
 }

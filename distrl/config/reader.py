@@ -12,13 +12,13 @@ from pydantic import ValidationError
 from distrl.config import edits, entries, references, usercode, yamltext
 from distrl.config.entries import SECTIONS, Entries, Entry, Overrides, Source
 from distrl.config.explain import explain
-from distrl.config.settings import AgentSettings, Config, EnvSettings, Origin
+from distrl.config.settings import AgentSettings, Config, EnvSettings, Origin, PlayerSettings
 from distrl.config.values import Section
 from distrl.errors import InputError, did_you_mean, first_line
 from distrl.redaction import leaves, masked
 
 _NAME = ("agent", "name")
-SCORING = ("metric", "mode", "missing", "cases", "baseline", "at_most")
+SCORING = ("metric", "mode", "missing", "cases", "baseline", "opponent", "at_most")
 """The settings of `eval` that a policy's file keeps, for `distrl eval`."""
 
 
@@ -78,11 +78,16 @@ def changed_env(
     """With `env.*` or `eval.env.*` on top. Also gives the names of the settings that were given,
     and `kwargs.NAME` for each argument.
 
-    With `scoring`, the `eval` settings that are `SCORING` may be given too, and are written there.
+    With `scoring`, the `eval` settings that are `SCORING` may be given too, and so may
+    `players.teams`. They are written there.
     """
-    tree, given = {"env": settings.model_dump(), "eval": scoring}, []
+    tree, given = {"env": settings.model_dump(), "eval": scoring, "players": {}}, []
     for entry in entries.override_layer(overrides):
         key = entry.key[entry.key[:2] == ("eval", "env") :]
+        if key == ("players", "teams") and scoring is not None:
+            given.append(entry)
+            _place(tree, entry, SECTIONS)
+            continue
         if key[0] != "env" and (scoring is None or key[:2] not in [("eval", k) for k in SCORING]):
             raise InputError(
                 f"{'.'.join(key)} cannot change in an evaluation. Give env.KEY=VALUE, such as "
@@ -91,11 +96,13 @@ def changed_env(
         given.append(_with_variables(dataclasses.replace(entry, key=key)))
         references.require_whole(given[-1].value, ".".join(key))
         _place(tree, given[-1], SECTIONS)
-    for name in ("eval", "env"):
+    for name in ("players", "eval", "env"):
         try:
             found: Any = SECTIONS[name].model_validate(tree[name] or {})
         except ValidationError as error:
             raise InputError(explain(error, (name,), given, "", {"": AgentSettings})) from None
+    if scoring is not None and (teams := PlayerSettings(**tree["players"] or {}).teams) != "auto":
+        scoring["teams"] = teams
     named = {f"kwargs.{name}" for entry in given for name in _arguments_in(entry)}
     return found, {entry.key[1] for entry in given} | named
 
@@ -230,15 +237,25 @@ def _anchored(entry: Entry) -> Any:
             return {anchor(name): arguments for name, arguments in value.items()}
         return value
 
-    is_path = isinstance(entry.value, str) and references.is_whole(entry.value)
-    is_baseline, is_cases = (entry.key == ("eval", name) for name in ("baseline", "cases"))
-    if is_baseline and is_path and entries.names_agent(entry.value):
-        return anchor(entry.value)
-    names_file = is_baseline or is_cases or entry.key in (("init_from",), ("replay", "prefill"))
-    if names_file and is_path and not entries.is_url(entry.value):
-        place = Path(entry.value).expanduser()
-        place = (entry.folder / place if (entry.folder / place).exists() else place).absolute()
-        return _cases_in(place) if is_cases else str(place)
+    def file(value: Any) -> Any:
+        if not isinstance(value, str) or not references.is_whole(value) or entries.is_url(value):
+            return value
+        place = Path(value).expanduser()
+        return str((entry.folder / place if (entry.folder / place).exists() else place).absolute())
+
+    def player(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {player(name): share for name, share in value.items()}
+        if entry.key[-1] != "baseline" and str(value).lower() in ("self", "random"):
+            return value.lower()
+        return anchor(value) if entries.names_agent(value) else file(value)
+
+    if entry.key in (("eval", "baseline"), ("eval", "opponent"), ("players", "opponents")):
+        return player(entry.value)
+    if entry.key == ("eval", "cases") and (found := file(entry.value)) is not entry.value:
+        return _cases_in(Path(found))
+    if entry.key in (("init_from",), ("replay", "prefill")):
+        return file(entry.value)
     key = entry.key[entry.key[:2] == ("eval", "env") :]
     names_code = key in (("env", "id"), ("env", "wrappers"), ("network", "encoder"), _NAME)
     return copy.deepcopy(anchor(entry.value) if names_code else entry.value)

@@ -42,6 +42,7 @@ def _with_infinities(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 
 Arguments = Annotated[dict[str, JsonValue], WrapValidator(_with_infinities)]
+Opponents = str | Annotated[dict[str, Positive], Field(min_length=1)]
 Some = Annotated[Count, Field(le=65_536)]
 Many = Annotated[Count, Field(le=1_000_000)]
 
@@ -179,6 +180,29 @@ class ActorSettings(Section):
     """Where the actors and the evaluator run the policy. Envs always step on CPUs."""
 
 
+class PlayerSettings(Section):
+    teams: (
+        Annotated[list[Annotated[list[str], Field(min_length=1)] | str], Field(min_length=1)] | Auto
+    ) = "auto"
+    """Lists of players' names or patterns. `auto` is one team if all get the same reward, and two
+    if two players' rewards cancel."""
+    opponents: Opponents = "self"
+    """Whom the learning team meets: `self` (its latest weights and past ones), `random`, a policy,
+    a run or `file.py:function`; or a mapping of these to shares."""
+    latest_share: Fraction = 0.5
+    """Of the games against `self`, the share against the latest weights."""
+    pool_size: Annotated[Count, Field(le=200)] = 10
+    """The past policies that are kept as opponents."""
+    pool_every_steps: Count = 20_000
+    """Steps between two of those."""
+
+    @field_validator("teams", mode="before")
+    @classmethod
+    def _as_names(cls, given: Any) -> Any:
+        """A player may be known by a number."""
+        return mapped(lambda _, one: str(one) if type(one) is int else one, given)
+
+
 class ReplaySettings(Section):
     fixed = ("alpha", "prefill")
 
@@ -314,11 +338,14 @@ class EvalSettings(Section):
     plays each once, in place of `eval.episodes`."""
     baseline: str | None = None
     """What the policy should beat, on the same episodes: `file.py:function`, a policy or a run."""
+    opponent: Opponents = "random"
+    """With several teams: whom the policy is scored against, of the kinds of `players.opponents`.
+    Here `self` is the policy itself."""
     at_most: dict[str, Number] = Field(default_factory=dict)
     """Limits on the means of keys of `info`. A policy within them beats any that is not."""
     actions: Literal["auto", "greedy", "sampled"] = "auto"
     """How a policy with a distribution acts, in evaluation and once it is saved. `auto` samples
-    only where that is clearly better."""
+    against opponents, and otherwise only where that is clearly better."""
     epsilon: Fraction = 0.0
     """The probability of a random action in evaluation."""
     metric: str = "score"
@@ -434,6 +461,7 @@ class Config(Section):
     agent: SerializeAsAny[AgentSettings]
     network: NetworkSettings = NetworkSettings()
     actors: ActorSettings = ActorSettings()
+    players: PlayerSettings = PlayerSettings()
     replay: ReplaySettings = ReplaySettings()
     learner: LearnerSettings = LearnerSettings()
     eval: EvalSettings = EvalSettings()

@@ -17,12 +17,9 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from distrl.config import extras, usercode
 from distrl.errors import InputError, did_you_mean
 
-EnvFactory = Callable[..., gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any]]
+EnvFactory = Callable[..., Any]
+"""Makes an env or a vector env of Gymnasium's, or an env of PettingZoo's."""
 
-ONE_AGENT = (
-    "distrl trains one agent. Wrap the env in a gymnasium.Env that plays one of its agents, and "
-    "moves the others itself."
-)
 _HIGHWAY = (
     "highway-|^(exit|intersection|lane-keeping|merge|parking|racetrack|random-road|roundabout"
     "|two-way|u-turn)-"
@@ -40,8 +37,10 @@ _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
 
 def find(name: str) -> EnvSpec | EnvFactory:
     """The registered env or the callable that `name` gives. Imports what it names."""
-    if re.match(r"pettingzoo[.:]", name):
-        raise InputError(f"env.id: PettingZoo's envs are for several agents, and {ONE_AGENT}")
+    if package := re.match(r"(pettingzoo|mpe2)[.:]", name):
+        extras.require_present(package[1], name)
+        if ":" not in name:
+            raise InputError(f"env.id is {name}. Name its function too, such as {name}:env.")
     if ":" not in name and not name.endswith(".py"):
         return _registered(name)
     place, attribute = usercode.split_name(name)

@@ -14,7 +14,8 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from distrl.arrays import Array
 from distrl.envs.source import Env, EnvSource
-from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import Part
 from distrl.envs.stepping.calls import as_reward
 from distrl.envs.stepping.records import RELABELED, RelabeledSteps
 from distrl.errors import InputError

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from distrl.arrays import Array
-from distrl.envs.spaces.codec import Channels, converted
+from distrl.envs.spaces.parts import Channels, converted
 from distrl.envs.spaces.reading import image_channels, leaves
 from distrl.errors import InputError
 

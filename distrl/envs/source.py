@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import dataclasses
+import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -16,8 +17,10 @@ from distrl.config.settings import EnvSettings
 from distrl.envs import atari, catalog, normalizers
 from distrl.envs.catalog import EnvFactory
 from distrl.envs.confinement import Folder, Within, confined, muted
+from distrl.envs.game import Game, has_players, state_size
 from distrl.envs.images import PrepareImages
 from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.roster import STATE
 from distrl.envs.vectors import Single, Vector
 from distrl.errors import InputError, did_you_mean
 from distrl.watchdog import STEP_TIMEOUT
@@ -28,7 +31,7 @@ PORTING = (
     "(observation, info), and step returning (observation, reward, terminated, truncated, info)."
 )
 STOCK_ENVS_AT_ONCE = 32
-_FOUND = ("is_muted", "is_vector", "vector_size", "_takes_count")
+_FOUND = ("is_muted", "is_vector", "vector_size", "_takes_count", "state_size")
 _IMPORT_FOLDERS: dict[str, Path] = {}
 """The folder that importing an `env.id` changed to. A process imports it only once."""
 
@@ -59,6 +62,10 @@ class EnvSource:
         """If that takes no `num_envs`: how many envs it has."""
         self._takes_count: bool | None = None
         """Whether it takes `num_envs` without naming that parameter, once that has been tried."""
+        self.state_size: int | None = None
+        """For several players: the values of `state()` that are read, once that is known."""
+        if earlier is not None and earlier.players:
+            self.state_size = sum(part.shape[0] for part in earlier.parts if part.key == STATE)
         folder = Folder()
         with confined(), folder.entered():
             self._maker = factory or catalog.find(str(settings.id))
@@ -126,9 +133,12 @@ class EnvSource:
             if isinstance(bare, VectorEnv) and self._may_take_count():
                 self._try_count(bare, actor_index)
                 bare = self._bare(actor_index, env_index, 1, render_mode)
-            env = _with_bounds(self._single(bare))
-            for wrapper, arguments in wrappers:
-                env = _with_bounds(wrapper(env, **copy.deepcopy(arguments)))
+            if has_players(bare):
+                env: Env = self._as_game(bare, wrappers, must_end)
+            else:
+                env = _with_bounds(self._single(bare))
+                for wrapper, arguments in wrappers:
+                    env = _with_bounds(wrapper(env, **copy.deepcopy(arguments)))
             if not self.keeps_normalizers:
                 normalizers.bypass(env)
         if folder.path is not None:
@@ -138,6 +148,9 @@ class EnvSource:
         grayscale = settings.grayscale is True and self._game is None
         if self._size or grayscale:
             env = PrepareImages(env, self._size, grayscale, settings.image_layout)
+        if isinstance(game := env.unwrapped, Game):
+            game.prepare = env.observation if isinstance(env, PrepareImages) else game.prepare
+            return env
         if settings.max_episode_steps:
             return gym.wrappers.TimeLimit(env, settings.max_episode_steps)
         if must_end and not self.has_limit(env):
@@ -145,8 +158,10 @@ class EnvSource:
         return env
 
     def make_stacked(self, render_mode: str | None = None) -> Env:
-        """One env whose observations are those that the network sees."""
+        """One env whose observations are those that the network sees; or a PettingZoo env."""
         env = self.make(render_mode=render_mode)
+        if isinstance(env.unwrapped, Game):
+            return cast(Env, env.unwrapped.players)
         if self.stack == 1:
             return env
         # The stack keeps what it is given, and an env may overwrite that.
@@ -209,6 +224,8 @@ class EnvSource:
         return None
 
     def has_limit(self, env: Env) -> bool:
+        if isinstance(env.unwrapped, Game):
+            return self.settings.max_episode_steps is not None
         while isinstance(env, gym.Wrapper) and not isinstance(env, gym.wrappers.TimeLimit):
             env = env.env
         return self.is_atari or isinstance(env, gym.wrappers.TimeLimit)
@@ -220,7 +237,7 @@ class EnvSource:
                 return int(env._max_episode_steps)
             env = env.env
         if self._game is None:
-            return self.settings.cutoff_steps
+            return self.settings.max_episode_steps or self.settings.cutoff_steps
         frames = self._game.arguments.get("max_num_frames_per_episode") or 108_000
         return int(frames) // self._game.skip[0]
 
@@ -246,6 +263,18 @@ class EnvSource:
             arguments = {"max_episode_steps": own_limit, **arguments}
             return gym.make(self._maker, disable_env_checker=True, **arguments)
         return self._maker(**arguments)
+
+    def _as_game(self, env: Any, wrappers: list[tuple[Any, Any]], must_end: bool) -> Game:
+        for wrapper, arguments in wrappers:
+            if isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
+                raise InputError(
+                    f"env.wrappers has {wrapper.__name__}, which is for one player. Name a wrapper "
+                    "for PettingZoo envs, such as one of SuperSuit's."
+                )
+            env = wrapper(env, **copy.deepcopy(arguments))
+        self.state_size = state_size(env) if self.state_size is None else self.state_size
+        cutoff = self.settings.cutoff_steps if must_end else math.inf
+        return Game(env, self.settings, self.state_size, self.settings.max_episode_steps or cutoff)
 
     def _may_take_count(self) -> bool:
         maker, given = self._maker, self.settings.kwargs
@@ -274,9 +303,13 @@ class EnvSource:
             is_told = isinstance(self._maker, EnvSpec) or is_named or self._takes_count
             is_free = is_told and "num_envs" not in self.settings.kwargs
             self.is_vector, self.vector_size = True, None if is_free else env.vector.num_envs
-        is_single = isinstance(env, gym.Env) and not callable(getattr(env, "action_space", None))
-        if not is_single and hasattr(env, "possible_agents"):
-            raise InputError(f"{self.name} is an env for several agents, and {catalog.ONE_AGENT}")
+        if not isinstance(env, gym.Env) and any(
+            hasattr(env, x) for x in ("agent_iter", "agents", "possible_agents")
+        ):
+            raise InputError(
+                f"{self.name} seems to have several players. Subclass PettingZoo's AECEnv or "
+                "ParallelEnv, and set possible_agents in __init__."
+            )
         if not isinstance(env, gym.Env):
             raise InputError(f"{self.name} made a {type(env).__name__}, not an env. {PORTING}")
         for space in ("observation_space", "action_space"):

@@ -201,7 +201,7 @@ def attribute_names(env: Any) -> frozenset[str] | None:
     """Those of an env and its wrappers. None if it may have others, which cannot be listed."""
     if isinstance(env, Single):
         return None if owner(env.vector, "call") else attribute_names(env.vector)
-    if hasattr(type(env), "__getattr__"):
+    if hasattr(type(env), "__getattr__") or hasattr(env, "roster"):
         return None
     is_wrapper = isinstance(env, gym.Wrapper | VectorWrapper)
     inner = attribute_names(env.env) if is_wrapper else frozenset()

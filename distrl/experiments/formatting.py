@@ -48,7 +48,7 @@ def printable(text: str) -> str:
 def metric_label(summary: Summary) -> str:
     name = printable(summary["score_metric"].partition("/")[2])
     is_taken = name in ("progress", "speed", "replay", "bottleneck", "actors", "restarts")
-    is_taken |= name in ("baseline", "limits")
+    is_taken |= name in ("baseline", "limits", "games")
     return f"info's {name}" if is_taken else name
 
 
@@ -63,6 +63,8 @@ def facts(summary: Summary) -> dict[str, str]:
     lines = {"progress": progress, "speed": _speed(summary), metric_label(summary): _score(summary)}
     if summary.get("gain") is not None:
         lines["baseline"] = f"the best policy {against_baseline(summary, summary['best_episodes'])}"
+    if summary.get("results"):
+        lines["games"] = _games(summary)
     if summary.get("best_costs"):
         lines["limits"] = against_limits(summary["best_costs"], summary["at_most"])
     if summary["replay_capacity"]:
@@ -80,6 +82,20 @@ def facts(summary: Summary) -> dict[str, str]:
     if summary["restarts"]:
         lines["restarts"] = f"{summary['restarts']:,}; {LOG} has the causes"
     return lines
+
+
+def results(shares: dict[str, float]) -> str:
+    return ", ".join(f"{key} {shares[key]:.0%}" for key in ("won", "drawn", "lost"))
+
+
+def opponent_name(opponent: str | dict[str, float]) -> str:
+    names = [opponent] if isinstance(opponent, str) else opponent
+    return printable(" and ".join(Path(name).name for name in names))
+
+
+def _games(summary: Summary) -> str:
+    text = f"{results(summary['results'])} against {opponent_name(summary['opponent'])}"
+    return text if summary["rating"] is None else f"{text}; rating {summary['rating']:+,.0f}"
 
 
 def for_waiting(stepping: str) -> str:
@@ -107,6 +123,8 @@ def one_line(summary: Summary) -> str:
     parts += [_speed(summary), f"{metric_label(summary)} {_score(summary)}"]
     if summary.get("gain") is not None:
         parts.append(f"the best {against_baseline(summary, summary['best_episodes'])}")
+    if summary.get("results"):
+        parts.append(_games(summary))
     if summary.get("best_costs"):
         parts.append(against_limits(summary["best_costs"], summary["at_most"]))
     if summary["replay_capacity"]:

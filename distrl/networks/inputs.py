@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from distrl.envs.spaces.codec import Part
+from distrl.envs.spaces.parts import Part
 
 CLIP = 10.0
 """Normalised values are kept within this many deviations."""

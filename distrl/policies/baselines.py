@@ -63,20 +63,27 @@ def fits(own: Codec, env: Codec) -> bool:
     return sees and _outline(own) == _outline(env)
 
 
-def of_function(function: Heuristic) -> Rules:
-    takes_mask = MASK in parameters(function)
+def guarded(function: Heuristic) -> Callable[[Any, Any, str | None], Any]:
+    """It takes an observation, a mask and a player's name, and passes on what is asked for."""
+    wanted = parameters(function) & {MASK, "player"}
 
-    def rule(observation: Any, reward: float, mask: Any) -> Any:
+    def act(observation: Any, mask: Any, player: str | None) -> Any:
+        known = {MASK: mask} | ({} if player is None else {"player": player})
         try:
-            with usercode.running("the function that is evaluated"):
-                action = function(observation, **{MASK: mask} if takes_mask else {})
+            with usercode.running("the function that plays"):
+                action = function(observation, **{k: v for k, v in known.items() if k in wanted})
         except UserCodeError as error:  # It must not pass for a fault of the env's.
             raise RunError(str(error)) from None
         if action is None:
-            raise InputError("the function that is evaluated returned None. Return an action.")
+            raise InputError("the function that plays returned None. Return an action.")
         return action
 
-    return Rules(lambda _: rule)
+    return act
+
+
+def of_function(function: Heuristic) -> Rules:
+    act = guarded(function)
+    return Rules(lambda _: lambda observation, reward, mask: act(observation, mask, None))
 
 
 def _of_policy(policy: Policy) -> Rules:

@@ -10,16 +10,17 @@ from distrl.agent.acting import ActingModel
 from distrl.arrays import LAST_REWARD, MASK, Array, Observation
 from distrl.config.settings import EnvSettings
 from distrl.envs.images import prepared
-from distrl.envs.spaces.codec import Part
+from distrl.envs.spaces.parts import Part
 from distrl.envs.stepping.records import Act
 from distrl.errors import InputError
-from distrl.policies.preprocessing import for_env, given_mask, image_steps
+from distrl.policies.preprocessing import Seat, for_env, given_mask, image_steps
 
 
 class PolicyEpisode:
     """One episode's stacked frames and recurrent state. Get one from `Policy.new_episode`."""
 
-    def __init__(self, model: ActingModel, act: Act, env: EnvSettings) -> None:
+    def __init__(self, model: ActingModel, act: Act, env: EnvSettings, player: Any = None) -> None:
+        self._seat = Seat(model.spec.codec, player)
         self._act, self._codec = act, model.spec.codec.public
         self._reads_reward = LAST_REWARD in model.initial_state(1)
         self._frames: deque[Observation] = deque(maxlen=self._codec.stack)
@@ -35,15 +36,14 @@ class PolicyEpisode:
             )
         if not math.isfinite(reward := reward or 0.0):
             raise InputError(f"the reward is {reward}. Give a finite number.")
+        observation, action_mask = self._seat.shared(observation, action_mask)
         frame = {part.key: self._frame(part, observation) for part in codec.parts}
         mask = given_mask(codec, observation, action_mask, stacked=False)
         self._frames.extend([frame] * (codec.stack if is_first else 1))
         seen = {key: np.stack([one[key] for one in self._frames], axis=1) for key in frame}
         seen |= {} if mask is None else {MASK: codec.encode_mask(mask)[None]}
-        return for_env(
-            codec,
-            self._act(seen, np.ones(1, bool), np.array([is_first]), np.array([float(reward)])),
-        )
+        action = self._act(seen, np.ones(1, bool), np.array([is_first]), np.array([float(reward)]))
+        return self._seat.own(for_env(codec, action))
 
     def _frame(self, part: Part, observation: Any) -> Array:
         values, steps = part.finite(part.pick(observation)), self._images.get(part.key)

@@ -5,13 +5,11 @@ import copy
 import functools
 import math
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from distrl import seeds, simulators
@@ -22,28 +20,29 @@ from distrl.config.settings import EnvSettings, EvalSettings
 from distrl.envs.catalog import EnvFactory
 from distrl.envs.confinement import confined
 from distrl.envs.eval_envs import Acting, EpisodeSet, EvalEnvs, Kept, Rules
+from distrl.envs.players.games import Side
 from distrl.envs.recipe import EnvRecipe
-from distrl.envs.source import Env, EnvSource
+from distrl.envs.source import EnvSource
 from distrl.envs.spaces.codec import Codec
-from distrl.envs.spaces.reading import action_codec, observation_parts
+from distrl.envs.spaces.reading import action_codec, kinds_of, observation_parts
 from distrl.envs.stepping.records import Episode
 from distrl.envs.trial.probe import probe
-from distrl.envs.trial.waiting import why_it_stays
 from distrl.errors import InputError, did_you_mean, warn
 from distrl.networks.devices import torch_state
-from distrl.policies.baselines import Baseline, Heuristic, fits, of_function
+from distrl.policies.baselines import Baseline, Heuristic, fits
+from distrl.policies.opponents import Opponent, shares_of
 from distrl.policies.policy import Policy, load_policy
 from distrl.policies.policy_file import Place
-from distrl.policies.video import Film, Filmed, filming
+from distrl.policies.stage import Stage
+from distrl.policies.video import filming
+from distrl.redaction import scrubbed
 from distrl.roles import diagnosis
-from distrl.roles.evaluator import Series
+from distrl.roles.evaluator import Series, games_for
 from distrl.roles.tally import Tally, standard_error
 from distrl.storage import traces as trace_file
 
 REMAKES = 3
 """How often in a row an env that raises is made anew."""
-FEWEST_FOR_PROCESSES, MOST_PROCESSES = 6, 32
-"""Of episodes: finding out whether they can be played side by side takes about so many."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +85,8 @@ class EvalResult:
     """The limits of `eval.at_most`."""
     costs: dict[str, float | None]
     """The mean of each key that has a limit, or None if no episode gave it."""
+    opponent: str | dict[str, float] | None
+    """With several teams: whom it played. `info` then has `won`, `drawn` and `lost`."""
     remark: str
     """Says so if its actions hardly vary, or sit at a bound."""
 
@@ -103,6 +104,7 @@ def evaluate(
     render: bool = False,
     cases: Sequence[Mapping[str, Any]] | Place | None = None,
     baseline: Policy | Place | Heuristic | None = None,
+    opponent: Policy | Place | Heuristic | Mapping[str, float] | None = None,
     trace: str | os.PathLike[str] | None = None,
 ) -> EvalResult:
     """Plays `episodes` that no run uses. Each depends only on `seed` and its index.
@@ -120,6 +122,8 @@ def evaluate(
         cases: Options for the env's `reset`, or a file of them. By default the run's `eval.cases`.
         baseline: What plays the same episodes: a function, `file.py:function`, a policy or a run.
             By default the run's `eval.baseline`.
+        opponent: With several teams: `random`, `self`, or any of the kinds of `baseline`. A
+            function is also given the `player` if it asks. By default the run's `eval.opponent`.
         trace: A Parquet or CSV file to write every step to.
     """
     if (episodes is not None and episodes < 1) or seed < 0:
@@ -131,6 +135,8 @@ def evaluate(
         given["eval.cases"] = os.fspath(cases) if isinstance(cases, os.PathLike) else cases
     if baseline is not None:
         given["eval.baseline"] = None
+    if opponent is not None:
+        given["eval.opponent"] = "random"
     overrides = joined(given, overrides)
     if trace is not None:
         trace_file.require_suffix(trace := Path(trace).expanduser().absolute())
@@ -143,20 +149,27 @@ def evaluate(
             raise InputError(
                 "only a run has a last policy, and this is a loaded one. Give the run directory."
             )
-        recipe, settings = _recipe(policy, env, overrides, seed, trust_code)
-        baseline = settings.baseline if baseline is None else baseline
-        rival = None if baseline is None else Baseline.of(baseline, recipe.codec, trust_code)()
+        recipe, settings = recipe_for(policy, env, overrides, seed, trust_code)
+        baseline, codec = settings.baseline if baseline is None else baseline, recipe.codec
+        teams = len(codec.players.teams) if codec.players else 1
+        if teams == 1 and opponent is not None:
+            raise InputError("the env has no opposing teams. Leave the opponent out.")
+        opponent = None if teams == 1 else settings.opponent if opponent is None else opponent
+        rival = None if baseline is None else _contender(baseline, codec, trust_code)
+        shares = [] if opponent is None else shares_of(opponent, codec, "the opponent", trust_code)
         cleanup.enter_context(confined())
         cleanup.enter_context(torch_state(threads=1, seed=seed))
-        count, acting = episodes or settings.count, _acting(policy)
+        count = episodes or games_for(settings, teams)
         kept = Kept(count if trace else 0, math.inf)
         wanted = EpisodeSet(seed, Series.LOADED, range(count), settings.cases or (), kept)
-        processes = _processes(policy, recipe) if count > FEWEST_FOR_PROCESSES else 1
-        played = {"policy": _play(acting, wanted, recipe, film, render, processes)}
-        played |= {"baseline": _play(rival, wanted, recipe)} if rival else {}
+        acting = _acting(policy) if isinstance(policy, Policy) else _contender(policy, codec)
+        stage = Stage(recipe, shares, film, render).as_in_run(policy)
+        played = {"policy": stage.play(acting, wanted)}
+        played |= {"baseline": Stage(recipe, shares).play(rival, wanted)} if rival else {}
         if trace is not None:
             trace_file.write_traces(trace, played)
-        return _result(played["policy"], played.get("baseline"), settings, recipe)
+        result = _result(played["policy"], played.get("baseline"), settings, recipe)
+        return replace(result, opponent=None if opponent is None else _name(opponent))
 
 
 def drive(
@@ -164,6 +177,8 @@ def drive(
 ) -> EvalResult:
     """As `evaluate`, in a program that is started once, and sees no action but the policy's."""
     policy = load_policy(place, trust_code=trust_code, last=last)
+    if policy._codec.players:
+        raise InputError("this policy is for several players, and a program has one. Use eval.")
     stored = policy._env.kwargs if str(policy._env.id).startswith(simulators.__name__) else {}
     arguments = {key: one for key, one in stored.items() if key == "silence_seconds"}
     own = copy.copy(policy)
@@ -186,49 +201,24 @@ def drive(
     return _result(played, None, EvalSettings(), recipe)
 
 
-def _processes(policy: Policy | Heuristic, recipe: EnvRecipe) -> int:
-    """As many as its run evaluated in, since so many instances are known to open."""
-    known = policy._header.get("eval_processes") if isinstance(policy, Policy) else None
-    if type(known) is not int or why_it_stays(recipe.source):
-        return 1
-    return min(known, MOST_PROCESSES, recipe.source.settings.max_instances or known)
+def _acting(policy: Policy) -> Acting:
+    return functools.partial(policy._model.acting, policy._samples)
 
 
-def _acting(policy: Policy | Heuristic) -> Acting | Rules:
-    if isinstance(policy, Policy):
-        return functools.partial(policy._model.acting, policy._samples)
-    return of_function(policy)
+def _contender(given: Any, codec: Codec, trust_code: bool = False) -> Rules | Side:
+    if codec.players:
+        return Opponent.of(given, codec, "eval.baseline", trust_code)()
+    return Baseline.of(given, codec, trust_code)()
 
 
-def _play(
-    acting: Acting | Rules,
-    wanted: EpisodeSet,
-    recipe: EnvRecipe,
-    film: Film | None = None,
-    render: bool = False,
-    processes: int = 1,
-) -> list[Episode]:
-    rng = seeds.stream(wanted.seed, seeds.Role.PLAYER, 1)
-
-    def lone() -> Env:
-        with seeds.global_streams(copy.deepcopy(rng)):
-            return _watched(recipe, film, render)
-
-    room = min(len(wanted.indices), recipe.source.most_at_once(processes))
-    is_watched, in_processes = film or render, processes > 1 and not recipe.source.is_stock
-    if (recipe.source.is_stock or in_processes) and not (isinstance(acting, Rules) or is_watched):
-        own = replace(recipe, in_processes=in_processes)
-        envs = EvalEnvs.opened(own, room, lambda n: own.open(n, rng, singly=True, lazily=True))
-    else:
-        envs = EvalEnvs.in_turn(recipe, lambda _: recipe.around(lone(), rng, remake=lone))
-    with contextlib.closing(envs):
-        played = envs.play(acting, wanted, recipe.source.settings.cutoff_steps)
-    if envs.faults:
-        warn(f"the env raised, so its episode was played again.\n{envs.faults[0]}")
-    return played
+def _name(opponent: Any) -> str | dict[str, float]:
+    if isinstance(opponent, Mapping):
+        return {str(_name(one)): share for one, share in opponent.items()}
+    is_place = isinstance(opponent, str | os.PathLike)
+    return scrubbed(os.fspath(opponent)) if is_place else getattr(opponent, "__name__", "a policy")
 
 
-def _recipe(
+def recipe_for(
     policy: Policy | Heuristic,
     env: EnvFactory | None,
     overrides: Overrides,
@@ -239,15 +229,16 @@ def _recipe(
     if isinstance(policy, Policy):
         scoring = policy._scoring(trusts)
         source = policy._source(env, trusts, overrides, scoring)
-        kinds: tuple[str, ...] = (policy._codec.actions.kind,)
+        kinds: tuple[str, ...] = kinds_of(policy._codec)
     elif callable(policy) and (env is not None or overrides):
         source = EnvSource(changed_env(EnvSettings(), overrides, scoring)[0], env)
         kinds = "factored", "discrete", "continuous"
     else:
         raise InputError("evaluate takes a policy or its path; or a function, and its env=.")
     references.require_whole(scoring, "eval")
+    teams = scoring.pop("teams", None)
     settings = EvalSettings.model_validate(scoring)
-    recipe = probe(source, seed, kinds=kinds, scoring=settings).recipe
+    recipe = probe(source, seed, kinds=kinds, scoring=settings, named_teams=teams).recipe
     if isinstance(policy, Policy) and recipe.codec.public != policy._codec.public:
         raise InputError(
             f"{source.name} has other spaces or masks than this policy was trained on. "
@@ -291,19 +282,6 @@ def _result(
         score.wins,
         dict(settings.at_most),
         score.costs,
+        None,
         diagnosis.on_actions(played, recipe.codec.actions),
     )
-
-
-def _watched(recipe: EnvRecipe, film: Film | None, render: bool) -> Env:
-    screens = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
-    if render and sys.platform == "linux" and not any(map(os.environ.get, screens)):
-        warn("there is no display for a window. --video needs none.")
-    env = recipe.source.make(
-        must_end=True, render_mode="rgb_array" if film else "human" if render else None
-    )
-    if film:
-        env = Filmed(env, film)
-    if film and render:
-        env = gym.wrappers.HumanRendering(env)
-    return env

@@ -18,7 +18,8 @@ from distrl.agent.distributions import parameters
 from distrl.arrays import LAST_REWARD, MASK
 from distrl.config import extras
 from distrl.envs.spaces.actions import Actions, ContinuousActions, DiscreteActions, FactoredActions
-from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import Part
 from distrl.errors import DistrlError, InputError
 from distrl.networks.devices import as_dtype
 from distrl.networks.encoders import Tensors

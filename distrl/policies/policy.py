@@ -26,7 +26,7 @@ from distrl.envs.vectors import row_of
 from distrl.errors import InputError
 from distrl.policies.episode import PolicyEpisode
 from distrl.policies.policy_file import Place, read_policy
-from distrl.policies.preprocessing import for_env, given_mask
+from distrl.policies.preprocessing import Seat, for_env, given_mask, image_steps
 
 _MAKING = ("id", "kwargs", "wrappers")
 BYTES_AT_ONCE = 2**20
@@ -54,59 +54,90 @@ class Policy:
         self._codec, self._eval_env = agent.spec.codec, eval_env or EvalEnvSettings()
         self._factory, self._trusted = factory, trusted
 
-    def act(self, observation: Any, action_mask: Any = None) -> Any:
-        """The best action or, if the policy samples, a draw. It is in the env's own space."""
-        return for_env(self._codec, self._choose(self._encode(observation, action_mask)))
+    def act(self, observation: Any, action_mask: Any = None, *, player: Any = None) -> Any:
+        """The best action or, if the policy samples, a draw. It is in the env's own space.
 
-    def act_batch(self, observations: Any, action_mask: Any = None) -> Any:
+        Where the env has several players, `player` is the name of the one who is due.
+        """
+        seat = Seat(self._codec, player)
+        return seat.own(
+            for_env(self._codec, self._choose(self._encode(observation, action_mask, seat)))
+        )
+
+    def act_batch(self, observations: Any, action_mask: Any = None, *, player: Any = None) -> Any:
         """The actions for observations that are stacked on a first axis, as a vector env's."""
-        codec, actions = self._codec.public, self._codec.actions
-        if not (count := len(np.atleast_1d(codec.parts[0].pick(observations)))):
+        codec, actions, seat = self._codec.public, self._codec.actions, Seat(self._codec, player)
+        if not (count := len(np.atleast_1d(seat.parts[0].pick(observations)))):
             raise InputError("act_batch got no observations. Give at least one.")
-        seen = codec.encode_stacked(observations, count)
-        if (masks := given_mask(self._codec, observations, action_mask, batched=True)) is not None:
-            seen[MASK] = self._masks(masks, count)
+        if codec.players:
+            masks = [None if action_mask is None else row_of(action_mask, i) for i in range(count)]
+            each = [self._encode(row_of(observations, i), masks[i], seat) for i in range(count)]
+            seen = {key: np.concatenate([one[key] for one in each]) for key in each[0]}
+        else:
+            seen = codec.encode_stacked(observations, count)
+            if (given := given_mask(codec, observations, action_mask, batched=True)) is not None:
+                seen[MASK] = self._masks(given, count)
         starts = range(0, count, size := max(1, BYTES_AT_ONCE // codec.stack // codec.frame_bytes))
         parts = ({key: values[one : one + size] for key, values in seen.items()} for one in starts)
-        decoded = actions.decode(np.concatenate(list(map(self._choose, parts))))
+        chosen = np.concatenate(list(map(self._choose, parts)))
+        if seat.is_padded:
+            return np.array([seat.own(one) for one in actions.for_envs(chosen)])
+        decoded = actions.decode(chosen)
         return actions.nest.build_batch(iter(decoded.T)) if actions.nest else decoded
 
-    def new_episode(self) -> PolicyEpisode:
-        """Starts an episode that preprocesses raw observations and carries the policy's state."""
-        return PolicyEpisode(self._model, self._model.acting(self._samples, [self._rng]), self._env)
+    def new_episode(self, *, player: Any = None) -> PolicyEpisode:
+        """Starts an episode that preprocesses raw observations and carries the policy's state.
+
+        Each player of a game needs its own.
+        """
+        acting = self._model.acting(self._samples, [self._rng])
+        return PolicyEpisode(self._model, acting, self._env, player)
 
     @property
     def actions(self) -> list[Any]:
-        """The env's own action for each entry of `q_values`."""
+        """The env's own action for each entry of `q_values`; an index, if the players' differ."""
         if (actions := self._codec.actions).kind != "discrete":
             raise InputError("this policy's actions are not enumerated, so they cannot be listed.")
         return list(actions.for_envs(np.arange(actions.size)))
 
-    def probabilities(self, observation: Any, action_mask: Any = None) -> Array:
+    def probabilities(
+        self, observation: Any, action_mask: Any = None, *, player: Any = None
+    ) -> Array:
         """For discrete actions: the chance that `act` gives each entry of `actions`."""
-        count, seen = len(self.actions), self._encode(observation, action_mask)
+        count = len(self.actions)
+        seen = self._encode(observation, action_mask, Seat(self._codec, player))
         if not self._samples:
             return np.asarray(np.arange(count) == self._model.greedy(seen)[0], float)
         chances = self._model.distribution(seen)["probabilities"][0]
         return np.asarray(chances.astype(float) / chances.sum(dtype=float))
 
-    def value(self, observation: Any, action_mask: Any = None) -> float:
-        """The largest Q, or the critic's value. Reward scaling is undone; clipping cannot be."""
-        value = self._model.values(self._encode(observation, action_mask, for_critic=True))[0]
+    def value(
+        self, observation: Any, action_mask: Any = None, *, player: Any = None, state: Any = None
+    ) -> float:
+        """The largest Q, or the critic's value. Reward scaling is undone; clipping cannot be.
+
+        A critic that has learned from a game's `state()` needs that as `state`.
+        """
+        seat = Seat(self._codec, player, state, for_critic=True)
+        value = self._model.values(self._encode(observation, action_mask, seat))[0]
         return float(value) / self._agent.spec.settings.fixed_reward_scale
 
-    def q_values(self, observation: Any, action_mask: Any = None) -> Array:
+    def q_values(self, observation: Any, action_mask: Any = None, *, player: Any = None) -> Array:
         """Q of each discrete action, in order from the first, and −inf where the mask forbids.
 
         For MFEC and NEC an action that was never taken has +inf, which `value` leaves out.
         """
-        q: Array = self._model.q_values(self._encode(observation, action_mask))[0]
+        seen = self._encode(observation, action_mask, Seat(self._codec, player))
+        q: Array = self._model.q_values(seen)[0]
         return q / self._agent.spec.settings.fixed_reward_scale
 
     def make_env(
         self, render_mode: str | None = None, overrides: Overrides = ()
     ) -> gym.Env[Any, Any]:
-        """The env, with training's wrappers, resizing and stacking, and any `env.*` overrides."""
+        """The env, with training's wrappers, resizing and stacking, and any `env.*` overrides.
+
+        For several players it is the PettingZoo env, with its wrappers alone.
+        """
         return self._source(overrides=overrides).make_stacked(render_mode)
 
     def _choose(self, seen: Observation) -> Array:
@@ -116,11 +147,13 @@ class Policy:
         return self._model.sampled(seen, rngs)
 
     def _scoring(self, trust_code: bool) -> dict[str, Any]:
-        """Its run's settings for that. Only trust lets a file name a baseline, or a variable."""
+        """Its run's settings for that. Only trust lets a file name code, or a variable."""
         scoring = copy.deepcopy(dict(self._header.get("eval", {})))
         if self._trusted or trust_code:
             return dict(references.with_variables(scoring))
-        return dict(references.resolved({"eval": scoring | {"baseline": None}}, False)["eval"])
+        is_safe = scoring.get("opponent") == "self"
+        scoring |= {"baseline": None, "opponent": "self" if is_safe else "random"}
+        return dict(references.resolved({"eval": scoring}, False)["eval"])
 
     def _source(
         self,
@@ -156,8 +189,14 @@ class Policy:
         except InputError as error:
             raise (error if factory else InputError(f"{error}\n{remedy}")) from None
 
-    def _encode(self, observation: Any, mask: Any, for_critic: bool = False) -> Observation:
-        codec = self._codec if for_critic else self._codec.public
+    def _encode(self, observation: Any, mask: Any, seat: Seat) -> Observation:
+        codec = seat.codec
+        if codec.players and (codec.stack > 1 or image_steps(self._env, codec)):
+            raise InputError(
+                "this policy's observations are stacked or resized. Play it with "
+                "policy.new_episode(player=…), which does that."
+            )
+        observation, mask = seat.shared(observation, mask)
         mask, seen = given_mask(codec, observation, mask), codec.encode_stacked(observation)
         return seen if mask is None else seen | {MASK: self._codec.encode_mask(mask)[None]}
 

@@ -8,8 +8,48 @@ import numpy as np
 from distrl.arrays import MASK, Array
 from distrl.config.settings import EnvSettings
 from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.roster import PLAYER, STATE, Roster
 from distrl.errors import InputError
 from distrl.redaction import masked
+
+
+class Seat:
+    """Between one player's own terms and the policy's. With one player, it changes nothing."""
+
+    def __init__(
+        self, codec: Codec, player: Any, state: Any = None, for_critic: bool = False
+    ) -> None:
+        self.codec, self._roster, self._state = (
+            codec if for_critic else codec.public,
+            codec.players,
+            state,
+        )
+        self.parts, self.is_padded = self.codec.parts, False
+        if self._roster is None:
+            if player is not None or state is not None:
+                raise InputError("this policy's env has one player. Leave player= and state= out.")
+            return
+        self._player = self._roster.index(player)
+        own = self._roster.spaces[self._roster.groups[self._player]]
+        self.parts, self.is_padded = own.parts, own.actions is not None
+        if state is None and any(part.key == STATE for part in self.codec.parts):
+            raise InputError("this policy's critic sees the whole game. Pass state=env.state().")
+
+    def shared(self, observation: Any, mask: Any) -> tuple[Any, Any]:
+        if (roster := self._roster) is None:
+            return observation, mask
+        if mask is None and roster.has_info_masks:
+            raise InputError(
+                f"this policy was trained with action masks. Pass {MASK}=info['{MASK}']."
+            )
+        mask = roster.own_mask(observation, {}) if mask is None else mask
+        state = {} if self._state is None else {STATE: np.ravel(self._state)}
+        return roster.observation(self._player, observation) | state, roster.mask(
+            self._player, mask
+        )
+
+    def own(self, action: Any) -> Any:
+        return self._roster.own_action(self._player, action) if self._roster else action
 
 
 def given_mask(
@@ -56,7 +96,7 @@ def image_steps(settings: EnvSettings, codec: Codec) -> dict[str, dict[str, Any]
 
 def preprocessing(settings: EnvSettings, codec: Codec) -> list[str]:
     """What lies between the user's env and the network, in order, as sentences."""
-    steps = []
+    steps = _for_players(codec.players) if codec.players else []
     if is_atari(settings, codec):
         steps.append(
             "Repeat each action for 4 frames, and take the brighter of the last two at each pixel."
@@ -77,5 +117,22 @@ def preprocessing(settings: EnvSettings, codec: Codec) -> list[str]:
         steps.append(
             f"Stack the last {codec.stack} observations, oldest first, on the second axis. "
             "At an episode's start, repeat its first. A mask is not stacked."
+        )
+    return steps
+
+
+def _for_players(roster: Roster) -> list[str]:
+    steps = [f"Give `{PLAYER}` the player's place, from 0, in {list(roster.names)}."]
+    steps += [
+        f"Flatten `{key}`, with each category one-hot, and pad it with zeros to {width} values."
+        for key, width in roster.widths.items()
+        if width
+    ]
+    if roster.choices:
+        steps.append(f"Give `{MASK}` a true for each action that this player can take now.")
+    if roster.elements:
+        steps.append(
+            "A player with continuous actions takes as many of the action's continuous elements as "
+            "it needs. They run from −1 to 1, so scale them to its own bounds."
         )
     return steps

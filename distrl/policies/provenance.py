@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from distrl.config.entries import is_url
-from distrl.envs.spaces.codec import Part
+from distrl.envs.spaces.parts import Part
 from distrl.policies.policy import Policy
 from distrl.storage.filenames import BEST, LAST, SNAPSHOTS
 from distrl.version import __version__
@@ -25,6 +25,7 @@ def provenance(policy: Policy, place: str) -> dict[str, Any]:
         "env_steps": header.get("evaluation", {}).get("env_steps", steps),
         "version": __version__,
         "trained_by_version": header.get("distrl_version"),
+        **({"players": codec.players.names} if codec.players else {}),
         "observation_space": {part.key: _space(part) for part in codec.parts},
         "action_space": {"shape": actions.shape, "dtype": actions.dtype}
         | {name: values for name, values in space.items() if values},

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distrl.arrays import Array, Observation
-from distrl.envs.spaces.codec import Part
+from distrl.envs.spaces.parts import Part
 from distrl.envs.stepping.records import Outcome, RelabeledSteps
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.replay.writer import ChunkLayout, Writer

@@ -1,7 +1,7 @@
 """The actor: steps its rows, one batched forward pass a step, and writes chunks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +10,10 @@ from distrl import seeds
 from distrl.agent.acting import Behaviour, Decision
 from distrl.agent.builder import Builder
 from distrl.arrays import Array, Observation
+from distrl.config.values import Position
 from distrl.envs.goals import goal_parts
+from distrl.envs.players.games import Games
+from distrl.envs.players.rows import PlayerRows
 from distrl.envs.recipe import EnvRecipe
 from distrl.envs.stepping.records import Episode, Outcome
 from distrl.envs.stepping.rows import Rows
@@ -23,6 +26,7 @@ from distrl.replay.ranges import Ranges
 from distrl.replay.samples import ShardStatus
 from distrl.replay.writer import ChunkLayout, Writer
 from distrl.roles.messages import Interrupted, RolloutJob
+from distrl.roles.opponents import EPSILON, Pool, Share, Sparring
 from distrl.roles.shares import EnvShares
 from distrl.roles.weights import Store, WeightsReceiver
 from distrl.watchdog import Watchdog
@@ -45,6 +49,14 @@ class ActorSpec:
     device: str = "cpu"
     lends_envs: bool = False
     """Whether the evaluator plays in them too, between the actor's episodes."""
+    opponents: Sequence[Share] = ()
+    latest_share: float = 1.0
+    """Both are for several teams."""
+
+    @property
+    def rows_each(self) -> int:
+        """For each env."""
+        return players.team_size if (players := self.recipe.codec.players) else 1
 
     @property
     def envs(self) -> int:
@@ -54,7 +66,8 @@ class ActorSpec:
     @property
     def must_end(self) -> bool:
         """Whether episodes are cut off, in an env that has no limit."""
-        return bool(self.layout.n_step is None or self.recipe.hindsight or self.lends_envs)
+        is_waited_for = self.lends_envs or self.opponents  # A game may go on without its learners.
+        return bool(self.layout.n_step is None or self.recipe.hindsight or is_waited_for)
 
     def open(
         self, index: int, store: Store, insert: Insert, watchdog: Watchdog, restart: int = 0
@@ -64,8 +77,8 @@ class ActorSpec:
         (env_rng, acting_rng, globals_rng), envs = stream.spawn(3), self.shares.of(index)
         model = self.agent.model(acting_device(self.device), only_acts=True)
         model.use_precision(self.precision, envs)
-        behaviour = self.agent.behaviour(model, envs, acting_rng)
-        writer = self.agent.data.writer(self.layout, envs, index, restart)
+        behaviour = self.agent.behaviour(model, envs * self.rows_each, acting_rng)
+        writer = self.agent.data.writer(self.layout, envs * self.rows_each, index, restart)
         if self.recipe.hindsight:
             first_id, goals = ChunkId(index, restart, 0).of_copies(), goal_parts(self.recipe.codec)
             writer = RelabeledWriter(writer, self.layout, goals, first_id)
@@ -82,7 +95,15 @@ class ActorSpec:
         )
         if not (index or restart):
             neighbours.require_apart(self.recipe, rows)
-        return Actor(self, index, rows, behaviour, writer, store, insert)
+        if self.recipe.codec.players is None:
+            return Actor(self, index, rows, behaviour, writer, store, insert)
+        pool = Pool(self.agent, store, model.device, EPSILON)
+        sparring = (
+            Sparring(self.opponents, self.latest_share, pool, env_rng) if self.opponents else None
+        )
+        games = Games(rows.singles, env_rng, self.recipe.source.settings.summed_info)
+        players = PlayerRows(games, sparring, env_rng, self.recipe.recorded)
+        return Actor(self, index, players, behaviour, writer, store, insert, sparring)
 
 
 class Actor:
@@ -101,17 +122,24 @@ class Actor:
         writer: Writer,
         store: Store,
         insert: Insert,
+        sparring: Sparring | None = None,
     ) -> None:
-        self._spec, self._index, self._insert = spec, index, insert
+        self._spec, self._index, self._insert, self._sparring = spec, index, insert, sparring
         self.rows, self.behaviour, self._writer = rows, behaviour, writer
         self._receiver = WeightsReceiver(behaviour.model.receive, store, only_acts=True)
         self.in_episodes, self._times_set = False, dict[str, int]()
-        self._decision: Decision
+        self._decision: Decision | None = None
 
     def play(self, rollout: RolloutJob, interrupted: Interrupted) -> RolloutReport:
         started, rows, worked = time.perf_counter(), self.rows, time.thread_time()
         self._receiver.follow(rollout.weights, rollout.may_lag)
-        self.behaviour.follow(rollout.position)
+        steps, episodes_before, *envs = rollout.position
+        self.behaviour.follow(
+            Position(steps, episodes_before, *(n * self._spec.rows_each for n in envs))
+        )
+        if self._sparring is not None:
+            version = self._receiver.version
+            self._sparring.follow(rollout.weights, rollout.may_lag, self.behaviour.model, version)
         for name, (value, times) in rollout.env_attributes.items():
             if self._times_set.get(name) != times:
                 self._times_set[name] = times
@@ -149,10 +177,10 @@ class Actor:
     def _step(self, playing: Array) -> Outcome:
         rows, frames, (action, columns) = self.rows, self.rows.frames, self._decide()
         outcome = rows.step(action, playing)
-        self._write(frames, action, columns, outcome, rows.ready)
+        self._write(frames, action, columns, outcome, rows.answered)
         if (last := rows.last) is not None:
             if outcome.truncated.any():  # Only then does a last observation's value count.
-                columns = self.behaviour.peek(last.observation, outcome.reward)
+                _, columns = self.behaviour.peek(last.observation, outcome.reward)
             self._write(last.frames, action, columns, Outcome.idle(rows.count), last.envs)
         return outcome
 
@@ -172,8 +200,9 @@ class Actor:
         rows, ready = self.rows, self.rows.ready
         action, columns = self.behaviour.act(rows.observation, rows.first, rows.reward, ready)
         if ready is not None:
-            action = _merged(self._decision[0], ready, action)
-            columns = {k: _merged(self._decision[1][k], ready, v) for k, v in columns.items()}
+            old_action, old = self._decision or self.behaviour.peek(rows.observation, rows.reward)
+            action = _merged(old_action, ready, action)
+            columns = {name: _merged(old[name], ready, new) for name, new in columns.items()}
         self._decision = action, columns
         return self._decision
 

@@ -4,19 +4,23 @@ import dataclasses
 import enum
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from distrl import seeds
 from distrl.agent.builder import Builder
 from distrl.config.settings import EvalSettings
 from distrl.envs.eval_envs import EpisodeSet, EvalEnvs, Interruption, Kept, Rules
+from distrl.envs.players.games import Side
+from distrl.envs.players.matches import Matches
 from distrl.envs.recipe import EnvRecipe
 from distrl.envs.stepping.batch import EnvBatch
 from distrl.envs.stepping.records import Episode
 from distrl.networks.devices import acting_device, arithmetic
 from distrl.roles import diagnosis
 from distrl.roles.messages import Best, Evaluation, EvaluationReport, FinalEvaluation, Interrupted
+from distrl.roles.opponents import Share, against
 from distrl.roles.weights import Store, Weights, WeightsReceiver
 from distrl.watchdog import Watchdog
 
@@ -50,7 +54,15 @@ class EvaluatorSpec:
     settings: EvalSettings
     seed: int
     device: str = "cpu"
-    baseline: Callable[[], Rules] | None = None
+    baseline: Callable[[], Rules | Side] | None = None
+    opponents: Sequence[Share] = ()
+    """With several teams."""
+    has_pool: bool = False
+
+
+def games_for(settings: EvalSettings, teams: int) -> int:
+    """The episodes of an evaluation, in which each team's seats are taken equally often."""
+    return teams * (len(settings.cases) if settings.cases else -(-settings.episodes // teams))
 
 
 class Evaluator:
@@ -68,6 +80,10 @@ class Evaluator:
         self._model = spec.agent.model(acting_device(spec.device), only_acts=True)
         self._receiver = WeightsReceiver(self._model.receive, store, only_acts=True)
         ways = {"greedy": [False], "sampled": [True], "auto": [False, True]}
+        players = recipe.codec.players
+        teams = len(players.teams) if players else 1
+        ways |= {"auto": [True]} if teams > 1 else {}
+        self._count, self._teams = games_for(spec.settings, teams), teams
         self._ways = ways[spec.settings.actions if self._model.can_sample else "greedy"]
         """Whether it samples, in each way that it may act."""
 
@@ -76,16 +92,23 @@ class Evaluator:
             return recipe.open(
                 count,
                 rng,
+                must_end=players is not None,
                 actor_index=spec.actor_index,
                 watchdog=watchdog,
                 singly=True,
                 lazily=True,
             )
 
-        self._baseline = spec.baseline and spec.baseline()
+        self._baseline: Any = spec.baseline and spec.baseline()
         self._baseline_curve: tuple[int, list[Episode] | None] = 0, None
         """A cutoff, and its episodes of the curve under that one."""
-        self._envs = EvalEnvs(recipe, lent) if lent else EvalEnvs.opened(recipe, spec.envs, make)
+        self._envs: EvalEnvs | Matches
+        if players:
+            self._envs = Matches(recipe, make(spec.envs), against(spec.opponents))
+        else:
+            self._envs = (
+                EvalEnvs(recipe, lent) if lent else EvalEnvs.opened(recipe, spec.envs, make)
+            )
 
     def evaluate(
         self, job: Evaluation | FinalEvaluation, interrupted: Interrupted
@@ -106,7 +129,7 @@ class Evaluator:
 
     def _usual(self, job: Evaluation) -> EvaluationReport:
         """One that looks the best, or reaches the mark, has to do so on fresh episodes too."""
-        tally, sign, count = self._tally, self._settings.sign, self._settings.count
+        tally, sign, count = self._tally, self._settings.sign, self._count
         curve = self._set(self._spec.seed, Series.CURVE, 0, count)
         if self._baseline_curve[0] != self._cutoff:
             self._baseline_curve = self._cutoff, self._play_baseline(curve)
@@ -122,18 +145,7 @@ class Evaluator:
         if best is None:
             best = None if score.mean is None else new
         elif confirmed is None and not job.is_last:  # Otherwise the final evaluation compares them.
-            if best.curve is None or best.curve[0] != self._cutoff:
-                played = self._play(best.weights, best.samples, curve)
-                best = dataclasses.replace(best, curve=(self._cutoff, played))
-            assert best.curve is not None
-            new_merit, old_merit = tally.merits(episodes, best.curve[1])
-            if new_merit > old_merit:
-                theirs = self._play(best.weights, best.samples, fresh)
-                new_merit, old_merit = tally.merits(mine(), theirs)
-                best, played = (new, mine()) if new_merit >= old_merit else (best, theirs)
-                if best.is_provisional and tally.score(played).mean is not None:
-                    score = tally.score(played, self._play_baseline(fresh))
-                    best = dataclasses.replace(best, score=score)
+            best = self._challenged(job, best, new, fresh, mine)
         random = []
         if job.random_indices:
             some = curve._replace(indices=job.random_indices)
@@ -143,17 +155,44 @@ class Evaluator:
             job, 0.0, [], True, episodes, samples, best, confirmed, random, baseline
         )
 
+    def _challenged(
+        self,
+        job: Evaluation,
+        best: Best,
+        new: Best,
+        fresh: EpisodeSet,
+        mine: Callable[[], list[Episode]],
+    ) -> Best:
+        """The better of the two. `mine` are the new one's `fresh` episodes."""
+        tally = self._tally
+        if best.curve is None or best.curve[0] != self._cutoff:
+            curve = self._set(self._spec.seed, Series.CURVE, 0, self._count)
+            played = self._play(best.weights, best.samples, curve)
+            best = dataclasses.replace(best, curve=(self._cutoff, played))
+        assert best.curve is not None
+        assert new.curve is not None
+        new_merit, old_merit = tally.merits(new.curve[1], best.curve[1])
+        if new_merit > old_merit:
+            theirs = self._play(best.weights, best.samples, fresh)
+            new_merit, old_merit = tally.merits(mine(), theirs)
+            best, played = (new, mine()) if new_merit >= old_merit else (best, theirs)
+            if best.is_provisional and tally.score(played).mean is not None:
+                score = tally.score(played, self._play_baseline(fresh))
+                best = dataclasses.replace(best, score=score)
+        return best
+
     def _final(self, job: FinalEvaluation) -> EvaluationReport:
-        tally, usual = self._tally, self._settings.count
+        tally, usual = self._tally, self._count
         rivals = {
             one.serial: one for one in [*([job.best.weights] if job.best else []), *job.others]
         }
         room = job.episodes_each * self._envs.at_once / (len(rivals) * len(self._ways) + 1)
         count = usual if self._settings.cases else max(usual, int(min(room, MOST_FINAL_EPISODES)))
+        count -= count % self._teams
         shared = self._set(0, Series.SHARED, 0, count)
         results = [(one, *self._better_way(one, shared, mark=job.mark)) for one in rivals.values()]
-        merits = tally.merits(*(episodes for *_, episodes in results))
-        weights, samples, episodes = results[max(range(len(merits)), key=lambda i: (merits[i], i))]
+        winner = self._winner(job, {one.serial: episodes for one, _, episodes in results})
+        weights, samples, episodes = next(one for one in results if one[0].serial == winner)
         first = max(count, usual * (1 + FRESH_SETS))
         unused = self._set(self._spec.seed, Series.FINAL, first, count, Kept(1, TRACED_STEPS))
         played, baseline = self._play(weights, samples, unused), self._play_baseline(unused)
@@ -168,6 +207,11 @@ class Evaluator:
         return EvaluationReport(
             job, 0.0, samples=results[-1][1], best=None if score.mean is None else best
         )
+
+    def _winner(self, job: FinalEvaluation, played: dict[int, list[Episode]]) -> int:
+        """The serial of the best weights. Of equals, the later win."""
+        merits = self._tally.merits(*played.values())
+        return max(zip(merits, range(len(merits)), played, strict=True))[2]
 
     def _set(
         self, seed: int, series: int, first: int, count: int, kept: Kept | None = None

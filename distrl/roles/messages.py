@@ -123,6 +123,8 @@ class Evaluation:
     """Of episodes to play at random too."""
     is_last: bool = False
     """Whether the final evaluation follows, and compares these weights with the best."""
+    ratings: dict[str, float] = field(default_factory=dict)
+    """Of the past policies of self-play, by their steps and oldest first."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,9 @@ class EvaluationReport:
     random_episodes: list[Episode] = field(default_factory=list)
     baseline_episodes: list[Episode] | None = None
     """The same as the curve's."""
+    ratings: dict[str, float] | None = None
+    rating: float | None = None
+    """In self-play: of the past policies, and of the weights that were evaluated."""
 
 
 class Evaluated(NamedTuple):
@@ -207,6 +212,9 @@ class RunStatus:
     stop_reason: str | None = None
     device: DeviceUse | None = None
     random_score: float | None = None
+    rating: float | None = None
+    results: dict[str, float] = field(default_factory=dict)
+    """The shares of the latest evaluation's games that were won, drawn and lost."""
     ranges: dict[str, Array] = field(default_factory=dict)
     """Of the observation's vectors."""
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distrl.config.settings import EvalSettings
-from distrl.envs.stepping.infos import metric_name
+from distrl.envs.infos import BY_SEAT, metric_name
 from distrl.envs.stepping.records import Episode
 
 MOST_INFO_KEYS = 200
@@ -69,7 +69,7 @@ class Tally:
         for key, value in (pair for episode in episodes for pair in episode.info.items()):
             is_needed = key == self.settings.metric or key in self._limits
             if key in known or len(known) < MOST_INFO_KEYS or is_needed:
-                known[key] = known.get(key, True) and value in (0, 1)
+                known[key] = known.get(key, not key.startswith(BY_SEAT)) and value in (0, 1)
             else:
                 self.is_full = True
 

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 from distrl.arrays import SAVED_ONLY, Changes
 
+PAST = "past/"
+"""It leads the name of each past policy of self-play, which travels with the weights."""
 SECONDS_TO_FETCH = 60.0
 SECONDS_BEFORE_LAGGING = 2.0
 
@@ -51,8 +53,14 @@ class WeightsReceiver:
     """Keeps a model at the weights that it is shown, be they newer or older than its own."""
 
     def __init__(
-        self, receive: Callable[[Changes], None], store: Store, only_acts: bool = False
+        self,
+        receive: Callable[[Changes], None],
+        store: Store,
+        only_acts: bool = False,
+        past: bool = False,
     ) -> None:
+        """With `past`, it takes the past policies in place of the model's own arrays."""
+        self._takes_past = past
         self._skipped = SAVED_ONLY if only_acts else None
         self._receive, self._store = receive, store
         self._held: dict[str, int] = {}
@@ -64,7 +72,9 @@ class WeightsReceiver:
         Ray may be asking a node that has vanished for them. That node has no later version.
         """
         wanted = {
-            name: serial for name, (serial, _) in weights.arrays.items() if name != self._skipped
+            name: serial
+            for name, (serial, _) in weights.arrays.items()
+            if name != self._skipped and name.startswith(PAST) == self._takes_past
         }
         if wanted != self._held:
             changed = [name for name, serial in wanted.items() if self._held.get(name) != serial]

@@ -7,7 +7,7 @@ from typing import Any
 from distrl import machine, seeds
 from distrl.config.entries import Overrides, Source
 from distrl.envs.confinement import confined
-from distrl.envs.spaces.codec import Part
+from distrl.envs.spaces.parts import Part
 from distrl.envs.trial import neighbours
 from distrl.envs.trial.probe import Trial, play_randomly
 from distrl.networks.devices import acting_device, torch_state
@@ -44,8 +44,13 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "name": scrubbed(plan.env.recipe.source.name),
             "observation_space": plan.env.observation_space,
             "action_space": plan.env.action_space,
-            "inputs": {part.key: _input(part, codec.stack) for part in codec.parts},
-            "action_mask": codec.mask_source,
+            "inputs": {
+                part.key: _input(part, codec.stack) + ", for critics" * part.is_privileged
+                for part in codec.parts
+            },
+            "action_mask": None if codec.players else codec.mask_source,
+            "teams": codec.players
+            and [[codec.players.names[i] for i in team] for team in codec.players.teams],
             "has_time_limit": plan.env.recipe.has_limit,
             "native_vector": native,
             "stepping": "processes" if plan.env.recipe.in_processes else "serial",

@@ -20,7 +20,7 @@ from distrl.replay.samples import Sample, SampleRequest, ShardStatus, shard_for
 from distrl.replay.shard import Shard
 from distrl.roles.actor import Actor
 from distrl.roles.coordinator.coordinator import Coordinator
-from distrl.roles.evaluator import Evaluator
+from distrl.roles.league import evaluator_for
 from distrl.roles.learner.learner import Learner
 from distrl.roles.messages import Evaluation, FinalEvaluation, RolloutJob, Stop
 from distrl.roles.weights import LocalStore
@@ -88,7 +88,7 @@ class Inline:
         self.evaluator = None
         if plan.evaluator is not None:
             lent = cast(EnvBatch, self.actors[0].rows) if self._shares_envs else None
-            self.evaluator = Evaluator(plan.evaluator, self._store, Watchdog(), lent, restart)
+            self.evaluator = evaluator_for(plan.evaluator, self._store, Watchdog(), lent, restart)
             cleanup.callback(self.evaluator.close)
 
     def run(self) -> None:

@@ -71,7 +71,7 @@ def _coordinator_from_2(state: State) -> State:
     score = None if scores["score"] is None else {"mean": scores["score"]}
     flags = dict.fromkeys(scores["info_keys"], True)
     new = {"score": score, "confirmed": score, "info_flags": flags, "longest": [0, 0.0]}
-    new["latest_info"] = []
+    new |= {"latest_info": [], "ratings": [], "rating": None}
     extras = {f"columns/{name}": f"columns/extras/{name}" for name in ("key", "hash")}
     queue = [
         {extras.get(name, name): one for name, one in chunk.items()}

@@ -24,6 +24,8 @@ PEERS = {
         "gymnasium[box2d,mujoco]",
         "sbx-rl",
     ],
+    "contrib": [TORCH, "sb3-contrib", "pettingzoo==1.28.0", "pygame-ce"],
+    "openspiel": ["open_spiel==2.0.2"],
     "rllib": [TORCH, "ray[rllib]==2.61.0"],
     "rejax": ["rejax", "gymnax==0.0.9"],
 }

@@ -22,7 +22,8 @@ from distrl.agent.algorithm import AgentSpec
 from distrl.agent.builder import Builder
 from distrl.config.settings import Config
 from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
-from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import Part
 from distrl.networks import devices
 from distrl.networks.tape.accelerator import EAGER_CALLS
 from distrl.registry import read_config

@@ -7,7 +7,8 @@ from distrl.agent import Batch
 from distrl.agent.algorithm import AgentSpec
 from distrl.config.settings import LearnerSettings, NetworkSettings
 from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
-from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import Part
 
 VECTOR = (Part((), "vector", (5,), "float32"),)
 CHOICES = Codec(VECTOR, DiscreteActions((), "int64", (0,), (3,)))

@@ -7,7 +7,8 @@ import distrl
 from distrl.agent import Batch
 from distrl.agents import Iqn
 from distrl.agents.iqn import NoisyLinear, munchausen_targets
-from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import Part
 from distrl.networks.impala import SpectralConvolution
 from tests import tiny
 from tests.agents.making import CHOICES, builder_of, make_batch, trained_by

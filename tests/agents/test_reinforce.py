@@ -6,7 +6,8 @@ from gymnasium import spaces
 import distrl
 from distrl.agents import Reinforce
 from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
-from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import Part
 from distrl.envs.stepping.records import Outcome
 from distrl.errors import InputError
 from distrl.networks.devices import as_tensors

@@ -194,10 +194,11 @@ def test_staggered_steps_reach_the_replay_whole(tmp_path):
 def test_evaluation_plays_slow_and_quick_episodes_out_side_by_side(train):
     run = train(settings("Seeded", 4, {"stop.steps": 40, "eval.every_steps": 40}))
     policy, scores = distrl.load_policy(run), []
-    for processes in (policy._header["eval_processes"], 2):
-        policy._header["eval_processes"] = processes
+    assert policy._header["eval_envs"] == {"count": 4, "in_processes": True}
+    for count in (4, 2):
+        policy._header["eval_envs"]["count"] = count
         scores.append(distrl.evaluate(policy, 9))
-    policy._header["eval_processes"] = None
+    del policy._header["eval_envs"]
     assert scores[0].returns == scores[1].returns
     assert scores[0].lengths == distrl.evaluate(policy, 9).lengths
 

@@ -13,7 +13,8 @@ from hypothesis.extra import numpy as arrays
 from distrl.agents import Dqn, Ppo, Reinforce
 from distrl.arrays import MASK
 from distrl.envs.spaces.actions import DiscreteActions
-from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import Part
 from distrl.envs.spaces.reading import action_codec, observation_parts
 from distrl.errors import InputError
 

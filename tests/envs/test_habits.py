@@ -380,8 +380,8 @@ class Team:
         ("Pong-v5", r"Did you mean ALE/Pong-v5\?"),
         ("shooter:Basic-v1", r"id\. Importing shooter does not.*shooter.gymnasium_ids:Basic-v1"),
         ("MiniGrid-Empty-5x5-v0", r"env.wrappers=\[minigrid.wrappers:ImgObsWrapper\]"),
-        ("pettingzoo.classic.chess_v6:env", "distrl trains one agent"),
-        (f"{__file__}:Team", "distrl trains one agent"),
+        ("pettingzoo.classic.chess_v6", "such as pettingzoo.classic.chess_v6:env"),
+        (f"{__file__}:Team", "Subclass PettingZoo's AECEnv"),
     ],
 )
 def test_an_env_that_cannot_be_used_gets_the_hint_that_helps(monkeypatch, name, message):

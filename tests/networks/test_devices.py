@@ -8,7 +8,8 @@ import torch
 from distrl.agent import Batch
 from distrl.agents import Dqn
 from distrl.envs.spaces.actions import DiscreteActions
-from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import Part
 from distrl.networks import devices
 from tests.agents.making import builder_of, trained_by
 from tests.support import ROOT

@@ -1,6 +1,6 @@
 import torch
 
-from distrl.envs.spaces.codec import Part
+from distrl.envs.spaces.parts import Part
 from distrl.networks.inputs import input_for
 
 

@@ -155,6 +155,7 @@ class Staggered:
     def step(self, actions, playing):
         self.calls, self.open = self.calls + 1, dict(enumerate(actions[:, None])) | self.open
         self.ready = self.calls % np.arange(1, self.count + 1) == 0
+        self.answered = self.ready
         outcomes = [
             one.step(self.open.pop(row)) if self.ready[row] else Outcome.idle(1)
             for row, one in enumerate(self.envs)

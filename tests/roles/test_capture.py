@@ -15,7 +15,8 @@ from distrl.agent import Batch, value_at
 from distrl.agents import Dqn, Iqn, Naf, Sac, Xqc
 from distrl.agents.dqn import QLearner
 from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
-from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import Part
 from distrl.errors import InputError
 from distrl.networks import devices, graphs
 from distrl.networks.tape import accelerator

@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 
 import distrl
 from distrl.envs.spaces.actions import ContinuousActions, DiscreteActions
-from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import Part
 from distrl.runtime.driver.starts import first_checkpoint
 from distrl.runtime.plan import make_plan
 from distrl.storage.transitions import reading

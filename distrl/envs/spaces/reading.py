@@ -17,7 +17,8 @@ from distrl.envs.spaces.actions import (
     FactoredActions,
     Nest,
 )
-from distrl.envs.spaces.codec import Channels, Part
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import Channels, Part
 from distrl.errors import InputError, did_you_mean
 
 MAX_ACTIONS = 65_536
@@ -136,6 +137,12 @@ def action_codec(space: spaces.Space[Any], kinds: Kinds = PLAIN_KINDS) -> Action
         f"action_space has {shown} combinations, and at most {MAX_ACTIONS:,} can be enumerated. "
         "Use ppo, which has a head for each element of the action."
     )
+
+
+def kinds_of(codec: Codec) -> Kinds:
+    """Those with which an env's actions are read as they were for this codec."""
+    is_padded = codec.players is not None and codec.players.has_unused_elements
+    return (codec.actions.kind, "factored") if is_padded else (codec.actions.kind,)
 
 
 def masked_actions(

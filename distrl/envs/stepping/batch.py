@@ -8,8 +8,8 @@ import numpy as np
 
 from distrl import seeds
 from distrl.arrays import INFO, MASK, TOTALS, Array, Observation
+from distrl.envs import infos
 from distrl.envs.spaces.codec import Codec
-from distrl.envs.stepping import infos
 from distrl.envs.stepping.records import RELABELED, Episode, Outcome
 from distrl.envs.stepping.rows import Last
 from distrl.envs.stepping.steppers import SingleEnvs, Stepper, StepResults
@@ -64,6 +64,10 @@ class EnvBatch:
         self._scores = np.zeros(count)
         self._lengths = np.zeros(count, int)
         self._lives = np.zeros(count, int)
+
+    @property
+    def answered(self) -> Array | None:
+        return self.ready
 
     @property
     def is_native(self) -> bool:
@@ -193,14 +197,14 @@ class EnvBatch:
         )
         self.observation = {key: values.copy() for key, values in last.observation.items()}
         for key, values in frames.items():
-            _require_finite(key, values)
+            require_finite(key, values)
             self.observation[key][again] = values[again] if key == MASK else values[again, None]
         self.frames, self.first, self.ended, self.last = frames, again, ~self._everyone, last
 
     def _show(self, raw: StepResults) -> None:
         observation, self.ready = {}, raw.ready
         for key, frames in raw.frames.items():
-            _require_finite(key, frames)
+            require_finite(key, frames)
             observation[key] = frames if key == MASK else self._stacked(key, frames[:, None])
         self.frames, self.observation, self._lives = raw.frames, observation, raw.lives
         self.info, self.last = raw.info, None
@@ -221,7 +225,7 @@ def _where(ready: Array | None, new: Array, old: Array) -> Array:
     return new if ready is None else np.where(ready, new, old)
 
 
-def _require_finite(key: str, frames: Array) -> None:
+def require_finite(key: str, frames: Array) -> None:
     if frames.dtype.kind == "f" and np.count_nonzero(np.isfinite(frames)) < frames.size:
         raise _not_finite(key if key == "observation" else f"observation `{key}`", frames)
 

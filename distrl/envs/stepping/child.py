@@ -18,9 +18,11 @@ import numpy as np
 
 from distrl import seeds
 from distrl.config import usercode
+from distrl.envs import infos
+from distrl.envs.game import TURN
 from distrl.envs.source import Env
 from distrl.envs.spaces.codec import Codec
-from distrl.envs.stepping import calls, infos
+from distrl.envs.stepping import calls
 from distrl.envs.stepping.records import RELABELED
 from distrl.errors import DistrlError, warn
 from distrl.handlers import SIGNALS, pass_on
@@ -113,7 +115,7 @@ class _Host:
             seeds.seed_globals(np.random.default_rng([call.seed, 1]))
         answer = calls.answer(env, self._setup.codec, call, self._pid)
         info = infos.only_numbers(answer.info)
-        info |= {RELABELED: answer.info[RELABELED]} if RELABELED in answer.info else {}
+        info |= {key: answer.info[key] for key in (RELABELED, TURN) if key in answer.info}
         if self._setup.sends_own:
             return answer._replace(info=info)
         return answer._replace(info=info, observation=None, own_mask=None)

@@ -86,7 +86,7 @@ class ChildEnvs(SingleEnvs):
             Leaks(count),
             0.0,
         )
-        self._raises = False
+        self._raises, self._awaited = False, np.zeros(count, bool)
         maker = cloudpickle.dumps(make)
         self._setup = tempfile.TemporaryFile()  # noqa: SIM115
         setup = child.Setup(sys.path, sys.argv, usercode.PLACES, maker, codec, sends_own)
@@ -123,6 +123,23 @@ class ChildEnvs(SingleEnvs):
             self._listen()
         ready = ~(self._is_open & playing)
         return self._results(None if ready.all() else ready)
+
+    def exchange(self, calls: dict[int, Call]) -> list[int]:
+        for index, call in calls.items():
+            self._begin(index, call)
+            self._awaited[index] = True
+        if self._in_lockstep:
+            self._wait(self._awaited)
+        while self._awaited.any() and self._is_open[self._awaited].all():
+            self._listen()
+        answered = (self._awaited & ~self._is_open).nonzero()[0]
+        self._awaited[answered] = False
+        return list(answered.tolist())
+
+    def settle(self) -> None:
+        self._wait(self._awaited)
+        self._awaited[:] = False
+        super().settle()
 
     def set_attributes(self, attributes: dict[str, Any]) -> None:
         self._attributes |= attributes

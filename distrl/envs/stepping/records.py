@@ -16,7 +16,7 @@ Act = Callable[[Observation, Array, Array, Array], Array]
 episode, and their last rewards. Gives the actions of those."""
 Rule = Callable[[Any, float, Any], Any]
 """Takes one env's own observation, its last reward and any mask. Gives its own kind of action."""
-Trace = list[dict[str, float]]
+Trace = list[dict[str, Any]]
 """The numbers of each step of an episode."""
 
 

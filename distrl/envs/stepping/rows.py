@@ -35,13 +35,17 @@ class Rows(Protocol):
 
     @property
     def ready(self) -> Array | None:
-        """Those that wait for an action. None stands for all, as after `reset`."""
+        """Those that wait for an action. None stands for all."""
+
+    @property
+    def answered(self) -> Array | None:
+        """Those whose open step or reset the latest call has finished. None stands for all."""
 
     def reset(self) -> None:
         """Starts a new episode in every row, and drops the open steps."""
 
     def step(self, actions: Array, playing: Array) -> Outcome:
-        """Gives the ready rows their actions, and waits for some. Those are the ready ones now.
+        """Gives the ready rows their actions, and waits for some.
 
         A row that is not `playing` is of no more use until the next `reset`.
         """

@@ -58,6 +58,11 @@ class SerialEnvs(SingleEnvs):
                 self._call(index, Call(None if over else given[index]))
         return self._results()
 
+    def exchange(self, calls: dict[int, Call]) -> list[int]:
+        for index, call in calls.items():
+            self._call(index, call)
+        return sorted(calls)
+
     def set_attributes(self, attributes: dict[str, Any]) -> None:
         self._attributes |= attributes
         for env in self._envs:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from distrl.arrays import MASK, Array, Observation
+from distrl.envs.infos import number_at
 from distrl.envs.spaces.codec import Codec
 from distrl.envs.stepping.calls import Answer, Call
-from distrl.envs.stepping.infos import number_at
 from distrl.envs.stepping.records import Rule
 from distrl.envs.stepping.restarts import Restarter
 from distrl.errors import DistrlError
@@ -92,6 +92,28 @@ class SingleEnvs:
     def step(self, actions: Array, ended: Array, playing: Array) -> StepResults:
         raise NotImplementedError
 
+    def exchange(self, calls: dict[int, Call]) -> list[int]:
+        """Begins these calls, and gives the envs that have answered theirs, or an earlier one."""
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Waits for the calls that are open, and forgets them."""
+        self._remade = []
+
+    def take_remade(self) -> list[int]:
+        """The envs whose latest answers are those of a reset, after they were made anew."""
+        remade, self._remade = self._remade, []
+        return remade
+
+    def frames(self, answers: Sequence[Answer]) -> Observation:
+        columns = zip(
+            self.codec.parts, zip(*(one.parts for one in answers), strict=True), strict=True
+        )
+        frames = {part.key: part.encode(np.array(values)) for part, values in columns}
+        return frames | (
+            {MASK: np.array([one.mask for one in answers])} if self.codec.mask_source else {}
+        )
+
     def set_attributes(self, attributes: dict[str, Any]) -> None:
         raise NotImplementedError
 
@@ -115,14 +137,12 @@ class SingleEnvs:
             return [self.rule(answer.observation, answer.reward, answer.own_mask)]
 
     def _results(self, ready: Array | None = None) -> StepResults:
-        parts, masks, _, _, infos, *numbers = zip(*self.latest, strict=True)
-        columns = zip(self.codec.parts, zip(*parts, strict=True), strict=True)
-        frames = {part.key: part.encode(np.array(values)) for part, values in columns}
-        if self.codec.mask_source:
-            frames[MASK] = np.array(masks)
+        frames, (infos, *numbers) = (
+            self.frames(self.latest),
+            list(zip(*self.latest, strict=True))[4:],
+        )
         lives, reward, terminated, truncated = map(np.array, numbers)
-        remade = np.isin(np.arange(len(lives)), self._remade) if self._remade else None
-        self._remade = []
+        remade = np.isin(np.arange(len(lives)), self.take_remade()) if self._remade else None
 
         def under(key: str) -> Array:
             return np.array([number_at(info, key) for info in infos])

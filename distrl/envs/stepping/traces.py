@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from distrl.arrays import as_numbers
-from distrl.envs.stepping import infos
+from distrl.envs import infos
 from distrl.envs.stepping.records import Outcome
 
 MOST_ELEMENTS = 512

@@ -11,9 +11,9 @@ from gymnasium.vector import AutoresetMode
 from distrl.arrays import MASK, Array, Observation, as_numbers
 from distrl.config import usercode
 from distrl.envs import vectors
+from distrl.envs.infos import vector_numbers
 from distrl.envs.spaces.codec import Codec
 from distrl.envs.stepping.calls import explain, lacks_attribute
-from distrl.envs.stepping.infos import vector_numbers
 from distrl.envs.stepping.restarts import Restarter
 from distrl.envs.stepping.steppers import StepResults
 from distrl.errors import DistrlError, InputError, UserCodeError

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from distrl.arrays import Array, Observation
+from distrl.envs.infos import metric_name
 from distrl.envs.source import EnvSource
-from distrl.envs.spaces.codec import Codec, Part
-from distrl.envs.stepping.infos import metric_name
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import Part
 from distrl.errors import InputError, did_you_mean
 
 SMALLEST_PICTURE = 36

@@ -18,9 +18,12 @@ from distrl.config import usercode
 from distrl.config.settings import EvalSettings
 from distrl.envs import goals, normalizers
 from distrl.envs.confinement import Within, confined, counting_output, muted
+from distrl.envs.game import Game
+from distrl.envs.infos import numbers
 from distrl.envs.recipe import EnvRecipe
 from distrl.envs.source import Env, EnvSource
-from distrl.envs.spaces.codec import Codec, converted
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import converted
 from distrl.envs.spaces.reading import (
     PLAIN_KINDS,
     Kinds,
@@ -29,11 +32,11 @@ from distrl.envs.spaces.reading import (
     observation_parts,
     with_privileged,
 )
+from distrl.envs.spaces.roster import STATE
 from distrl.envs.stepping import calls
 from distrl.envs.stepping.batch import EnvBatch
-from distrl.envs.stepping.infos import numbers
 from distrl.envs.stepping.records import Episode
-from distrl.envs.trial import neighbours, notes, waiting
+from distrl.envs.trial import neighbours, notes, teams, waiting
 from distrl.envs.vectors import attribute_names
 from distrl.errors import DistrlError, InputError, UserCodeError, warn
 from distrl.watchdog import SECONDS_TO_MAKE, Watchdog
@@ -83,6 +86,7 @@ def probe(
     stepping: str | None = None,
     relabels: bool = False,
     scoring: EvalSettings | None = None,
+    named_teams: teams.Named | None = None,
 ) -> Probe:
     """Makes one env, takes a few random steps in it, and closes it. It mutes a loud `source`.
 
@@ -97,11 +101,21 @@ def probe(
             with watchdog.timing(SECONDS_TO_MAKE):
                 env = source.make()
             cleanup.callback(_close, env, watchdog)
+            if relabels and isinstance(env.unwrapped, Game):
+                raise InputError("replay.hindsight is for the goals of one player. Set it to 0.")
             tried = goals.Relabeler(env, goals.Hindsight(1, 1)) if relabels else env
             found = _examine(
                 source, tried, rng, watchdog, kinds, scoring.at_most if scoring else ()
             )
             remarks += found.notes
+            if isinstance(game := env.unwrapped, Game):
+                earlier = source.earlier and source.earlier.players
+                is_known = earlier and earlier.names == game.roster.names
+                given = named_teams or (earlier.teams if earlier and is_known else None)
+                batch = found.recipe.around(env, rng, watchdog)
+                roster, more = teams.with_teams(game, batch, given, rng)
+                codec, remarks = replace(found.recipe.codec, players=roster), remarks + more
+                found = replace(found, recipe=replace(found.recipe, codec=codec))
             if scoring and scoring.cases:
                 _try_case(env, scoring.cases[0], watchdog)
             if isinstance(tried, goals.Relabeler):
@@ -148,7 +162,14 @@ def _examine(
     limited: Iterable[str],
 ) -> Probe:
     parts = observation_parts(env.observation_space, source.settings.image_layout)
-    parts = with_privileged(parts, source.settings.privileged)
+    game = env.unwrapped if isinstance(env.unwrapped, Game) else None
+    roster, hidden = game.roster if game else None, [STATE] if game and source.state_size else []
+    parts = with_privileged(parts, source.settings.privileged + hidden)
+    if roster and roster.has_unused_elements and "factored" not in kinds:
+        raise InputError(
+            "the players' actions are continuous and of unequal sizes, or of several kinds. Use "
+            "ppo or self-play, which have a head for each element."
+        )
     actions = action_codec(env.action_space, kinds)
     pid = os.getpid()
     try:
@@ -157,7 +178,7 @@ def _examine(
     except (Exception, SystemExit) as error:
         usercode.end_if_forked(error, pid)
         raise calls.explain(error, "reset") from None
-    masked = source.settings.use_action_mask and actions.mask_size > 0
+    masked = (game or source.settings.use_action_mask) and actions.mask_size > 0
     mask_source = _mask_source(env, info) if masked else None
     if mask_source:
         with usercode.running("reading the action mask"):
@@ -167,7 +188,7 @@ def _examine(
         actions = masked_actions(env.action_space, kinds, mask, layout, known)
     names = normalizers.found_in(env)
     codec = Codec(
-        parts, actions, source.stack, mask_source, not (names and source.keeps_normalizers)
+        parts, actions, source.stack, mask_source, not (names and source.keeps_normalizers), roster
     )
     # Vectors are sampled as float64, to show what float32 loses.
     wide = tuple(
@@ -188,6 +209,7 @@ def _examine(
             f"To see it, print less than {LOUD_BYTES // 1000} kB a step."
         )
     shown = _brief(env.observation_space), _brief(env.action_space)
+    shown = _of_players(game) if game else shown
     recipe = replace(recipe, step_seconds=seconds)
     found = Probe(recipe, *shown, frames, source.longest_episode(env), remarks, bool(names))
     return replace(found, has_goals=not goals.why_no_goals(env), attributes=attribute_names(env))
@@ -285,6 +307,20 @@ def _mask_source(env: Env, info: dict[str, Any]) -> Literal["observation", "info
     if MASK in info:
         return "info"
     return "method" if env.has_wrapper_attr("action_masks") else None
+
+
+def _of_players(game: Game) -> tuple[str, str]:
+    """Their own observation spaces, and their action spaces."""
+
+    def listed(space_of: Any) -> str:
+        groups: dict[str, list[str]] = {}
+        for name in game.players.possible_agents:
+            groups.setdefault(_brief(space_of(name)), []).append(str(name))
+        if len(groups) == 1:
+            return next(iter(groups))
+        return "; ".join(f"{', '.join(names):.80}: {text}" for text, names in groups.items())
+
+    return listed(game.players.observation_space), listed(game.players.action_space)
 
 
 def _brief(space: spaces.Space[Any]) -> str:

@@ -64,7 +64,8 @@ class Group:
     @property
     def contest(self) -> tuple[str, str, int, str]:
         """Only groups that agree in this can be ranked."""
-        limits = json.dumps(self.runs[0].summary.get("at_most", {}), sort_keys=True)
+        summary = self.runs[0].summary
+        limits = json.dumps([summary.get("at_most", {}), summary.get("opponent")], sort_keys=True)
         return self.env, self.runs[0].summary["score_metric"], self.sign, limits
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import html
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from distrl.experiments.reports.groups import Group, Result, as_text, find_runs,
 from distrl.experiments.reports.ranking import Verdict, ranked, verdicts
 from distrl.experiments.reports.statistics import FEWEST_FOR_INTERVAL
 from distrl.storage import files
-from distrl.storage.filenames import TRACE
+from distrl.storage.filenames import TOURNAMENT, TRACE
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; background: #fff;
@@ -75,6 +76,7 @@ that stopped at <code>stop.score</code> keeps its last score.</p>
 <div class="figures">{_image(images["steps"], "Score against steps")}
 {_image(images["time"], "Score against seconds of training")}</div>
 {"".join(_episode(one.run) for one in verdicts(groups))}
+{_games(groups)}
 <h2>Where the time went</h2>
 <p>The share of its time in which each role worked, as a mean over seeds. For the rest it waited for
 another. The replay's is the time in which the learner's batches were fetched.</p>
@@ -111,6 +113,25 @@ def _episode(run: Result) -> str:
     what = "An episode of the best policy" + ", beside the baseline's" * has_baseline
     return f"""<h2>One episode</h2><p>{what}, from <code>{place}</code></p>
 <div class="figures">{_image(figures.episode(steps), what)}</div>"""
+
+
+def _games(groups: list[Group]) -> str:
+    """The ratings of self-play, and the tournaments that the runs have kept."""
+    text, runs = "", [run for group in groups for run in group.runs]
+    if any(run.summary.get("rating") is not None for run in runs):
+        curve = _image(figures.scores(groups, "env_steps", "eval/rating"), "Rating against steps")
+        text = f"""<h2>Rating</h2><p>Each run's Elo rating comes from games against its own past
+policies, of which the first has 0. So only a tournament compares runs.</p>
+<div class="figures">{curve}</div>"""
+    kept = {file.read_bytes(): file for run in runs if (file := run.path / TOURNAMENT).exists()}
+    for contents, file in kept.items():
+        try:
+            table = json.loads(contents)
+            legend, rows = tables.tournament_legend(table), tables.tournament_rows(table)
+        except (ValueError, LookupError, TypeError):
+            raise InputError(f"{file} is damaged. Run the tournament again.") from None
+        text += f"<h2>Tournament</h2><p>{legend}</p>{_table(rows)}"
+    return text
 
 
 def _run_rows(groups: list[Group]) -> list[list[str]]:

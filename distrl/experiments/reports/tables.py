@@ -86,6 +86,32 @@ def _on_shared(group: Group, groups: list[Group]) -> str:
     return _shown(float(interquartile_mean(scores)) if has_any else None)
 
 
+def tournament_rows(table: dict[str, Any]) -> list[list[str]]:
+    cells, rated = {}, table["ratings"]
+    for one in table["results"]:
+        cells[one["policy"], one["opponent"]] = f"{one['won']}–{one['drawn']}–{one['lost']}"
+        cells[one["opponent"], one["policy"]] = f"{one['lost']}–{one['drawn']}–{one['won']}"
+    return [
+        ["", "policy", "rating", *(f"against {rank + 1}" for rank in range(len(rated)))],
+        *(
+            [
+                str(rank + 1),
+                one["policy"],
+                f"{one['rating']:+.0f} ({one['low']:+.0f} to {one['high']:+.0f})",
+                *(cells.get((one["policy"], other["policy"]), "") for other in rated),
+            ]
+            for rank, one in enumerate(rated)
+        ),
+    ]
+
+
+def tournament_legend(table: dict[str, Any]) -> str:
+    return (
+        f"Each cell has the games won, drawn and lost, of {table['games']:,}. Ratings are Elo's, "
+        "with a mean of 0 and 95% intervals."
+    )
+
+
 def as_plain_text(rows: list[list[str]]) -> str:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -310,6 +310,8 @@ class Coordinator:
             samples=self._scores.samples,
             cutoff_steps=self._scores.cutoff_steps,
             random_score=statistics.fmean(random) if (random := self._scores.random) else None,
+            rating=self._scores.rating,
+            results=self._scores.results,
             policy_lag=counters.policy_lag,
             shards=list(self.flow.shards),
             busy=dict(counters.busy),

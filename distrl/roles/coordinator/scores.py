@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from distrl.arrays import Array, State, prefixed
 from distrl.config.settings import EvalSettings
-from distrl.envs.stepping.infos import metric_name
+from distrl.envs.infos import metric_name
 from distrl.envs.stepping.records import Episode
 from distrl.errors import InputError, did_you_mean
 from distrl.roles import diagnosis
@@ -62,6 +62,9 @@ class Scores:
         self.score: Score | None = None
         self._confirmed: Score | None = None
         self._confirmed_weights: list[Weights] = []
+        self._ratings: dict[str, float] = {}
+        self.rating: float | None = None
+        self.results: dict[str, float] = {}
         self._steps: dict[int, int] = {}
         """At which the weights of each serial were evaluated."""
         self.best, self.is_best_new, self.samples = best, False, bool(best and best.samples)
@@ -96,6 +99,7 @@ class Scores:
             mark,
             trained.mean if is_like_training else None,
             range(first, first + count),
+            ratings=self._ratings,
         )
 
     def final_evaluation(
@@ -136,6 +140,10 @@ class Scores:
             self._evaluations = [*self._evaluations[-diagnosis.KEPT_EVALUATIONS :], score.mean]
         self.diagnose(is_over=False)
         gain = {} if score.gain is None else {"baseline/gain": score.gain}
+        self.results = {key: means[key] for key in ("won", "drawn", "lost") if key in means}
+        if report.ratings is not None and report.rating is not None:
+            self._ratings, self.rating = report.ratings, report.rating
+            means["rating"] = report.rating
         return prefixed("eval", means) | gain
 
     def diagnose(self, is_over: bool) -> None:
@@ -171,6 +179,8 @@ class Scores:
             "latest": self._tally.values(latest),
             "latest_info": [{k: e.info[k] for k in limited if k in e.info} for e in latest],
             "random": list(self.random),
+            "ratings": [[*pair] for pair in self._ratings.items()],
+            "rating": self.rating,
             "noted": sorted(self._noted),
             "info_flags": dict(self._tally.is_flag),
             "longest": [self._longest_training, self._longest_evaluation],
@@ -187,6 +197,7 @@ class Scores:
         self._tally.is_flag, self.random = dict(state["info_flags"]), list(state["random"])
         self._noted, self._random_episodes = set(state["noted"]), len(self.random)
         self._longest_training, self._longest_evaluation = state["longest"]
+        self._ratings, self.rating = dict(state["ratings"]), state["rating"]
 
     @property
     def _wants_random(self) -> bool:

@@ -20,6 +20,7 @@ from distrl.roles.learner.capture import NotCaptured, capture
 from distrl.roles.learner.device_batches import DeviceBatches
 from distrl.roles.learner.loader import Draw, Loader, Prefetched
 from distrl.roles.learner.placement import FEWEST_GPU_UPDATES, LearnerSpec, Placement
+from distrl.roles.learner.pool import PastPolicies
 from distrl.roles.learner.publisher import Announce, Publisher
 from distrl.roles.learner.thread_count import ThreadCount
 from distrl.roles.messages import DeviceUse, Interrupted, Notice, TrainReport
@@ -59,7 +60,11 @@ class Learner:
             self.updates = state["updates"]
         self.loader = Loader(self._placement, draw, rng)
         has_thread = has_threads and device.type != "cpu"
-        self._publisher = Publisher(self.model, device, store, announce, has_thread)
+        self._past = PastPolicies(spec.pool, (state or {}).get("pool", {}))
+        self._past.follow(0, self.model)
+        self._publisher = Publisher(
+            self.model, device, store, announce, has_thread, self._past.take_changes
+        )
         self._is_ahead = self._has_graph = False
         self._noted_scale, self._value_bound = self.model.reward_scale, ValueBound()
 
@@ -85,6 +90,7 @@ class Learner:
                 self._require_finite(name.replace("_", " "), math.isfinite(metrics.get(name, 0)))
             metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
             self._take_notes(metrics, prefetched.drawn)
+            self._past.follow(job.progress, self.model)
             if self._is_ahead and self._is_due(job):
                 # Actors need what queued steps have taught, and on-policy ones wait for it.
                 self._publish(is_reported=True, is_awaited=bool(job.chunks))
@@ -111,7 +117,8 @@ class Learner:
     def state_dict(self) -> State:
         model = self.model.state_dict()
         self._require_finite("policy", self.model.is_finite({WEIGHTS: model}))
-        return {"updates": self.updates, "model": model, "trainer": self.trainer.state_dict()}
+        state = {"updates": self.updates, "model": model, "trainer": self.trainer.state_dict()}
+        return state | {"pool": self._past.state_dict()}
 
     def _queued(self, rows: EpisodeRows, clock: int, interrupted: Interrupted) -> None:
         self._is_ahead = True

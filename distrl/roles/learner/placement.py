@@ -14,7 +14,7 @@ import torch
 from distrl import machine
 from distrl.agent.builder import Builder
 from distrl.arrays import Observation
-from distrl.config.settings import LearnerSettings, ReplaySettings
+from distrl.config.settings import LearnerSettings, PlayerSettings, ReplaySettings
 from distrl.errors import InputError
 from distrl.networks import devices, drivers, graphs
 from distrl.roles.learner.cache import CacheSpec
@@ -49,6 +49,8 @@ class LearnerSpec:
     """What the actors will take of the same GPU, once the learner has started."""
     rollout_updates: float = math.inf
     """The updates that one rollout of each actor pays for."""
+    pool: PlayerSettings | None = None
+    """If it keeps past policies for self-play."""
 
     @property
     def threads(self) -> int:

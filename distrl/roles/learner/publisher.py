@@ -24,7 +24,10 @@ class Publisher:
         store: Store,
         announce: Announce,
         has_thread: bool,
+        others: Callable[[], Changes] = dict,
     ) -> None:
+        """`others` gives what travels with the model's changes."""
+        self._others = others
         self._model, self._device, self._store, self._announce = model, device, store, announce
         self._thread = ThreadPoolExecutor(1) if has_thread else None
         self._job: Future[None] | None = None
@@ -53,7 +56,7 @@ class Publisher:
     def _take(self, version: int) -> tuple[int, Changes, Callable[[], None]]:
         self.wait()
         self.version = version
-        return version, self._model.publish(), devices.marker(self._device)
+        return version, self._model.publish() | self._others(), devices.marker(self._device)
 
     def _put(
         self, version: int, changes: Changes, wait_for_copy: Callable[[], None], announces: bool

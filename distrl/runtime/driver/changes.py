@@ -27,6 +27,7 @@ _SCORING = (
     "eval.actions",
     "eval.missing",
     "eval.cases",
+    "eval.opponent",
     "eval.at_most",
 )
 _NOT_SCORING = ("step_timeout_seconds", "exclusive", "max_instances", "not_secret")

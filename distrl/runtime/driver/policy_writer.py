@@ -99,8 +99,11 @@ class PolicyWriter:
     def _header(self, status: RunStatus, samples: bool) -> dict[str, Any]:
         header = header_of(self._plan.config, self._plan.agent, samples, status.cutoff_steps)
         ranges = {key: bounds.tolist() for key, bounds in status.ranges.items()}
-        if (evaluator := self._plan.evaluator) and evaluator.recipe.in_processes:
-            header["eval_processes"] = evaluator.envs
+        if (evaluator := self._plan.evaluator) is not None:
+            header["eval_envs"] = {
+                "count": evaluator.envs,
+                "in_processes": evaluator.recipe.in_processes,
+            }
         return header | {"position": [status.env_steps, status.episodes], "ranges": ranges}
 
 

@@ -203,7 +203,8 @@ class Recorder:
             self.log.info("going on from the checkpoint at %d steps", then.progress)
         self.checkpoint_steps: int | None = None if start.coordinator is None else then.progress
         self._metrics = MetricsWriter(self.path, then.progress, then.seconds, self.log.alert)
-        self._summarizer = Summarizer(self._plan.config, then, self._plan.env.recipe.in_processes)
+        in_processes, opponents = self._plan.env.recipe.in_processes, self._plan.actor.opponents
+        self._summarizer = Summarizer(self._plan.config, then, in_processes, bool(opponents))
         self._policies = PolicyWriter(self._plan, self.path)
         summary = self._summarizer.summary("starting")
         self._curve = read_curve(self.path, summary["score_metric"])

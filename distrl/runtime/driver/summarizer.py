@@ -14,8 +14,15 @@ WINDOW = 10
 
 
 class Summarizer:
-    def __init__(self, config: Config, first: RunStatus, in_processes: bool = False) -> None:
-        self._config, self.latest, self._in_processes = config, first, in_processes
+    def __init__(
+        self,
+        config: Config,
+        first: RunStatus,
+        in_processes: bool = False,
+        has_opponents: bool = False,
+    ) -> None:
+        self._config, self.latest = config, first
+        self._in_processes, self._has_opponents = in_processes, has_opponents
         self._recent = deque([first], maxlen=WINDOW)
 
     def add(self, status: RunStatus) -> list[Metric]:
@@ -62,6 +69,7 @@ class Summarizer:
             "updates_per_second": now.updates / seconds if seconds > 0 else 0.0,
             **self._scores(),
             "random_score": now.random_score,
+            **self._games(),
             "score_metric": f"{source}/{config.eval.metric}",
             "score_mode": config.eval.mode,
             "policy_lag": now.policy_lag,
@@ -103,6 +111,12 @@ class Summarizer:
             "shared_excess": best and best.shared_excess,
             "best_excess": of_best.excess,
         }
+
+    def _games(self) -> Summary:
+        if not self._has_opponents:
+            return {}
+        opponent = self._config.saved()["eval"]["opponent"]
+        return {"opponent": opponent, "results": self.latest.results, "rating": self.latest.rating}
 
     def _bottleneck(self) -> str | None:
         """The busiest role: the others wait for it. With no replay ratio, none waits."""

@@ -15,6 +15,8 @@ _KEYS = (
     "eval.env.id",
     "eval.env.wrappers",
     "eval.baseline",
+    "eval.opponent",
+    "players.opponents",
     "network.encoder",
     "agent.name",
 )
@@ -65,6 +67,9 @@ def _is_as_written(tree: dict[Any, Any]) -> bool:
 def _code_in(key: str, value: Any) -> list[str]:
     if key == "eval.baseline":  # A run's folder brings its code along.
         return [] if value is None else [str(value)]
+    if "opponent" in key:
+        names = value if isinstance(value, dict) else [value]
+        return [str(name) for name in names if name not in (None, "self", "random")]
     if not key.endswith("wrappers"):
         return [] if value is None else names_code(EnvSettings(id=str(value)))
     listed = value if isinstance(value, list) else []

@@ -14,14 +14,17 @@ from distrl.config.settings import Config, EvalSettings
 from distrl.envs import catalog
 from distrl.envs.eval_envs import Rules
 from distrl.envs.goals import Hindsight
+from distrl.envs.players.games import Side
 from distrl.envs.recipe import EnvRecipe
 from distrl.envs.source import EnvSource
 from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.reading import kinds_of
 from distrl.envs.trial.probe import Probe, probe
 from distrl.errors import InputError
 from distrl.networks import graphs
 from distrl.networks.devices import torch_state
 from distrl.policies.baselines import Baseline
+from distrl.policies.opponents import Opponent
 from distrl.replay.flow.control import FlowSpec
 from distrl.roles.actor import ActorSpec
 from distrl.roles.coordinator.coordinator import CoordinatorSpec
@@ -38,6 +41,7 @@ from distrl.runtime.plan.hardware import (
     require_named_devices,
     this_machine,
 )
+from distrl.runtime.plan.players import with_opponents, without_unused_state
 from distrl.runtime.plan.resources import check_disk, check_memory, check_more_actors
 from distrl.runtime.plan.sizes import cache_spec, replay_bytes
 from distrl.runtime.plan.specs import Hardware, Plan
@@ -96,6 +100,7 @@ def plan_for(
             stepping=stepping if shares.envs > 1 or stepping == "processes" else None,
             relabels=config.replay.hindsight > 0,
             scoring=EvalSettings(at_most=config.eval.at_most) if config.eval.env else config.eval,
+            named_teams=None if config.players.teams == "auto" else config.players.teams,
         )
     recipe = dataclasses.replace(
         found.recipe, max_restarts=config.max_restarts, in_lockstep=config.runtime == "inline"
@@ -104,9 +109,13 @@ def plan_for(
         config.agent, config.network, recipe.codec, config.learner, config.eval.at_most
     )
     agent = registry.build(spec, kind, recipe.source.name, found.action_space)
+    found = without_unused_state(config, dataclasses.replace(found, recipe=recipe), agent)
+    if found.recipe is not recipe:
+        recipe, spec = found.recipe, spec._replace(codec=found.recipe.codec)
+        agent = agent.with_spec(spec)
     if (continued := with_exploration(config, agent)) is not config:
         config, agent = continued, agent.with_spec(spec._replace(settings=continued.agent))
-    found, footprint = dataclasses.replace(found, recipe=recipe), _footprint(agent, found)
+    footprint = _footprint(agent, found)
     if recipe.source.vector_size:
         config = _with_vector_size(config, recipe.source, agent)
     if config.eval.env and config.eval.every_steps:
@@ -114,10 +123,12 @@ def plan_for(
     return _lay_out(config, hardware, found, agent, footprint, _baseline(config, recipe.codec))
 
 
-def _baseline(config: Config, codec: Codec) -> Baseline | None:
+def _baseline(config: Config, codec: Codec) -> Callable[[], Rules | Side] | None:
     if config.eval.baseline is None:
         return None
     with usercode.noting_files():
+        if codec.players:
+            return Opponent.of(config.eval.baseline, codec, "eval.baseline")
         return Baseline.of(config.eval.baseline, codec)
 
 
@@ -149,7 +160,7 @@ def _eval_recipe(config: Config, training: EnvRecipe) -> EnvRecipe:
     try:
         with watching_envs(config.step_timeout) as watch, usercode.noting_files():
             source = EnvSource(config.eval.env.over(config.env), factory, training.codec)
-            kinds = (training.codec.actions.kind,)
+            kinds = kinds_of(training.codec)
             found = probe(source, config.seed, watch, kinds=kinds, scoring=config.eval).recipe
     except InputError as error:
         raise InputError(f"eval.env: {error}") from None
@@ -218,7 +229,7 @@ def _lay_out(
     found: Probe,
     agent: Builder,
     footprint: Footprint,
-    baseline: Callable[[], Rules] | None,
+    baseline: Callable[[], Rules | Side] | None,
 ) -> Plan:
     shares = _shares(config, hardware)
     if found.recipe.in_processes and found.recipe.waiting_seconds and not hardware.is_cluster:
@@ -232,7 +243,7 @@ def _lay_out(
         check_memory(plan)
     check_disk(plan)
     evaluator = plan.evaluator and dataclasses.replace(plan.evaluator, baseline=baseline)
-    return dataclasses.replace(plan, evaluator=evaluator)
+    return with_opponents(dataclasses.replace(plan, evaluator=evaluator))
 
 
 def _with_shares(
@@ -271,7 +282,7 @@ def _with_shares(
             found, layout, flow, envs_each, footprint.extras_bytes, config.runtime
         )
         cache = cache_spec(codec, layout, flow, envs_each)
-    has_room_for_more = recipe.source.is_vector or recipe.source.is_stock
+    has_room_for_more = recipe.source.is_vector or recipe.source.is_stock or codec.players
     shares_gpu = acting_device != "cpu" and config.runtime == "ray" and not hardware.is_cluster
     evaluator = EvaluatorSpec(
         agent,

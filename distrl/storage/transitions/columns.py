@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distrl.arrays import Array, Shape
-from distrl.envs.spaces.codec import Part
+from distrl.envs.spaces.parts import Part
 from distrl.errors import InputError
 
 FORMAT_VERSION = 1

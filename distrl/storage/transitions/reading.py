@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from distrl.arrays import MASK, Array, Observation, Shape, prefixed, under
-from distrl.envs.spaces.codec import Codec, Part
+from distrl.envs.spaces.codec import Codec
+from distrl.envs.spaces.parts import Part
 from distrl.errors import InputError
 from distrl.replay.chunk import Chunk, ChunkId
 from distrl.storage.transitions.columns import GROUP_BYTES, SIDES, from_column, name_of

@@ -16,6 +16,7 @@ from distrl.handlers import pass_on
 from distrl.replay.flow.control import RolloutReport
 from distrl.roles.actor import ActorSpec
 from distrl.roles.evaluator import Evaluator, EvaluatorSpec
+from distrl.roles.league import evaluator_for
 from distrl.roles.learner.learner import Learner
 from distrl.roles.learner.loader import Prefetched
 from distrl.roles.learner.placement import LearnerSpec
@@ -71,7 +72,7 @@ def evaluate(
 ) -> None:
     _host_envs(spec.device, coordinator)
     with watchdog.working():
-        evaluator = Evaluator(spec, ObjectStore(), watchdog, restart=key[2])
+        evaluator = evaluator_for(spec, ObjectStore(), watchdog, None, key[2])
     with contextlib.closing(evaluator):
         ready()
         hurried, report = watchdog.stepping(StopFlag(coordinator, hurried=True)), None

@@ -10,6 +10,8 @@ import numpy as np
 
 from distrl.arrays import Array, as_numbers
 
+BY_SEAT = "as/"
+"""It leads the keys that only the games from one seat have."""
 DEEPEST_INFO = 4
 """Levels of nested dicts that are searched for numbers. One may hold itself."""
 
