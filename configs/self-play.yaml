@@ -6,7 +6,7 @@ agent:
   gamma: 0.995
   rollout_steps: 32
   epochs: 4
-  entropy_bonus: 0.1
+  entropy_bonus: {start: 0.15, end: 0.05, steps: 1_000_000}
 network:
   encoder: flat
   hidden: [256, 256]

@@ -20,7 +20,7 @@ replay:
   alpha: 0
 learner:
   batch_size: 128
-  lr: 6e-4
+  lr: {start: 6e-4, end: 1e-4, steps: 100_000}
   max_grad_norm: null
 eval:
   every_steps: 5000

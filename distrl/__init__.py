@@ -10,15 +10,18 @@ from distrl.errors import DistrlError, InputError, RunError
 from distrl.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from distrl.experiments.estimation import estimate
     from distrl.experiments.run import Run, load_run
     from distrl.policies.episode import PolicyEpisode
     from distrl.policies.evaluation import EvalResult, evaluate
     from distrl.policies.policy import Policy, load_policy
+    from distrl.roles.estimate import Estimate
     from distrl.runtime.driver.callbacks import EvalEvent
     from distrl.training import resume, train
 
 __all__ = [
     "DistrlError",
+    "Estimate",
     "EvalEvent",
     "EvalResult",
     "InputError",
@@ -26,6 +29,7 @@ __all__ = [
     "PolicyEpisode",
     "Run",
     "RunError",
+    "estimate",
     "evaluate",
     "load_policy",
     "load_run",
@@ -35,6 +39,8 @@ __all__ = [
 
 # Each is imported at first use: torch takes seconds, and `--help` and the shards do without it.
 _HOMES = {
+    "Estimate": "roles.estimate",
+    "estimate": "experiments.estimation",
     "EvalEvent": "runtime.driver.callbacks",
     "PolicyEpisode": "policies.episode",
     "EvalResult": "policies.evaluation",

@@ -11,7 +11,21 @@ from distrl.agent.acting import ActingModel
 from distrl.agent.algorithm import AgentSpec
 from distrl.agent.builder import Builder
 from distrl.agent.checks import mistake
-from distrl.agents import Dqn, Iqn, Mfec, Naf, Nec, Ppo, PpoLagrangian, R2d2, Reinforce, Sac, Xqc
+from distrl.agents import (
+    Bc,
+    Dqn,
+    Iql,
+    Iqn,
+    Mfec,
+    Naf,
+    Nec,
+    Ppo,
+    PpoLagrangian,
+    R2d2,
+    Reinforce,
+    Sac,
+    Xqc,
+)
 from distrl.arrays import Array
 from distrl.config import reader, usercode, yamltext
 from distrl.config.edits import Saved
@@ -31,7 +45,11 @@ BUILT_IN: dict[str, type[Agent]] = {
     "mfec": Mfec,
     "nec": Nec,
     "reinforce": Reinforce,
+    "bc": Bc,
+    "iql": Iql,
 }
+OFFLINE = ("bc", "iql")
+"""Those that learn from logs alone."""
 
 AgentClass = type[Agent] | None
 """What a caller passed as `agent=`. It takes the place of the one that a config names."""
@@ -93,7 +111,9 @@ def build(
     if actions not in (kind := find(name, agent)).actions:
         needs = "a Box" if actions == "discrete" else "a discrete"
         basic = {k: one for k, one in BUILT_IN.items() if one.__base__ not in BUILT_IN.values()}
-        fitting = [other for other, one in basic.items() if actions in one.actions]
+        fitting = [
+            other for other, one in basic.items() if actions in one.actions and other not in OFFLINE
+        ]
         remedy = f"Try {', '.join(fitting[:-1])} or {fitting[-1]}."
         raise InputError(
             f"{name} needs {needs} action space, and {env_name} has {action_space}. {remedy}"

@@ -40,6 +40,7 @@ def train(
     *,
     env: EnvFactory | None = None,
     agent: registry.AgentClass = None,
+    data: Any = None,
     callback: Callback | None = None,
     on_eval: OnEval | None = None,
     progress: bool = True,
@@ -52,6 +53,7 @@ def train(
         overrides: Settings that replace the config's, such as `{"stop.steps": 50_000}`.
         env: A class or function that makes the env, in place of `env.id`.
         agent: A subclass of `distrl.agent.Agent`, in place of `agent.name`.
+        data: A pandas or Arrow table of logs, in place of `data.path`.
         callback: Called with each new summary, about once a second. `False` stops the run.
         on_eval: Called with an `EvalEvent` for each multiple of `eval.every_steps`, in order.
             `False` stops the run. So does Optuna's `TrialPruned`, which is raised again once the
@@ -71,7 +73,7 @@ def train(
         raise InputError(
             "train needs a config: a preset or a file. Pass an agent's class as agent=."
         )
-    call = _Call(overrides or (), env, agent, Callbacks(callback, on_eval), progress)
+    call = _Call(overrides or (), env, agent, Callbacks(callback, on_eval), progress, data)
     with _entered() as home, contextlib.ExitStack() as cleanup:
         settings = registry.read_config(config, call.overrides, agent)
         if resume and settings.run_dir is None:
@@ -100,6 +102,7 @@ def resume(
     *,
     env: EnvFactory | None = None,
     agent: registry.AgentClass = None,
+    data: Any = None,
     callback: Callback | None = None,
     on_eval: OnEval | None = None,
     progress: bool = True,
@@ -111,7 +114,7 @@ def resume(
     arguments are those of `train`. A run at a URL imports code that `overrides` do not name only
     with `trust_code`.
     """
-    call = _Call(overrides or (), env, agent, Callbacks(callback, on_eval), progress)
+    call = _Call(overrides or (), env, agent, Callbacks(callback, on_eval), progress, data)
     with _entered() as home, contextlib.ExitStack() as cleanup:
         if not is_url(place := os.fspath(path)):
             return _resume(Path(place).expanduser(), home, call)
@@ -130,6 +133,7 @@ class _Call(NamedTuple):
     agent: registry.AgentClass
     callbacks: Callbacks
     progress: bool
+    table: Any
     mirror: Mirror | None = None
     distrusted: Sequence[str] = ()
     """Settings that the run at the mirror's URL has no say in."""
@@ -162,7 +166,7 @@ def _resume(
     path: Path, home: Path, call: _Call, source: Source | None = None, own: Config | None = None
 ) -> Run:
     """`own` are the settings that `source` and the overrides would give a new run."""
-    overrides, env, agent, _, progress, mirror, distrusted = call
+    overrides, env, agent, _, progress, _, mirror, distrusted = call
     with directory.reclaim(home / path) as path:
         settings = registry.read_config(
             source, overrides, agent, Saved(path / filenames.CONFIG, distrusted)
@@ -176,7 +180,7 @@ def _resume(
             raise InputError(
                 "a resume cannot change run_dir. Copy the run's folder, and resume the copy."
             )
-        if settings.env.id is None and env is None:
+        if settings.env.id is None and env is None and not settings.is_offline:
             raise InputError(
                 "this run's env was defined in a script or notebook. In Python, pass its class or "
                 "factory as env=; or set env.id=file.py:Class."
@@ -228,7 +232,7 @@ def _resume(
 
 def _planned(settings: Config, call: _Call) -> Plan:
     require_installed(settings)
-    plan = plan_for(settings, call.env, call.agent, granted_cores())
+    plan = plan_for(settings, call.env, call.agent, granted_cores(), call.table)
     return with_on_eval(plan) if call.callbacks.on_eval else plan
 
 

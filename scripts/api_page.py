@@ -17,7 +17,7 @@ These names and `distrl.__version__` are public, and so are those for
 [writing an agent](own-agent.md#reference). The classes are exported for type hints, so get their
 instances from the functions and not from their constructors.
 [Runs and policies](runs.md#python) shows them in use."""
-FUNCTIONS = ("train", "resume", "load_run", "load_policy", "evaluate")
+FUNCTIONS = ("train", "resume", "load_run", "load_policy", "evaluate", "estimate")
 
 
 def signature(function: ast.FunctionDef) -> str:

@@ -4,7 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 venv=$root/.venv
 # shellcheck disable=SC2034
-all_extras=(atari box2d cluster faiss minatar mlflow mujoco onnx pettingzoo video wandb dev)
+all_extras=(atari box2d cluster faiss minari minatar mlflow mujoco onnx pettingzoo video wandb dev)
 
 find_python() {
   local name

@@ -1,6 +1,8 @@
 """The built-in algorithms. Those that this module exports are public, and may be subclassed."""
 
+from distrl.agents.bc import Bc
 from distrl.agents.dqn import Dqn
+from distrl.agents.iql import Iql
 from distrl.agents.iqn import Iqn
 from distrl.agents.mfec import Mfec
 from distrl.agents.naf import Naf
@@ -13,7 +15,9 @@ from distrl.agents.sac import Sac
 from distrl.agents.xqc import Xqc
 
 __all__ = [
+    "Bc",
     "Dqn",
+    "Iql",
     "Iqn",
     "Mfec",
     "Naf",

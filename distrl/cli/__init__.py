@@ -11,6 +11,7 @@ import typer
 import distrl
 from distrl.cli import (
     check,
+    estimate,
     evaluate,
     export,
     play,
@@ -39,6 +40,7 @@ app.command("resume")(resume.command)
 app.command("check")(check.command)
 app.command("presets")(presets.command)
 app.command("eval")(evaluate.command)
+app.command("estimate")(estimate.command)
 app.command("play")(play.command)
 app.command("tournament")(tournament.command)
 app.command("status")(status.command)

@@ -9,7 +9,44 @@ MOST_KEYS = 20
 
 
 def in_words(findings: Findings) -> dict[str, str]:
-    return _env_lines(findings) | _plan_lines(findings) | _notes(findings)
+    lines = _env_lines(findings) if findings["env"] else {}
+    lines |= _data_lines(findings["data"]) if findings["data"] else {}
+    return lines | _plan_lines(findings) | _notes(findings)
+
+
+def _data_lines(data: Findings) -> dict[str, str]:
+    episodes = "none. The table is one stream, and is held out in stretches"
+    if data["episodes"] is not None:
+        ended = data["terminations"]
+        episodes = f"{data['episodes']:,}: {ended:,} end in a terminal row, and the rest are cut"
+    gaps = "no pause cuts an episode"
+    if data["max_gap"] is not None:
+        gaps = (
+            f"{counted(data['gaps'], 'pause')} of more than {number(data['max_gap'])}, each a cut"
+        )
+    lines = {
+        "logs": f"{counted(data['rows'], 'row')} give {counted(data['steps'], 'step')}, with a "
+        f"mean reward of {number(data['mean_reward'])}",
+        "episodes": episodes,
+        "gaps": f"{gaps}; {counted(data['incomplete'], 'row')} cut for an empty cell",
+    }
+    if data["columns"]:
+        lines["columns"] = printable("; ".join(map(_column, data["columns"]["observation"])))
+    if counts := data["actions"].get("counts"):
+        shares = (f"{name}: {n:,} ({n / data['steps']:.0%})" for name, n in counts.items())
+        lines["logged actions"] = printable(f"discrete. {'; '.join(shares)}")
+    else:
+        lines["logged actions"] = "continuous, from {low} to {high}".format(**data["actions"])
+    held = data["held_out"] and "{:,} to choose the policy, and {:,} to test it".format(
+        *data["held_out"]
+    )
+    return lines | {"held out": held or "none, so no value can be estimated"}
+
+
+def _column(column: Findings) -> str:
+    listed = ", ".join(map(str, column["values"] or ()))
+    kind = f"a category ({listed:.80})" if listed else "numbers"
+    return f"{column['name']}: {kind}{', with empty cells' * column['has_gaps']}"
 
 
 def _env_lines(findings: Findings) -> dict[str, str]:
@@ -45,10 +82,10 @@ def _plan_lines(findings: Findings) -> dict[str, str]:
     size, rate = machine.describe_bytes, findings["updates_per_step"]
     name = config["agent"]["name"]
     acting = "" if roles["actors_device"] == "cpu" else f" (acting on {roles['actors_device']})"
-    fewer = f"{roles['envs_each'] - 1} or " if roles["envs"] % roles["actors"] else ""
+    fewer = f"{roles['envs_each'] - 1} or " if roles["envs"] % (roles["actors"] or 1) else ""
     envs = fewer + counted(roles["envs_each"], "env")
     processes = [
-        f"{counted(roles['actors'], 'actor')} of {envs}{acting}",
+        f"{counted(roles['actors'], 'actor')} of {envs}{acting}" if roles["actors"] else "no actor",
         counted(roles["shards"], "shard"),
         counted(roles["evaluators"], "evaluator"),
         f"the learner on {roles['learner_device']}",
@@ -92,6 +129,8 @@ def _notes(findings: Findings) -> dict[str, str]:
         data = [file for file in files if not file.endswith(".py")]
         code = counted(len(files) - len(data), "Python file")
         notes["on a cluster"] = f"these travel to the nodes: {', '.join([code, *data])}"
+    if env is None:
+        return notes
     if env["info_keys"]:
         shown, more = env["info_keys"][:MOST_KEYS], len(env["info_keys"]) - MOST_KEYS
         notes["metrics"] = f"from info: {', '.join(shown)}" + f" and {more:,} more" * (more > 0)

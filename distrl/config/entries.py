@@ -29,6 +29,7 @@ _TEXT = {
     ("env", "id"),
     ("replay", "prefill"),
     ("network", "encoder"),
+    *(("data", name) for name in ("path", "reward", "episode", "time", "probability")),
     ("eval", "metric"),
     ("eval", "baseline"),
     ("eval", "env", "id"),

@@ -13,6 +13,7 @@ EXTRAS = {
     "highway_env": "dev",
     "imageio": "video",
     "imageio_ffmpeg": "video",
+    "minari": "minari",
     "minatar": "minatar",
     "minigrid": "dev",
     "mlflow": "mlflow",

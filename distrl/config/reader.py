@@ -5,18 +5,21 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from distrl.config import edits, entries, references, usercode, yamltext
+from distrl.config.data import IN_PYTHON, MINARI
 from distrl.config.entries import SECTIONS, Entries, Entry, Overrides, Source
 from distrl.config.explain import explain
-from distrl.config.settings import AgentSettings, Config, EnvSettings, Origin, PlayerSettings
+from distrl.config.players import PlayerSettings
+from distrl.config.settings import AgentSettings, Config, EnvSettings, Origin
 from distrl.config.values import Section
 from distrl.errors import InputError, did_you_mean, first_line
 from distrl.redaction import leaves, masked
 
+S = TypeVar("S", bound=Section)
 _NAME = ("agent", "name")
 SCORING = ("metric", "mode", "missing", "cases", "baseline", "opponent", "at_most")
 """The settings of `eval` that a policy's file keeps, for `distrl eval`."""
@@ -105,6 +108,19 @@ def changed_env(
         scoring["teams"] = teams
     named = {f"kwargs.{name}" for entry in given for name in _arguments_in(entry)}
     return found, {entry.key[1] for entry in given} | named
+
+
+def changed_section(settings: S, name: str, overrides: Overrides) -> S:
+    """With `overrides` of that group alone on top."""
+    tree, given = {name: settings.model_dump()}, entries.override_layer(overrides)
+    for entry in given:
+        if entry.key[0] != name:
+            raise InputError(f"{'.'.join(entry.key)} cannot change here. Give {name}.KEY=VALUE.")
+        _place(tree, entry, SECTIONS)
+    try:
+        return settings.model_validate(tree[name])
+    except ValidationError as error:
+        raise InputError(explain(error, (name,), given, "", {"": AgentSettings})) from None
 
 
 def _arguments_in(entry: Entry) -> list[str]:
@@ -241,7 +257,7 @@ def _anchored(entry: Entry) -> Any:
         if not isinstance(value, str) or not references.is_whole(value) or entries.is_url(value):
             return value
         place = Path(value).expanduser()
-        return str((entry.folder / place if (entry.folder / place).exists() else place).absolute())
+        return str((entry.folder / place if _finds(entry.folder / place) else place).absolute())
 
     def player(value: Any) -> Any:
         if isinstance(value, dict):
@@ -254,11 +270,16 @@ def _anchored(entry: Entry) -> Any:
         return player(entry.value)
     if entry.key == ("eval", "cases") and (found := file(entry.value)) is not entry.value:
         return _cases_in(Path(found))
-    if entry.key in (("init_from",), ("replay", "prefill")):
-        return file(entry.value)
+    if entry.key in (("init_from",), ("replay", "prefill"), ("data", "path")):
+        is_file = not str(entry.value).startswith((MINARI, IN_PYTHON))
+        return file(entry.value) if is_file else entry.value
     key = entry.key[entry.key[:2] == ("eval", "env") :]
     names_code = key in (("env", "id"), ("env", "wrappers"), ("network", "encoder"), _NAME)
     return copy.deepcopy(anchor(entry.value) if names_code else entry.value)
+
+
+def _finds(pattern: Path) -> bool:
+    return pattern.exists() or ("*" in pattern.name and any(pattern.parent.glob(pattern.name)))
 
 
 def _cases_in(file: Path) -> list[Any]:

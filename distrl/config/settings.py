@@ -16,6 +16,8 @@ from pydantic import (
     model_validator,
 )
 
+from distrl.config.data import DataSettings
+from distrl.config.players import Opponents, PlayerSettings
 from distrl.config.values import (
     Auto,
     Conflict,
@@ -42,7 +44,6 @@ def _with_infinities(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 
 Arguments = Annotated[dict[str, JsonValue], WrapValidator(_with_infinities)]
-Opponents = str | Annotated[dict[str, Positive], Field(min_length=1)]
 Some = Annotated[Count, Field(le=65_536)]
 Many = Annotated[Count, Field(le=1_000_000)]
 
@@ -180,29 +181,6 @@ class ActorSettings(Section):
     """Where the actors and the evaluator run the policy. Envs always step on CPUs."""
 
 
-class PlayerSettings(Section):
-    teams: (
-        Annotated[list[Annotated[list[str], Field(min_length=1)] | str], Field(min_length=1)] | Auto
-    ) = "auto"
-    """Lists of players' names or patterns. `auto` is one team if all get the same reward, and two
-    if two players' rewards cancel."""
-    opponents: Opponents = "self"
-    """Whom the learning team meets: `self` (its latest weights and past ones), `random`, a policy,
-    a run or `file.py:function`; or a mapping of these to shares."""
-    latest_share: Fraction = 0.5
-    """Of the games against `self`, the share against the latest weights."""
-    pool_size: Annotated[Count, Field(le=200)] = 10
-    """The past policies that are kept as opponents."""
-    pool_every_steps: Count = 20_000
-    """Steps between two of those."""
-
-    @field_validator("teams", mode="before")
-    @classmethod
-    def _as_names(cls, given: Any) -> Any:
-        """A player may be known by a number."""
-        return mapped(lambda _, one: str(one) if type(one) is int else one, given)
-
-
 class ReplaySettings(Section):
     fixed = ("alpha", "prefill")
 
@@ -227,7 +205,7 @@ class ReplaySettings(Section):
     """On a goal env: copies of each transition, each with a goal that its episode achieved later.
     They count towards `replay.capacity` and `replay.warmup`, but not as steps."""
     prefill: str | None = None
-    """A Parquet file of transitions that the run has before its first step, as demonstrations."""
+    """Demonstrations that the run has before its first step, in any form of `data.path`."""
     keep_on_change: bool | None = None
     """Whether the replay stays when a resume changes the env. Such a resume needs it, and it holds
     for that one resume."""
@@ -330,6 +308,8 @@ class EvalEnvSettings(Section):
 class EvalSettings(Section):
     every_steps: Count | None = 10_000
     """Steps between evaluations; `null` turns them off."""
+    every_updates: Count | None = 10_000
+    """The same in a run on logs alone, which takes no steps."""
     episodes: Many = 10
     """Episodes in an evaluation. A result that would be the best, or end the run, is checked on as
     many fresh episodes."""
@@ -391,6 +371,8 @@ class EvalSettings(Section):
 class StopSettings(Section):
     steps: Count | None = 500_000
     """Stops after this many env steps."""
+    updates: Count | None = None
+    """Stops after this many updates. It is the budget of a run on logs alone."""
     episodes: Count | None = None
     """Stops after this many training episodes."""
     seconds: Positive | None = None
@@ -459,6 +441,7 @@ class Config(Section):
     environment variables."""
     env: EnvSettings = EnvSettings()
     agent: SerializeAsAny[AgentSettings]
+    data: DataSettings = DataSettings()
     network: NetworkSettings = NetworkSettings()
     actors: ActorSettings = ActorSettings()
     players: PlayerSettings = PlayerSettings()
@@ -510,6 +493,20 @@ class Config(Section):
                 "ray_address",
             )
         return self
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether it learns from logs alone. Its clock then counts updates."""
+        return self.data.path is not None and self.data.share is None
+
+    @property
+    def budget(self) -> int | None:
+        """By the run's clock, as `eval_period` is."""
+        return self.stop.updates if self.is_offline else self.stop.steps
+
+    @property
+    def eval_period(self) -> int | None:
+        return self.eval.every_updates if self.is_offline else self.eval.every_steps
 
     @property
     def cluster_address(self) -> str | None:

@@ -37,15 +37,15 @@ class Silent:
 class Lines:
     def __init__(self, path: Path, title: str) -> None:
         self._path, self._printed = path, -math.inf
-        self._first_steps: int | None = None
+        self._first_steps: str | None = None
         self._had_score = False
         _print(f"Training {title}, in {path}")
 
     def show(self, summary: Summary, curve: Curve) -> None:
         if self._first_steps is None:
-            self._first_steps = summary["env_steps"]
+            self._first_steps = formatting.done(summary)
         # Until a resumed run steps, its replay is still loading, and would look lost.
-        has_stepped = summary["env_steps"] != self._first_steps
+        has_stepped = formatting.done(summary) != self._first_steps
         has_score = summary["score"] is not None
         is_due = time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES
         if summary["status"] not in LIVE:

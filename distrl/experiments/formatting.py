@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from distrl.experiments import findings_from_logs
 from distrl.machine import describe_bytes
 from distrl.roles.tally import is_clear
 from distrl.storage.directory import LIVE, Summary
@@ -19,6 +20,7 @@ _BOTTLENECKS = {
 }
 _REASONS = {
     "stop.steps": "its budget of steps",
+    "stop.updates": "its budget of updates",
     "stop.episodes": "its budget of episodes",
     "stop.seconds": "its budget of time",
     "stop.score": "the score that it was set",
@@ -46,18 +48,35 @@ def printable(text: str) -> str:
 
 
 def metric_label(summary: Summary) -> str:
+    if not has_env(summary):
+        return "estimate"
     name = printable(summary["score_metric"].partition("/")[2])
     is_taken = name in ("progress", "speed", "replay", "bottleneck", "actors", "restarts")
     is_taken |= name in ("baseline", "limits", "games")
     return f"info's {name}" if is_taken else name
 
 
+def is_offline(summary: Summary) -> bool:
+    return "estimate" in summary
+
+
+def has_env(summary: Summary) -> bool:
+    return bool(summary.get("logs", {}).get("has_env", True))
+
+
+def done(summary: Summary) -> str:
+    """By the run's clock."""
+    if is_offline(summary):
+        return f"{summary['updates']:,} updates"
+    return f"{summary['env_steps']:,} steps"
+
+
 def facts(summary: Summary) -> dict[str, str]:
     """Labelled lines about a run."""
-    progress = (
-        f"{summary['env_steps']:,} steps, {summary['updates']:,} updates, "
-        f"{summary['episodes']:,} episodes in {duration(summary['seconds'])}"
-    )
+    progress = done(summary)
+    if not is_offline(summary):
+        progress += f", {summary['updates']:,} updates, {summary['episodes']:,} episodes"
+    progress += f" in {duration(summary['seconds'])}"
     if summary["status"] == "running" and summary["seconds_left"] is not None:
         progress += f"; at most {duration(summary['seconds_left'])} left"
     lines = {"progress": progress, "speed": _speed(summary), metric_label(summary): _score(summary)}
@@ -75,7 +94,7 @@ def facts(summary: Summary) -> dict[str, str]:
         )
     if summary["updates"] or summary["bottleneck"] in ("callback", "on_eval", "env"):
         lines["bottleneck"] = bottleneck(summary)
-    if summary["status"] in LIVE:
+    if summary["status"] in LIVE and not is_offline(summary):
         waiting = summary["actors_wanted"] - summary["actors"]
         lines["actors"] = f"{summary['actors']:,} at work"
         lines["actors"] += f", {waiting:,} starting or waiting for room" if waiting > 0 else ""
@@ -108,6 +127,8 @@ def for_waiting(stepping: str) -> str:
 def bottleneck(summary: Summary) -> str:
     if summary["bottleneck"] == "env":
         return f"the env, whose steps wait. {for_waiting(summary['stepping'])}"
+    if is_offline(summary) and summary["bottleneck"] in ("learner", "replay"):
+        return f"the {summary['bottleneck']}"
     words = _BOTTLENECKS.get(summary["bottleneck"], "none: each side runs free")
     if summary["bottleneck"] == "learner" and summary["replay_capacity"]:
         words += ". A lower replay.samples_per_insert would"
@@ -115,7 +136,7 @@ def bottleneck(summary: Summary) -> str:
 
 
 def one_line(summary: Summary) -> str:
-    parts = [duration(summary["seconds"]), f"{summary['env_steps']:,} steps"]
+    parts = [duration(summary["seconds"]), done(summary)]
     if summary["progress"] is not None:
         parts[-1] += f" ({summary['progress']:.0%})"
     if summary["seconds_left"] is not None:
@@ -151,7 +172,7 @@ def closing_lines(path: Path, summary: Summary) -> list[str]:
     shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     best = (
         ""
-        if summary["best_score"] is None
+        if summary["best_score"] is None or not has_env(summary)
         else f" Best {metric_label(summary)}: {best_figure(summary)}."
     )
     if summary.get("best_actions") == "sampled":
@@ -160,7 +181,7 @@ def closing_lines(path: Path, summary: Summary) -> list[str]:
     findings, is_over = conclusions(summary), breaks_limits(summary)
     lines = [
         *findings[:is_over],
-        f"The run {was}{state(summary)}, after {summary['env_steps']:,} steps "
+        f"The run {was}{state(summary)}, after {done(summary)} "
         f"in {duration(summary['seconds'])}.{best}",
         *findings[is_over:],
         f"It is in {shown}",
@@ -169,7 +190,9 @@ def closing_lines(path: Path, summary: Summary) -> list[str]:
     if summary["status"] == "failed":
         lines.append(f"Its log: {shown / LOG}")
     elif any(path.glob("*.safetensors")):
-        lines.append(f"Score it:  {command()} eval {quoted}")
+        lines.append(
+            f"Score it:  {command()} {'eval' if has_env(summary) else 'estimate'} {quoted}"
+        )
     if summary["status"] != "finished" and any(path.glob(f"{CHECKPOINTS}/*/*.json")):
         lines.append(f"Resume it: {command()} resume {quoted}")
     return lines
@@ -188,6 +211,8 @@ def conclusions(summary: Summary) -> list[str]:
         lines.append(baseline_faults(failed))
     if summary.get("gain") is not None:
         lines.append(f"The best policy {against_baseline(summary, summary['best_episodes'])}.")
+    if summary.get("estimate"):
+        lines.append(findings_from_logs.verdict(summary["estimate"]))
     return lines + ([remark] if (remark := summary.get("best_remark")) else [])
 
 
@@ -264,11 +289,11 @@ def _speed(summary: Summary) -> str:
     if not summary["updates"]:
         return "warming up" if summary["status"] in LIVE else "no update was made"
     steps, updates = summary["steps_per_second"], summary["updates_per_second"]
-    return f"{number(steps)} steps/s, {number(updates)} updates/s"
+    return f"{number(steps)} steps/s, " * (not is_offline(summary)) + f"{number(updates)} updates/s"
 
 
 def _score(summary: Summary) -> str:
-    waiting = "" if summary["episodes"] else "no episode has finished"
+    waiting = "" if summary["episodes"] or is_offline(summary) else "no episode has finished"
     if summary["score"] is None:
         source, _, metric = summary["score_metric"].partition("/")
         if not waiting and metric != "score":

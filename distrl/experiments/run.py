@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from distrl.config.entries import is_url
+from distrl.experiments.formatting import done
 from distrl.experiments.notebook import as_html
 from distrl.storage import directory
 from distrl.storage.filenames import METRICS
@@ -40,7 +41,7 @@ class Run:
 
     def __repr__(self) -> str:
         summary = self.summary
-        return f"<Run {self.path}: {summary['status']}, {summary['env_steps']:,} steps>"
+        return f"<Run {self.path}: {summary['status']}, {done(summary)}>"
 
     def _repr_html_(self) -> str:
         from distrl.storage.metrics import read_curve

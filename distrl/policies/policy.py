@@ -65,8 +65,13 @@ class Policy:
         )
 
     def act_batch(self, observations: Any, action_mask: Any = None, *, player: Any = None) -> Any:
-        """The actions for observations that are stacked on a first axis, as a vector env's."""
+        """The actions for observations that are stacked on a first axis, as a vector env's.
+
+        A policy from a table takes a table or a list of rows, and gives a list.
+        """
         codec, actions, seat = self._codec.public, self._codec.actions, Seat(self._codec, player)
+        if codec.table:
+            return list(map(self.act, _rows_of(observations)))
         if not (count := len(np.atleast_1d(seat.parts[0].pick(observations)))):
             raise InputError("act_batch got no observations. Give at least one.")
         if codec.players:
@@ -98,7 +103,8 @@ class Policy:
         """The env's own action for each entry of `q_values`; an index, if the players' differ."""
         if (actions := self._codec.actions).kind != "discrete":
             raise InputError("this policy's actions are not enumerated, so they cannot be listed.")
-        return list(actions.for_envs(np.arange(actions.size)))
+        listed = actions.for_envs(np.arange(actions.size))
+        return list(map(self._codec.table.own, listed) if self._codec.table else listed)
 
     def probabilities(
         self, observation: Any, action_mask: Any = None, *, player: Any = None
@@ -182,6 +188,11 @@ class Policy:
         making = references.resolved(making, self._trusted or trust_code)
         settings = settings.model_copy(update=making["env"])
         remedy = "In Python, pass the env's class or factory as env=."
+        if self._codec.table or (self._header.get("is_offline") and not (factory or settings.id)):
+            raise InputError(
+                "this policy has learned from logs, with no env. Use estimate; or, to play it in "
+                "an env, train it with env.id set."
+            )
         if factory is None and settings.id is None:
             raise InputError(f"this policy's env was defined in a script or notebook. {remedy}")
         try:
@@ -191,10 +202,10 @@ class Policy:
 
     def _encode(self, observation: Any, mask: Any, seat: Seat) -> Observation:
         codec = seat.codec
-        if codec.players and (codec.stack > 1 or image_steps(self._env, codec)):
+        if (codec.players or codec.table) and (codec.stack > 1 or image_steps(self._env, codec)):
             raise InputError(
                 "this policy's observations are stacked or resized. Play it with "
-                "policy.new_episode(player=…), which does that."
+                "policy.new_episode(), which does that."
             )
         observation, mask = seat.shared(observation, mask)
         mask, seen = given_mask(codec, observation, mask), codec.encode_stacked(observation)
@@ -215,6 +226,15 @@ class Policy:
     def __reduce__(self) -> tuple[Any, ...]:
         others = self._env, self._factory, self._trusted, self._eval_env, self._samples
         return _unpickled, (self._agent, self._model.state_dict(), *others, None, self._header)
+
+
+def _rows_of(table: Any) -> Any:
+    if isinstance(table, Mapping) or hasattr(table, "iloc"):
+        return [
+            dict(zip(table, row, strict=True))
+            for row in zip(*(table[k] for k in table), strict=True)
+        ]
+    return table.to_pylist() if hasattr(table, "to_pylist") else table
 
 
 def _unpickled(agent: Builder, arrays: dict[str, Array], *others: Any) -> Policy:

@@ -50,6 +50,7 @@ def header_of(config: Config, agent: Builder, samples: bool, cutoff_steps: int) 
         "eval": {name: saved["eval"][name] for name in SCORING},
         "distrl_version": __version__,
     }
+    header |= {"is_offline": True} if config.is_offline else {}
     return header | ({"eval_env": saved["eval"]["env"]} if config.eval.env else {})
 
 

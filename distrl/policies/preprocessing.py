@@ -9,12 +9,13 @@ from distrl.arrays import MASK, Array
 from distrl.config.settings import EnvSettings
 from distrl.envs.spaces.codec import Codec
 from distrl.envs.spaces.roster import PLAYER, STATE, Roster
+from distrl.envs.spaces.schema import CATEGORIES, NUMBERS, Schema
 from distrl.errors import InputError
 from distrl.redaction import masked
 
 
 class Seat:
-    """Between one player's own terms and the policy's. With one player, it changes nothing."""
+    """Between the policy's terms and those of one player, or of a table. Otherwise it is idle."""
 
     def __init__(
         self, codec: Codec, player: Any, state: Any = None, for_critic: bool = False
@@ -37,7 +38,7 @@ class Seat:
 
     def shared(self, observation: Any, mask: Any) -> tuple[Any, Any]:
         if (roster := self._roster) is None:
-            return observation, mask
+            return self.codec.table.shared(observation) if self.codec.table else observation, mask
         if mask is None and roster.has_info_masks:
             raise InputError(
                 f"this policy was trained with action masks. Pass {MASK}=info['{MASK}']."
@@ -49,7 +50,9 @@ class Seat:
         )
 
     def own(self, action: Any) -> Any:
-        return self._roster.own_action(self._player, action) if self._roster else action
+        if self._roster is not None:
+            return self._roster.own_action(self._player, action)
+        return self.codec.table.own(action) if self.codec.table else action
 
 
 def given_mask(
@@ -97,6 +100,7 @@ def image_steps(settings: EnvSettings, codec: Codec) -> dict[str, dict[str, Any]
 def preprocessing(settings: EnvSettings, codec: Codec) -> list[str]:
     """What lies between the user's env and the network, in order, as sentences."""
     steps = _for_players(codec.players) if codec.players else []
+    steps += _for_table(codec.table) if codec.table else []
     if is_atari(settings, codec):
         steps.append(
             "Repeat each action for 4 frames, and take the brighter of the last two at each pixel."
@@ -136,3 +140,25 @@ def _for_players(roster: Roster) -> list[str]:
             "it needs. They run from −1 to 1, so scale them to its own bounds."
         )
     return steps
+
+
+def _for_table(table: Schema) -> list[str]:
+    steps, gaps = [], [one for one in table.numbers if one.has_gaps]
+    if table.numbers:
+        steps.append(f"Give `{NUMBERS}` the columns {[one.name for one in table.numbers]}.")
+    if gaps:
+        fills = {one.name: one.fill for one in gaps}
+        steps.append(
+            f"Fill empty cells with {fills}. After the last column, add a 1 for each of these "
+            "that was empty, and a 0 for each that was not."
+        )
+    steps += [
+        f"Give element {place} of `{CATEGORIES}` the place, from 0, of {one.name} in "
+        f"{[*(one.values or ()), *[None] * one.has_gaps]}."
+        for place, one in enumerate(table.categories)
+    ]
+    return steps + [
+        f"Element {place} of `action` is "
+        + (f"the place of {one.name} in {list(one.values)}." if one.values else f"{one.name}.")
+        for place, one in enumerate(table.action)
+    ]

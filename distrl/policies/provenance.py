@@ -1,5 +1,6 @@
 """What an exported policy says of itself: where it came from, and what it was trained on."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -26,6 +27,7 @@ def provenance(policy: Policy, place: str) -> dict[str, Any]:
         "version": __version__,
         "trained_by_version": header.get("distrl_version"),
         **({"players": codec.players.names} if codec.players else {}),
+        **({"columns": dataclasses.asdict(codec.table)} if codec.table else {}),
         "observation_space": {part.key: _space(part) for part in codec.parts},
         "action_space": {"shape": actions.shape, "dtype": actions.dtype}
         | {name: values for name, values in space.items() if values},

@@ -15,6 +15,8 @@ Q_TAKEN, Q_BEST = "q_taken", "q_best"
 """Columns from which an actor works out first priorities: Q of the action taken, and max Q."""
 STARTS, STATE = "starts", "state"
 """The column that marks where sequences start, and the prefix of their states."""
+NO_ACTOR = -1
+"""In the id of a chunk that came from a file."""
 
 
 class ChunkId(NamedTuple):

@@ -45,8 +45,14 @@ class ShardedSampler:
     """
 
     def __init__(
-        self, batch_size: int, rng: np.random.Generator, unpacker: Unpacker | None = None
+        self,
+        batch_size: int,
+        rng: np.random.Generator,
+        unpacker: Unpacker | None = None,
+        logs: int | None = None,
     ) -> None:
+        """The shard of the `logs` is meant to have its share, so no weight makes up for that."""
+        self._logs = logs
         self._batch_size, self._rng, self._unpacker = batch_size, rng, unpacker or Unpacker()
 
     def split(self, batches: int, masses: Sequence[float]) -> tuple[Array, Array]:
@@ -65,6 +71,12 @@ class ShardedSampler:
 
         probability = join([sample.probability * shares[sample.keys.shard] for sample in samples])
         fields = {name: join([one.fields[name] for one in samples]) for name in samples[0].fields}
+        if self._logs is not None:
+            is_logged = join(
+                [np.full(len(x.probability), x.keys.shard == self._logs) for x in samples]
+            )
+            least = np.where(is_logged, 1, probability).min(axis=1, keepdims=True)
+            probability = np.where(is_logged, least, probability)
         # (N·P)^−β over the batch's largest: N cancels.
         fields["importance"] = (
             (probability.min(axis=1, keepdims=True) / probability) ** beta

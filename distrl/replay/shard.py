@@ -1,5 +1,6 @@
 """One shard of the prioritized replay."""
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 from distrl import machine, seeds
 from distrl.arrays import Array
 from distrl.errors import RunError
-from distrl.replay.chunk import Chunk, stack_rows
+from distrl.replay.chunk import NO_ACTOR, Chunk, stack_rows
 from distrl.replay.frames import PackedSelection
 from distrl.replay.items import Items
 from distrl.replay.samples import (
@@ -60,6 +61,8 @@ class Shard:
         self._first = self._inserted = 0
         self._dropped_updates = self._checked_bytes = 0
         self._highest_mass = 1.0
+        self._demonstrations: deque[tuple[int, int]] = deque()
+        """The number of each chunk's first transition, and how many it has."""
         self._last_sequence: dict[tuple[int, int], int] = {}
 
     @property
@@ -85,6 +88,7 @@ class Shard:
         """
         if chunk.id.sequence > self._last_sequence.get(chunk.id[:2], -1):
             self._last_sequence[chunk.id[:2]] = chunk.id.sequence
+            self._keep_demonstrations(chunk.transitions)
             highest = np.full(chunk.transitions, self._highest_mass)
             self._add(chunk, highest if priorities is None else self._masses(priorities))
             self._check_memory()
@@ -152,6 +156,18 @@ class Shard:
             self._add(chunk, masses)
         self._check_memory()
 
+    def _keep_demonstrations(self, coming: int) -> None:
+        """Adds again those that so many new transitions would evict, up to half of the shard."""
+        for _ in range(len(self._demonstrations)):
+            first, count = self._demonstrations[0]
+            if first >= self._inserted + coming - self.spec.capacity:
+                return
+            held = sum(one for _, one in self._demonstrations)
+            self._demonstrations.popleft()
+            if first >= self._inserted - self.size and held <= self.spec.capacity / 2:
+                (chunk, *_), _ = self._storage.chunks(first, 0)
+                self._add(chunk, self._masses_of(first, first + count))
+
     def _frames(self, ends: Array) -> dict[str, Array | PackedSelection]:
         """Of the stacks that end in these rows."""
         storage, rows = self._storage, ends[..., None]
@@ -184,6 +200,8 @@ class Shard:
 
     def _add(self, chunk: Chunk, masses: Array) -> None:
         capacity, entries = self.spec.capacity, np.empty(chunk.transitions, self._slots.dtype)
+        if chunk.id.actor == NO_ACTOR:
+            self._demonstrations.append((self._inserted, chunk.transitions))
         fields, is_drawn = self.spec.items.index(chunk, self._storage)
         for name, values in fields.items():
             entries[name] = values

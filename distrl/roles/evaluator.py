@@ -18,6 +18,7 @@ from distrl.envs.recipe import EnvRecipe
 from distrl.envs.stepping.batch import EnvBatch
 from distrl.envs.stepping.records import Episode
 from distrl.networks.devices import acting_device, arithmetic
+from distrl.replay.logs import HeldOut
 from distrl.roles import diagnosis
 from distrl.roles.messages import Best, Evaluation, EvaluationReport, FinalEvaluation, Interrupted
 from distrl.roles.opponents import Share, against
@@ -58,6 +59,9 @@ class EvaluatorSpec:
     opponents: Sequence[Share] = ()
     """With several teams."""
     has_pool: bool = False
+    is_offline: bool = False
+    held_out: HeldOut | None = None
+    """Both are for a run on logs alone, whose `envs` are 0 if it has no env."""
 
 
 def games_for(settings: EvalSettings, teams: int) -> int:

@@ -8,7 +8,6 @@ from typing import cast
 from distrl.envs.eval_envs import EpisodeSet
 from distrl.envs.players.games import Side
 from distrl.envs.players.matches import Matches
-from distrl.envs.stepping.batch import EnvBatch
 from distrl.envs.stepping.records import Episode
 from distrl.roles import ratings
 from distrl.roles.evaluator import Evaluator, EvaluatorSpec, Series
@@ -103,11 +102,3 @@ class League(Evaluator):
             return play()
         finally:
             self._matches.against = usual
-
-
-def evaluator_for(
-    spec: EvaluatorSpec, store: Store, watchdog: Watchdog, lent: EnvBatch | None, restart: int
-) -> Evaluator:
-    if spec.has_pool:
-        return League(spec, store, watchdog, restart)
-    return Evaluator(spec, store, watchdog, lent, restart)

@@ -15,6 +15,7 @@ from distrl.arrays import Array, State
 from distrl.config.values import Position
 from distrl.envs.stepping.records import Episode
 from distrl.replay.samples import ShardStatus
+from distrl.roles.estimate import Estimate
 from distrl.roles.tally import Score, Tally
 from distrl.roles.weights import Weights
 
@@ -106,6 +107,8 @@ class Best:
     """On its actions."""
     traces: dict[str, list[Episode]] = field(default_factory=dict)
     """Of one of the episodes that gave its final score, and of the baseline's."""
+    estimate: Estimate | None = None
+    """From logs."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +164,8 @@ class EvaluationReport:
     ratings: dict[str, float] | None = None
     rating: float | None = None
     """In self-play: of the past policies, and of the weights that were evaluated."""
+    estimated: Score | None = None
+    """From logs, in place of episodes."""
 
 
 class Evaluated(NamedTuple):

@@ -1,8 +1,11 @@
 """Trying a config without Ray. The findings are what `--json` prints."""
 
 import contextlib
+import dataclasses
 import statistics
 from typing import Any
+
+import numpy as np
 
 from distrl import machine, seeds
 from distrl.config.entries import Overrides, Source
@@ -17,29 +20,65 @@ from distrl.runtime.driver.starts import first_checkpoint
 from distrl.runtime.driver.trackers import require_installed
 from distrl.runtime.dry_run import dry_run
 from distrl.runtime.plan import Plan, make_plan
+from distrl.runtime.plan.specs import Data
 from distrl.runtime.ray.launch.own_files import travelling
 from distrl.runtime.signals import watching_envs
 
 TRIAL_EPISODES = 64
 TRIAL_SECONDS = 3.0
+MOST_ACTIONS = 40
 
 Findings = dict[str, Any]
 
 
 def check(source: Source, overrides: Overrides) -> Findings:
     plan = make_plan(source, overrides)
-    config, flow, codec = plan.config, plan.coordinator, plan.env.recipe.codec
+    config, flow = plan.config, plan.coordinator
     require_installed(config)
     first_checkpoint(plan)
     if ":" in config.agent.name:
         dry_run(plan)
-    device, (trial, native) = _device(plan), _try(plan)
+    device = _device(plan)
     threads = plan.learner.threads_on(device["name"]) if "cache" in device else plan.learner.threads
-    scores = [episode.score for episode in trial.episodes]
     return {
         "config": config.saved() | masked(config.model_dump(include={"run_dir", "ray_address"}))[0],
         "secrets": sorted(config.secrets()),
         "cluster_files": [str(file) for file in travelling(config.cluster.files).files],
+        "env": None,
+        "notes": [],
+        "random_policy": None,
+        **(_on_env(plan) if plan.data is None or plan.data.has_env else {}),
+        "data": plan.data and _on_logs(plan.data),
+        "network": plan.footprint.description,
+        "processes": {
+            "actors": flow.actors,
+            "envs_each": flow.envs_each,
+            "envs": flow.shares.envs,
+            "shards": flow.shards,
+            "evaluators": int(plan.has_evaluator_process),
+            "learner_device": device["name"],
+            "learner_threads": threads,
+            "actors_device": plan.actor.device,
+        },
+        "device": device,
+        "learns_from_rollouts": plan.has_fixed_rounds,
+        "updates_per_step": None if config.is_offline else plan.agent.data.updates_per_step(config),
+        "memory": {
+            "replay_bytes": plan.replay_memory,
+            "replay_disk_bytes": plan.replay_disk,
+            "cache_bytes": plan.cache_memory,
+            "dictionary_bytes": plan.dictionary_memory,
+            "episode_bytes": plan.episode_memory,
+            "checkpoint_bytes": plan.checkpoint_bytes,
+            "free_bytes": machine.free_memory(),
+        },
+    }
+
+
+def _on_env(plan: Plan) -> Findings:
+    (trial, native), codec = _try(plan), plan.env.recipe.codec
+    scores = [episode.score for episode in trial.episodes]
+    return {
         "env": {
             "name": scrubbed(plan.env.recipe.source.name),
             "observation_space": plan.env.observation_space,
@@ -66,29 +105,27 @@ def check(source: Source, overrides: Overrides) -> Findings:
             "steps": trial.steps,
             "score": statistics.fmean(scores) if scores else None,
         },
-        "network": plan.footprint.description,
-        "processes": {
-            "actors": flow.actors,
-            "envs_each": flow.envs_each,
-            "envs": flow.shares.envs,
-            "shards": flow.shards,
-            "evaluators": int(plan.has_evaluator_process),
-            "learner_device": device["name"],
-            "learner_threads": threads,
-            "actors_device": plan.actor.device,
-        },
-        "device": device,
-        "learns_from_rollouts": plan.has_fixed_rounds,
-        "updates_per_step": plan.agent.data.updates_per_step(config),
-        "memory": {
-            "replay_bytes": plan.replay_memory,
-            "replay_disk_bytes": plan.replay_disk,
-            "cache_bytes": plan.cache_memory,
-            "dictionary_bytes": plan.dictionary_memory,
-            "episode_bytes": plan.episode_memory,
-            "checkpoint_bytes": plan.checkpoint_bytes,
-            "free_bytes": machine.free_memory(),
-        },
+    }
+
+
+def _on_logs(data: Data) -> Findings:
+    (logs, codec, reading), held_out = data.loaded, data.split.held_out
+    taken, table = logs.action[logs.layout.source[logs.layout.stepped]], codec.table
+    actions: Findings
+    if codec.actions.kind == "discrete":
+        counts = np.bincount(taken, minlength=codec.actions.size)
+        commonest = np.sort(np.argsort(-counts, kind="stable")[:MOST_ACTIONS])
+        actions = {"counts": {codec.action_name(one): int(counts[one]) for one in commonest}}
+    else:
+        actions = {"low": codec.action_name(taken.min(0)), "high": codec.action_name(taken.max(0))}
+    return reading._asdict() | {
+        "steps": logs.steps,
+        "checksum": logs.checksum,
+        "inputs": {part.key: _input(part, codec.stack) for part in codec.parts},
+        "columns": table and dataclasses.asdict(table),
+        "actions": actions,
+        "mean_reward": float(logs.reward[logs.layout.source[logs.layout.stepped]].mean()),
+        "held_out": held_out and [len(one.episodes) for one in held_out[1:]],
     }
 
 

@@ -20,7 +20,7 @@ from distrl.replay.samples import Sample, SampleRequest, ShardStatus, shard_for
 from distrl.replay.shard import Shard
 from distrl.roles.actor import Actor
 from distrl.roles.coordinator.coordinator import Coordinator
-from distrl.roles.league import evaluator_for
+from distrl.roles.evaluators import evaluator_for
 from distrl.roles.learner.learner import Learner
 from distrl.roles.messages import Evaluation, FinalEvaluation, RolloutJob, Stop
 from distrl.roles.weights import LocalStore
@@ -180,7 +180,8 @@ class Inline:
         return getattr(self.shards[index], method)(*arguments)
 
     def _insert(self, chunk: Chunk, priorities: Array | None) -> ShardStatus:
-        return self.shards[shard_for(chunk.id, len(self.shards))].insert(chunk, priorities)
+        index = shard_for(chunk.id, self.coordinator.flow.spec.replay_shards)
+        return self.shards[index].insert(chunk, priorities)
 
     def _draw(self, requests: dict[int, SampleRequest]) -> list[Sample]:
         return [self.shards[index].sample(*request) for index, request in requests.items()]

@@ -14,6 +14,7 @@ from distrl.arrays import Array, Observation, T
 from distrl.envs.spaces.actions import Actions
 from distrl.envs.spaces.parts import Part
 from distrl.envs.spaces.roster import Roster
+from distrl.envs.spaces.schema import Schema
 from distrl.errors import InputError
 
 
@@ -33,6 +34,8 @@ class Codec:
     """It says how the envs of the run were made, and so how to make one for its policy."""
     players: Roster | None = None
     """If the env has several. The rest then describes what all of them are padded to."""
+    table: Schema | None = None
+    """If it was read from the columns of logs, with no env."""
 
     @cached_property
     def public(self) -> "Codec":
@@ -80,6 +83,13 @@ class Codec:
         is_for_elements = len(actions.sizes) > 1 and sum(actions.sizes) == actions.size
         is_for_elements &= actions.mask_layout != "joint"
         return flags if flags.any(1).all() and not is_for_elements else None
+
+    def action_name(self, action: Any) -> str:
+        """One of distrl's actions in the user's own values."""
+        decoded = self.actions.decode(np.asarray(action)[None])[0]
+        own = self.table.own(decoded) if self.table else np.ravel(decoded).tolist()
+        cells = own.values() if isinstance(own, dict) else own if isinstance(own, list) else [own]
+        return ", ".join(f"{one:.5g}" if isinstance(one, float) else str(one) for one in cells)
 
     @property
     def frame_bytes(self) -> int:

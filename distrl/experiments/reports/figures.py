@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, PercentFormatter
 
 from distrl.arrays import Array
-from distrl.experiments.formatting import printable
+from distrl.experiments.formatting import is_offline, printable
 from distrl.experiments.reports import curves
 from distrl.experiments.reports.groups import Group
 from distrl.experiments.reports.statistics import interquartile_mean, interval
@@ -50,7 +50,12 @@ def scores(
             own = {i: group for i, group in enumerate(groups) if kinds[i] == (env, name)}
             lines = [y for i, group in own.items() for y in _draw_group(axes, group, axis, name, i)]
             axes.set_title(_wrapped(env), fontsize="medium")
-            axes.set(xlabel="steps" if axis == "env_steps" else axis, ylabel=_wrapped(name))
+            clock = (
+                "updates"
+                if all(is_offline(one.runs[0].summary) for one in own.values())
+                else "steps"
+            )
+            axes.set(xlabel=clock if axis == "env_steps" else axis, ylabel=_wrapped(name))
             axes.set_xlim(left=0)
             axes.xaxis.set_major_formatter(EngFormatter(sep="") if axis == "env_steps" else _PLAIN)
             axes.yaxis.set_major_formatter(_PLAIN)

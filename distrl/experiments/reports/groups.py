@@ -55,7 +55,8 @@ class Group:
         """The one that it is scored on."""
         settings = self.runs[0].settings
         name = settings.get("eval.env.id") or settings.get("env.id")
-        return _short("env.id", name or "an env given in Python")
+        logs = Path(settings.get("data.path") or "").name
+        return _short("env.id", name or logs or "an env given in Python")
 
     @property
     def sign(self) -> int:

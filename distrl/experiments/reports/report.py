@@ -9,6 +9,7 @@ from pathlib import Path
 from pyarrow import parquet
 
 from distrl.errors import InputError
+from distrl.experiments import findings_from_logs
 from distrl.experiments.formatting import duration, number, printable
 from distrl.experiments.reports import curves, figures, tables
 from distrl.experiments.reports.groups import Group, Result, as_text, find_runs, grouped
@@ -76,7 +77,7 @@ that stopped at <code>stop.score</code> keeps its last score.</p>
 <div class="figures">{_image(images["steps"], "Score against steps")}
 {_image(images["time"], "Score against seconds of training")}</div>
 {"".join(_episode(one.run) for one in verdicts(groups))}
-{_games(groups)}
+{_games(groups)}{_from_logs(groups)}
 <h2>Where the time went</h2>
 <p>The share of its time in which each role worked, as a mean over seeds. For the rest it waited for
 another. The replay's is the time in which the learner's batches were fetched.</p>
@@ -113,6 +114,21 @@ def _episode(run: Result) -> str:
     what = "An episode of the best policy" + ", beside the baseline's" * has_baseline
     return f"""<h2>One episode</h2><p>{what}, from <code>{place}</code></p>
 <div class="figures">{_image(figures.episode(steps), what)}</div>"""
+
+
+def _from_logs(groups: list[Group]) -> str:
+    """For each winner; or for every run, if none has a score."""
+    runs = [one.run for one in verdicts(groups)] or [run for one in groups for run in one.runs]
+    text = ""
+    for run in (one for one in runs if one.summary.get("estimate")):
+        estimate = run.summary["estimate"]
+        words = " ".join(
+            [findings_from_logs.verdict(estimate), *findings_from_logs.grounds(estimate)]
+        )
+        text += f"""<h2>The policy and the logs</h2>
+<p><code>{html.escape(printable(run.place))}</code>:
+{html.escape(words)}</p>{_table(tables.difference_rows(estimate["differences"]))}"""
+    return text
 
 
 def _games(groups: list[Group]) -> str:

@@ -86,6 +86,21 @@ def _on_shared(group: Group, groups: list[Group]) -> str:
     return _shown(float(interquartile_mean(scores)) if has_any else None)
 
 
+def difference_rows(differences: list[dict[str, Any]]) -> list[list[str]]:
+    heading = ["where", "is", "share of steps", "the logs do", "the policy does", "they differ in"]
+    return [heading] + [
+        [
+            x["column"],
+            x["range"],
+            f"{x['steps']:.0%}",
+            x["logged"],
+            x["policy"],
+            f"{x['differing']:.0%}",
+        ]
+        for x in differences
+    ]
+
+
 def tournament_rows(table: dict[str, Any]) -> list[list[str]]:
     cells, rated = {}, table["ratings"]
     for one in table["results"]:

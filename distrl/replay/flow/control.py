@@ -58,6 +58,13 @@ class FlowSpec:
     """On average."""
     is_parallel: bool = False
     """Whether actors work at the same time, so that one can be late."""
+    logs_share: float = 0.0
+    """Of each batch. If there is any, the last of the shards holds the logs, and nothing else."""
+
+    @property
+    def replay_shards(self) -> int:
+        """Those that actors fill."""
+        return self.shards - bool(self.logs_share)
 
 
 class FlowControl:
@@ -75,6 +82,10 @@ class FlowControl:
     def __init__(self, spec: FlowSpec) -> None:
         self.spec = spec
         self.shards = [ShardStatus(index, 0, 0, 0.0, 0, 0) for index in range(spec.shards)]
+
+    @property
+    def replay(self) -> list[ShardStatus]:
+        return self.shards[: self.spec.replay_shards]
 
     @property
     def is_warm(self) -> bool:

@@ -77,7 +77,9 @@ class StreamControl(FlowControl):
         publish = self._rollouts_since_publishing >= self.limiter.actors // VERSIONS_PER_ROLLOUT
         if publish:
             self._rollouts_since_publishing = 0
-        masses = [shard.mass for shard in self.shards]
+        masses = [shard.mass for shard in self.replay]
+        if share := self.spec.logs_share:
+            masses.append(sum(masses) * share / (1 - share))
         return TrainJob(progress, batches, masses, chunks, publish)
 
     def close_train_job(self, version: int, shards: list[ShardStatus]) -> dict[str, float]:
@@ -94,7 +96,7 @@ class StreamControl(FlowControl):
     def state_dict(self) -> State:
         """`inserted` tells the saver how much of each shard belongs with this moment's counters."""
         waiting = [chunk for chunks in (*self._open_train_jobs, self._queue) for chunk in chunks]
-        inserted = [shard.inserted for shard in self.shards]
+        inserted = [shard.inserted for shard in self.replay]
         return {"queue": [chunk.to_arrays() for chunk in waiting], "inserted": inserted}
 
     def load_state_dict(self, state: State) -> None:
@@ -109,6 +111,6 @@ class StreamControl(FlowControl):
             if (status.restart, status.inserted) >= (known.restart, known.inserted):
                 self.shards[status.shard] = status
         warmup = max(1, self.spec.replay.warmup)
-        can_sample = any(shard.mass for shard in self.shards)
-        if not self.is_warm and can_sample and sum(one.inserted for one in self.shards) >= warmup:
+        can_sample = any(shard.mass for shard in self.replay)
+        if not self.is_warm and can_sample and sum(one.inserted for one in self.replay) >= warmup:
             self.limiter.start()

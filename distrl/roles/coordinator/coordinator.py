@@ -61,6 +61,8 @@ class CoordinatorSpec:
     snapshot_every_steps: int | None = None
     has_on_eval: bool = False
     env: EnvSettings = EnvSettings()  # noqa: RUF009
+    evaluates_first: bool = False
+    """Whether the weights that it starts from may become its best policy."""
 
     @property
     def envs_each(self) -> int:
@@ -194,6 +196,8 @@ class Coordinator:
         """Takes the learner's first weights. The run's clock starts here."""
         self._hear(report)
         self.flow.start(report.updates)
+        if self._spec.evaluates_first and not self._counters.progress:
+            self._scheduler.first = report.weights
         self._counters.start()
         self._note_warmth()
 
@@ -313,7 +317,7 @@ class Coordinator:
             rating=self._scores.rating,
             results=self._scores.results,
             policy_lag=counters.policy_lag,
-            shards=list(self.flow.shards),
+            shards=self.flow.replay,
             busy=dict(counters.busy),
             waited=counters.waited,
             metrics=metrics,
@@ -351,6 +355,7 @@ class Coordinator:
         used = {
             "episodes": counters.episodes,
             "seconds": counters.seconds,
+            "updates": counters.updates,
             "steps": counters.progress,
         }
         spent = (name for name, count in used.items() if count >= (getattr(stop, name) or math.inf))

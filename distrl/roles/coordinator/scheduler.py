@@ -22,6 +22,8 @@ class Scheduler:
         self._evaluated_steps = 0
         self._evaluated_serial: int | None = None
         self._open: Due | None = None
+        self.first: Weights | None = None
+        """To be evaluated before any others."""
         self._numbered: dict[int, Weights] = {}
 
     def evaluation(self, weights: Weights, env_steps: int, is_last: bool) -> Due | None:
@@ -29,6 +31,9 @@ class Scheduler:
         period, done = self.evaluation_steps, self._evaluated_steps
         if period is None or self._open is not None:
             return None
+        if self.first is not None:
+            self._open = Due(self.first, 0)
+            return self._open
         if not self._skips and (multiple := (done // period + 1) * period) <= env_steps:
             self._open = Due(self._passed.get(multiple, weights), multiple)
             return self._open
@@ -42,7 +47,7 @@ class Scheduler:
     def close_evaluation(self, is_complete: bool) -> None:
         """One that was not completed is due again."""
         if self._open is not None and is_complete:
-            self._evaluated_steps = self._open.env_steps
+            self._evaluated_steps, self.first = self._open.env_steps, None
             self._evaluated_serial = self._open.weights.serial
             self._passed.pop(self._evaluated_steps, None)
         self._open = None

@@ -123,6 +123,10 @@ class Scores:
             self.is_best_new |= not new.is_provisional
         if isinstance(job, FinalEvaluation):
             return {}
+        if (estimated := report.estimated) is not None:
+            self.score, self._confirmed = estimated, report.confirmed
+            self._confirmed_weights = [job.weights] if report.confirmed else []
+            return {} if estimated.mean is None else {"eval/score": estimated.mean}
         means = {
             name: statistics.fmean(some) for name, some in self._known(report.episodes).items()
         }

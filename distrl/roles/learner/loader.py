@@ -60,7 +60,9 @@ class Loader:
         self._transfer = Transfer(placement.device)
         threads = 1 if placement.device.type == "cpu" else min(UNPACKING_THREADS, machine.cores())
         unpacker = Unpacker(threads, self._transfer.allocate)
-        self._sampler = ShardedSampler(self._spec.settings.batch_size, rng, unpacker)
+        self._sampler = ShardedSampler(
+            self._spec.settings.batch_size, rng, unpacker, self._spec.logs_shard
+        )
         self._priorities: deque[PriorityUpdate] = deque()
         self._cache = self._make_cache(self._spec.cache) if placement.cache else None
         self._unpacking, self._calls_to_comparison = ThreadPoolExecutor(1), 0

@@ -14,7 +14,8 @@ import torch
 from distrl import machine
 from distrl.agent.builder import Builder
 from distrl.arrays import Observation
-from distrl.config.settings import LearnerSettings, PlayerSettings, ReplaySettings
+from distrl.config.players import PlayerSettings
+from distrl.config.settings import LearnerSettings, ReplaySettings
 from distrl.errors import InputError
 from distrl.networks import devices, drivers, graphs
 from distrl.roles.learner.cache import CacheSpec
@@ -51,6 +52,7 @@ class LearnerSpec:
     """The updates that one rollout of each actor pays for."""
     pool: PlayerSettings | None = None
     """If it keeps past policies for self-play."""
+    logs_shard: int | None = None
 
     @property
     def threads(self) -> int:

@@ -2,7 +2,7 @@
 
 from distrl.agent.model import Model
 from distrl.arrays import Array, Changes, State
-from distrl.config.settings import PlayerSettings
+from distrl.config.players import PlayerSettings
 from distrl.roles.weights import PAST
 
 

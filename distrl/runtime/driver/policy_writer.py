@@ -1,5 +1,6 @@
 """Writing a run's best, last and numbered policies, and reading the best one back."""
 
+import dataclasses
 import functools
 import time
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from distrl.errors import InputError
 from distrl.policies.policy_file import Stored, header_of, read_policy, save_policy
 from distrl.registry import blank_model, loaded_model
+from distrl.roles.estimate import Estimate
 from distrl.roles.messages import Best, RunStatus
 from distrl.roles.tally import Score
 from distrl.roles.weights import Store, Weights, WeightsReceiver
@@ -42,6 +44,7 @@ def stored_best(plan: Plan, run_dir: Path, store: Store | None = None) -> Best |
         env_steps=found.get("env_steps"),
         shared_excess=found.get("shared_excess"),
         remark=found.get("remark", ""),
+        estimate=Estimate(**found["estimate"]) if found.get("estimate") else None,
     )
 
 
@@ -80,7 +83,7 @@ class PolicyWriter:
         if last is not None:
             self._owed[LAST] = last, self._header(status, status.samples)
             # Training scores mix many weights with exploration, so they cannot pick a policy.
-            if self._plan.evaluator is None and best is None:
+            if best is None and (self._plan.evaluator is None or self._plan.config.is_offline):
                 self._owed[BEST] = self._owed[LAST]
         self._receiver = self._receiver or WeightsReceiver(self._model.receive, store)
         for name, (weights, header) in list(self._owed.items()):
@@ -115,4 +118,5 @@ def _figures(best: Best) -> dict[str, Any]:
     }
     found |= {"env_steps": best.env_steps, "remark": best.remark}
     found["shared_excess"] = best.shared_excess
+    found |= {"estimate": dataclasses.asdict(best.estimate)} if best.estimate else {}
     return {"score": best.score.mean, "evaluation": found | {"score": others}}

@@ -1,7 +1,7 @@
 """`replay.prefill`: demonstrations that a run has before its first step."""
 
 import dataclasses
-from pathlib import Path
+import math
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from distrl.replay.chunk import Chunk
 from distrl.replay.queued import EpisodeRows
 from distrl.runtime.plan import Plan
 from distrl.storage.checkpoints.manager import Checkpoint
-from distrl.storage.transitions.reading import TransitionFile
+from distrl.storage.logs.reading import read_demonstrations
 from distrl.storage.transitions.stitching import stitched
 
 ROWS_AT_ONCE = 256
@@ -31,21 +31,17 @@ def prefilled(plan: Plan, start: Checkpoint) -> Checkpoint:
             "this agent records extras, info or its state with its steps, which demonstrations "
             "lack. Remove replay.prefill."
         )
-    try:
-        file = TransitionFile(Path(settings.prefill), plan.env.recipe.codec)
-        if has_replay and file.rows > settings.capacity:
-            raise InputError(f"it has {file.rows:,} rows. Raise replay.capacity to hold them.")
-        chunks = [chunk.repacked(plan.actor.layout.packed) for chunk in file.chunks()]
-    except InputError as error:
-        raise InputError(f"replay.prefill is {settings.prefill}: {error}") from None
+    most = settings.capacity if has_replay else math.inf
+    found = read_demonstrations(settings.prefill, plan.config.data, plan.env.recipe.codec, most)
+    chunks = [chunk.repacked(plan.actor.layout.packed) for chunk in found]
     if plan.actor.layout.n_step is None:
         start, chunks = _taught(plan, start, chunks)
     if not has_replay:
         return start
     # No value is known yet. Each is drawn soon, and then gets its own priority.
-    most = 1 if plan.config.agent.reward_scale == "auto" else None
+    highest = 1 if plan.config.agent.reward_scale == "auto" else None
     masses = [
-        np.abs(plan.agent.rule.windows(chunk).reward).clip(1, most) ** settings.alpha
+        np.abs(plan.agent.rule.windows(chunk).reward).clip(1, highest) ** settings.alpha
         for chunk in chunks
     ]
     return dataclasses.replace(start, demonstrations=list(zip(chunks, masses, strict=True)))

@@ -183,6 +183,8 @@ class Recorder:
     def state_dict(self) -> State:
         codec = self._plan.env.recipe.codec.to_json()
         state = {"restarts": self.restarts, "next_restart": self._next_restart, "codec": codec}
+        if (data := self._plan.data) is not None:
+            state |= {"logs": data.loaded.logs.checksum, "is_offline": self._plan.config.is_offline}
         attributes = {name: one.value for name, one in self.callbacks.env_attributes.items()}
         return state | {"env_attributes": attributes, "info": sorted(self._plan.agent.data.info)}
 
@@ -203,8 +205,7 @@ class Recorder:
             self.log.info("going on from the checkpoint at %d steps", then.progress)
         self.checkpoint_steps: int | None = None if start.coordinator is None else then.progress
         self._metrics = MetricsWriter(self.path, then.progress, then.seconds, self.log.alert)
-        in_processes, opponents = self._plan.env.recipe.in_processes, self._plan.actor.opponents
-        self._summarizer = Summarizer(self._plan.config, then, in_processes, bool(opponents))
+        self._summarizer = Summarizer(self._plan.config, then, _traits(self._plan))
         self._policies = PolicyWriter(self._plan, self.path)
         summary = self._summarizer.summary("starting")
         self._curve = read_curve(self.path, summary["score_metric"])
@@ -216,7 +217,7 @@ class Recorder:
         if status.updates and not self._summarizer.latest.updates:
             self.log.info("learning has begun")
         self._has_scored |= status.score is not None and status.score.mean is not None
-        if status.best and status.is_best_new:
+        if status.best and status.is_best_new and status.best.score.mean is not None:
             score, how = status.best.score.mean, "sampled" if status.best.samples else "greedy"
             self.log.info("best score %.6g, %s, at %d steps", score, how, status.env_steps)
         if status.env_faults:
@@ -252,3 +253,14 @@ class Recorder:
         finally:
             with contextlib.suppress(OSError):  # Its terminal may have closed.
                 self._display.show(summary, self._curve)
+
+
+def _traits(plan: Plan) -> Summary:
+    """What every summary says of the run."""
+    traits: Summary = {"stepping": "processes" if plan.env.recipe.in_processes else "serial"}
+    if plan.actor.opponents:
+        traits["opponent"] = plan.config.saved()["eval"]["opponent"]
+    if (data := plan.data) is not None:
+        logs = {"steps": data.split.training.steps, "share": plan.config.data.share or 1.0}
+        traits["logs"] = logs | {"has_env": data.has_env, "checksum": data.loaded.logs.checksum}
+    return traits

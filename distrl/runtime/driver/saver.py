@@ -8,6 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
+
 from distrl.arrays import State
 from distrl.errors import DistrlError, RunError
 from distrl.replay.samples import ShardStatus
@@ -34,7 +36,8 @@ class Saver:
         self, plan: Plan, recorder: Recorder, start: Checkpoint, call: Call, in_background: bool
     ) -> None:
         self._settings, self._recorder, self._call = plan.config.checkpoint, recorder, call
-        self._shards, self._saved_replay = plan.coordinator.shards, start.replay
+        self._shards, self._saved_replay = plan.coordinator.flow.spec.replay_shards, start.replay
+        self._plan = plan
         self._demonstrations = start.demonstrations
         self._pull_size = plan.config.replay.capacity / max(1, self._shards) / PULLS_PER_REPLAY
         self._checkpoints = CheckpointManager(recorder.path, recorder.log.alert)
@@ -55,11 +58,13 @@ class Saver:
                 self._archive.restore_all(self._saved_replay, self._shards)
                 self._archive.deal([one] for one in self._demonstrations)
                 self._is_restored, self._saved_replay, self._demonstrations = True, [], []
-            else:
+            elif shard < self._shards:
                 if lost := self._archive.forget_damaged(shard):
                     self._recorder.log.alert(f"{lost:,} saved transitions are damaged, and lost.")
                 self._archive.restore(shard)
-            filled = range(self._shards) if shard is None else [shard]
+            filled = range(self._plan.coordinator.shards) if shard is None else [shard]
+            for chunk in self._plan.logged_chunks() if self._shards in filled else ():
+                self._call(self._shards, "restore", [(chunk, np.ones(chunk.transitions))])
             return [self._call(index, "status") for index in filled]
 
         return self._submit(fill)

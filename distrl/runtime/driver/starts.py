@@ -39,6 +39,11 @@ def _first_weights(plan: Plan) -> Checkpoint:
         raise InputError(f"init_from: {error}") from None
     remedy, settings = "Give a policy with the same agent, network and spaces.", plan.config.agent
     agent = found if isinstance(found := header.get("agent"), dict) else {}
+    if agent.get("name") == "iql" and settings.name in ("dqn", "sac"):
+        # It has all their networks, under the same names.
+        wanted = {*registry.blank_model(plan.agent).state_dict(), BUFFER}
+        arrays = {name: one for name, one in arrays.items() if name in wanted}
+        agent = agent | {"name": settings.name}
     # A user's agent may start from any other whose weights fit, such as the one that it extends.
     if agent.get("name") != settings.name and ":" not in f"{agent.get('name')}{settings.name}":
         raise InputError(f"init_from is not a policy of {settings.name}. {remedy}")
@@ -51,7 +56,10 @@ def _first_weights(plan: Plan) -> Checkpoint:
                 "Set the same for this run."
             )
     try:
-        is_alike = Codec.from_json(header.get("codec")) == plan.env.recipe.codec
+        codec = Codec.from_json(header.get("codec"))
+        is_alike = codec == plan.env.recipe.codec or _stands_for(codec, plan.env.recipe.codec)
+        if codec.table and not plan.env.recipe.codec.table:
+            remedy = "Train it on the logs again, with this env.id set."
     except ValueError:
         is_alike = False
     if not is_alike:
@@ -59,6 +67,20 @@ def _first_weights(plan: Plan) -> Checkpoint:
     if misfit := _misfit(plan, arrays):
         raise InputError(f"the weights of init_from do not fit this run: {misfit}. {remedy}")
     return Checkpoint(learner={"model": arrays})
+
+
+def _stands_for(logged: Codec, env: Codec) -> bool:
+    """Whether a table's columns are an env's own vector and actions, to the ends of their range."""
+    if not logged.table or env.table or env.mask_source or logged.stack != env.stack:
+        return False
+    shapes = [[(one.kind, one.shape) for one in codec.parts] for codec in (logged, env)]
+    theirs, ours = logged.actions, env.actions
+    if shapes[0] != shapes[1] or (theirs.kind, theirs.size) != (ours.kind, ours.size):
+        return False
+    if ours.kind == "discrete" or theirs.kind == "discrete":
+        return all(logged.action_name(one) == env.action_name(one) for one in range(ours.size))
+    ends = np.array([theirs.low, theirs.high]) - [ours.low, ours.high]
+    return bool((np.abs(ends) <= 0.01 * np.subtract(ours.high, ours.low)).all())
 
 
 def _with_scale(arrays: dict[str, Array], scale: float) -> dict[str, Array]:
@@ -77,6 +99,16 @@ def latest_checkpoint(
     if checkpoint is None:
         return first_checkpoint(plan)
     remedy = "Leave it as it was, or start a new run."
+    if plan.config.is_offline != checkpoint.run.get("is_offline", False):
+        raise InputError(
+            "a run on logs alone cannot become one in an env, nor the reverse. Start a new run "
+            "with init_from."
+        )
+    if plan.data and checkpoint.run.get("logs") not in (None, plan.data.loaded.logs.checksum):
+        raise InputError(
+            "the logs, or how they are read, differ from those that this run has learned from. "
+            "Restore them, or start a new run with init_from."
+        )
     if Codec.from_json(checkpoint.run["codec"]) != plan.env.recipe.codec:
         raise InputError(
             f"the env's spaces, masks or preprocessing differ from the checkpoint's. {remedy}"

@@ -14,15 +14,8 @@ WINDOW = 10
 
 
 class Summarizer:
-    def __init__(
-        self,
-        config: Config,
-        first: RunStatus,
-        in_processes: bool = False,
-        has_opponents: bool = False,
-    ) -> None:
-        self._config, self.latest = config, first
-        self._in_processes, self._has_opponents = in_processes, has_opponents
+    def __init__(self, config: Config, first: RunStatus, traits: Summary | None = None) -> None:
+        self._config, self.latest, self._traits = config, first, traits or {}
         self._recent = deque([first], maxlen=WINDOW)
 
     def add(self, status: RunStatus) -> list[Metric]:
@@ -54,7 +47,7 @@ class Summarizer:
         steps_before, seconds_before = now.warmed_up or (0, 0.0)
         seconds = now.training_seconds - seconds_before
         progress, seconds_left = self._outlook()
-        source = "eval" if config.eval.every_steps else "train"
+        source = "eval" if config.eval_period or config.is_offline else "train"
         return {
             "format_version": FORMAT_VERSION,
             "status": status,
@@ -69,7 +62,6 @@ class Summarizer:
             "updates_per_second": now.updates / seconds if seconds > 0 else 0.0,
             **self._scores(),
             "random_score": now.random_score,
-            **self._games(),
             "score_metric": f"{source}/{config.eval.metric}",
             "score_mode": config.eval.mode,
             "policy_lag": now.policy_lag,
@@ -77,14 +69,14 @@ class Summarizer:
             "replay_capacity": config.replay.capacity if now.shards else 0,
             "replay_bytes": sum(shard.nbytes for shard in now.shards),
             "bottleneck": self._bottleneck(),
-            "stepping": "processes" if self._in_processes else "serial",
+            **self._particulars(),
             "device": now.device and now.device._asdict(),
         }
 
     def _scores(self) -> Summary:
         """With evaluation off the best policy is the last, so its score is the latest."""
         latest, best = self.latest.score or Score(None), self.latest.best
-        of_best = best.score if best else Score(None) if self._config.eval.every_steps else latest
+        of_best = best.score if best else Score(None) if self._config.eval_period else latest
         return {
             "score": latest.mean,
             "failed_episodes": latest.failed,
@@ -112,11 +104,15 @@ class Summarizer:
             "best_excess": of_best.excess,
         }
 
-    def _games(self) -> Summary:
-        if not self._has_opponents:
-            return {}
-        opponent = self._config.saved()["eval"]["opponent"]
-        return {"opponent": opponent, "results": self.latest.results, "rating": self.latest.rating}
+    def _particulars(self) -> Summary:
+        """Of games, and of logs."""
+        now, found = self.latest, dict(self._traits)
+        if "opponent" in found:
+            found |= {"results": now.results, "rating": now.rating}
+        if self._config.is_offline:
+            estimate = now.best and now.best.estimate
+            found["estimate"] = estimate and dataclasses.asdict(estimate)
+        return found
 
     def _bottleneck(self) -> str | None:
         """The busiest role: the others wait for it. With no replay ratio, none waits."""
@@ -139,6 +135,7 @@ class Summarizer:
         elapsed = now.training_seconds - then.training_seconds
         counts = [
             (stop.steps, now.progress, then.progress),
+            (stop.updates, now.updates, then.updates),
             (stop.episodes, now.episodes, then.episodes),
             (stop.seconds, now.training_seconds, then.training_seconds),
         ]

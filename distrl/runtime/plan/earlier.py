@@ -12,6 +12,7 @@ from distrl.config.epsilon import Decay, epsilons
 from distrl.config.settings import Config
 from distrl.config.values import Linear, Position, value_at
 from distrl.envs.spaces.codec import Codec
+from distrl.errors import InputError
 from distrl.policies.policy_file import read_policy
 from distrl.storage import directory
 
@@ -20,11 +21,19 @@ def earlier_codec(config: Config) -> Codec | None:
     """It says how the env was read when those weights were learned."""
     for place in (None if is_url(config.run_dir) else config.run_dir, config.init_from):
         with contextlib.suppress(KeyError, ValueError):
-            codec = Codec.from_json(_header(place)["codec"])
+            if (codec := Codec.from_json(_header(place)["codec"])).table:
+                continue
             # Formats 1 and 2 read a mask by its number of flags, which no new run takes over.
             is_told = place == config.run_dir or getattr(codec.actions, "mask_layout", None)
             return codec if is_told else dataclasses.replace(codec, mask_source=None)
     return None
+
+
+def starts_offline(config: Config) -> bool:
+    """Whether `init_from` is a policy that has learned from logs alone."""
+    with contextlib.suppress(InputError):
+        return bool(_header(config.init_from).get("is_offline")) and not config.is_offline
+    return False
 
 
 def with_exploration(config: Config, agent: Builder) -> Config:
@@ -42,6 +51,7 @@ def with_exploration(config: Config, agent: Builder) -> Config:
         summary = directory.known(Path(config.init_from))
         ended = [summary.get(key, 2**62) for key in ("env_steps", "episodes")]
         steps, episodes = header.get("position", ended)
+        steps, episodes = (2**62, 2**62) if header.get("is_offline") else (steps, episodes)
         rest = {
             name: _rest(getattr(theirs, name), Position(steps, episodes, 0, 1)) for name in names
         }

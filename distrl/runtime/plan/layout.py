@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 from distrl import registry
 from distrl.agent.algorithm import AgentSpec
@@ -32,7 +33,8 @@ from distrl.roles.evaluator import EvaluatorSpec
 from distrl.roles.learner import rehearsal
 from distrl.roles.learner.placement import LearnerSpec, batches_per_call
 from distrl.roles.shares import EnvShares
-from distrl.runtime.plan.earlier import earlier_codec, with_exploration
+from distrl.runtime.plan import logs
+from distrl.runtime.plan.earlier import earlier_codec, starts_offline, with_exploration
 from distrl.runtime.plan.hardware import (
     GPU_BYTES_PER_ACTOR,
     actors_on_gpu,
@@ -44,7 +46,7 @@ from distrl.runtime.plan.hardware import (
 from distrl.runtime.plan.players import with_opponents, without_unused_state
 from distrl.runtime.plan.resources import check_disk, check_memory, check_more_actors
 from distrl.runtime.plan.sizes import cache_spec, replay_bytes
-from distrl.runtime.plan.specs import Hardware, Plan
+from distrl.runtime.plan.specs import Data, Hardware, Plan
 from distrl.runtime.signals import watching_envs
 
 ACTORS_PER_SHARD = 64
@@ -66,42 +68,23 @@ def plan_for(
     env: catalog.EnvFactory | None = None,
     kind: registry.AgentClass = None,
     cores: int | None = None,
+    table: Any = None,
 ) -> Plan:
     """Raises `InputError` for whatever would stop the run and can be known without starting it.
 
-    `cores` is the run's share of this machine, if that is not all of it.
+    `cores` is the run's share of this machine, if that is not all of it. `table` holds logs.
     """
     if env is not None:
         named = config.env.model_copy(update={"id": usercode.name_of(env)})
         config = config.model_copy(update={"env": named})
-    hardware = this_machine(config, cores)
+    has_env = env is not None or config.env.id is not None
+    config, hardware = logs.settled(config, table, has_env), this_machine(config, cores)
     require_named_devices(config, hardware)
-    shares = _shares(config, hardware)
-    actors, envs_each = shares.actors, shares.most
-    # What `auto` comes to on a cluster is not known yet.
-    is_known = not hardware.is_cluster or config.actors.envs_each != "auto" or config.env.exclusive
-    in_company = (
-        envs_each > 1
-        or not is_known
-        or (
-            config.runtime == "inline"
-            and (actors > 1 or bool(config.eval.every_steps and not _lends_envs(config, actors)))
-        )
-    )
-    kinds, stepping = tuple(registry.find(config.agent.name, kind).actions), config.actors.stepping
-
-    with watching_envs(config.step_timeout) as watch, usercode.noting_files():
-        found = probe(
-            EnvSource(config.env, env, earlier_codec(config)),
-            config.seed,
-            watch,
-            kinds=kinds,
-            in_company=in_company,
-            stepping=stepping if shares.envs > 1 or stepping == "processes" else None,
-            relabels=config.replay.hindsight > 0,
-            scoring=EvalSettings(at_most=config.eval.at_most) if config.eval.env else config.eval,
-            named_teams=None if config.players.teams == "auto" else config.players.teams,
-        )
+    if has_env or not config.is_offline:
+        found = _tried(config, hardware, env, kind)
+        data = None if config.data.path is None else logs.loaded(config, table, found.recipe.codec)
+    else:
+        found = logs.without_env(config, data := logs.loaded(config, table, None))
     recipe = dataclasses.replace(
         found.recipe, max_restarts=config.max_restarts, in_lockstep=config.runtime == "inline"
     )
@@ -118,9 +101,41 @@ def plan_for(
     footprint = _footprint(agent, found)
     if recipe.source.vector_size:
         config = _with_vector_size(config, recipe.source, agent)
-    if config.eval.env and config.eval.every_steps:
+    if config.eval.env and config.eval_period:
         found = dataclasses.replace(found, eval_recipe=_eval_recipe(config, recipe))
-    return _lay_out(config, hardware, found, agent, footprint, _baseline(config, recipe.codec))
+    baseline = _baseline(config, recipe.codec)
+    return _lay_out(config, hardware, found, agent, footprint, baseline, data)
+
+
+def _tried(
+    config: Config, hardware: Hardware, env: catalog.EnvFactory | None, kind: registry.AgentClass
+) -> Probe:
+    shares = _shares(config, hardware)
+    actors, envs_each = shares.actors, shares.most
+    # What `auto` comes to on a cluster is not known yet.
+    is_known = not hardware.is_cluster or config.actors.envs_each != "auto" or config.env.exclusive
+    in_company = (
+        envs_each > 1
+        or not is_known
+        or (
+            config.runtime == "inline"
+            and (actors > 1 or bool(config.eval_period and not _lends_envs(config, actors)))
+        )
+    )
+    kinds, stepping = tuple(registry.find(config.agent.name, kind).actions), config.actors.stepping
+
+    with watching_envs(config.step_timeout) as watch, usercode.noting_files():
+        return probe(
+            EnvSource(config.env, env, earlier_codec(config)),
+            config.seed,
+            watch,
+            kinds=kinds,
+            in_company=in_company,
+            stepping=stepping if shares.envs > 1 or stepping == "processes" else None,
+            relabels=config.replay.hindsight > 0,
+            scoring=EvalSettings(at_most=config.eval.at_most) if config.eval.env else config.eval,
+            named_teams=None if config.players.teams == "auto" else config.players.teams,
+        )
 
 
 def _baseline(config: Config, codec: Codec) -> Callable[[], Rules | Side] | None:
@@ -181,7 +196,7 @@ def _lends_envs(config: Config, actors: int) -> bool:
     """Whether the evaluator plays in the actor's envs, since its own would be too many."""
     is_full = config.runtime == "inline" and actors == 1 and config.actors.envs_each != "auto"
     return config.env.exclusive or (
-        is_full and config.eval.every_steps is not None and not config.eval.env
+        is_full and config.eval_period is not None and not config.eval.env
     )
 
 
@@ -197,12 +212,14 @@ def _footprint(agent: Builder, env: Probe) -> Footprint:
 def fitted(plan: Plan, cluster: Hardware) -> Plan:
     """Decides each `auto` again, for a cluster that has been joined."""
     baseline = plan.evaluator.baseline if plan.evaluator else None
-    anew = _lay_out(plan.config, cluster, plan.env, plan.agent, plan.footprint, baseline)
+    anew = _lay_out(plan.config, cluster, plan.env, plan.agent, plan.footprint, baseline, plan.data)
     return with_on_eval(anew) if plan.coordinator.has_on_eval else anew
 
 
 def scaled(plan: Plan, actors: int) -> Plan:
     """The plan of a live run, with another number of actors like those that it has."""
+    if plan.config.is_offline:
+        raise InputError("a run on logs alone has no actors.")
     if plan.config.runtime == "inline":
         raise InputError(
             "an inline run has one process. Stop it, and resume it with runtime=ray "
@@ -230,6 +247,7 @@ def _lay_out(
     agent: Builder,
     footprint: Footprint,
     baseline: Callable[[], Rules | Side] | None,
+    data: Data | None,
 ) -> Plan:
     shares = _shares(config, hardware)
     if found.recipe.in_processes and found.recipe.waiting_seconds and not hardware.is_cluster:
@@ -239,6 +257,7 @@ def _lay_out(
         fewer := _shares(config, hardware, actors_on_gpu(plan))
     ).actors < plan.coordinator.actors:
         plan = _with_shares(config, hardware, found, agent, footprint, fewer)
+    plan = logs.with_logs(plan, data)
     if not hardware.is_cluster:
         check_memory(plan)
     check_disk(plan)
@@ -272,6 +291,7 @@ def _with_shares(
         config.env.exclusive,
         config.checkpoint.snapshot_every_steps,
         env=config.env.model_copy(update={"kwargs": {}, "wrappers": []}),
+        evaluates_first=starts_offline(config),
     )
     layout = agent.data.layout(codec.stack, _packed_keys(config, codec))
     layout = dataclasses.replace(layout, copies=config.replay.hindsight)
@@ -309,7 +329,7 @@ def _with_shares(
             # An actor's hardware may lack what the learner's has.
             "fp32" if config.learner.precision == "fp32" else "auto",
             config.seed,
-            evaluator.actor_index if config.eval.every_steps else None,
+            evaluator.actor_index if config.eval_period else None,
             acting_device,
             _lends_envs(config, actors) and (config.env.exclusive or not has_room_for_more),
         ),
@@ -329,7 +349,7 @@ def _with_shares(
             * (config.replay.samples_per_insert or math.inf)
             / flow.batch_size,
         ),
-        evaluator if config.eval.every_steps else None,
+        evaluator if config.eval_period else None,
         memory,
         disk,
     )
@@ -345,9 +365,9 @@ def _require_fitting_settings(config: Config, agent: Builder, device: str, why_d
     name, settings = config.agent.name, config.learner
     agent.check_settings()
     for key in ("cases", "baseline"):
-        if getattr(config.eval, key) and config.eval.every_steps is None:
+        if getattr(config.eval, key) and config.eval_period is None:
             raise InputError(f"eval.{key} needs evaluations, and eval.every_steps is null. Set it.")
-    if config.eval.epsilon == 1 and config.eval.every_steps:
+    if config.eval.epsilon == 1 and config.eval_period:
         raise InputError("eval.epsilon is 1, so no policy would be evaluated. Set it below 1.")
     if settings.cuda_graph is True and agent.why_eager:
         raise InputError(
@@ -403,7 +423,7 @@ def _shares(config: Config, hardware: Hardware, most_actors: float = math.inf) -
 
 def _most_envs(config: Config) -> float:
     """Of all the actors."""
-    return (config.env.max_instances or math.inf) - bool(config.eval.every_steps)
+    return (config.env.max_instances or math.inf) - bool(config.eval_period)
 
 
 def _require_instances(config: Config, envs: int) -> None:

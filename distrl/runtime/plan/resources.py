@@ -35,6 +35,11 @@ def check_memory(plan: Plan) -> None:
             "Lower agent.capacity or agent.key_size."
         )
     free -= plan.dictionary_memory
+    if plan.replay_memory > free and plan.config.is_offline:
+        raise InputError(
+            f"the logs need about {size(plan.replay_memory)} more and {size(free)} is free. Use "
+            "fewer rows or columns."
+        )
     if plan.replay_memory > free:
         other = ", or set replay.storage=disk" if plan.config.replay.storage == "memory" else ""
         raise InputError(

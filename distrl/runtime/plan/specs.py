@@ -1,5 +1,6 @@
 """The plan itself."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,12 +8,15 @@ from distrl.agent.builder import Builder
 from distrl.agent.model import Footprint
 from distrl.config.settings import Config
 from distrl.envs.trial.probe import Probe
+from distrl.replay.chunk import Chunk
+from distrl.replay.logs import Split
 from distrl.replay.shard import ShardSpec
 from distrl.roles.actor import ActorSpec
 from distrl.roles.coordinator.coordinator import CoordinatorSpec
 from distrl.roles.evaluator import EvaluatorSpec
 from distrl.roles.learner.placement import LearnerSpec, batch_bytes
 from distrl.runtime.plan.sizes import BYTES_PER_HELD_ROW, rows_each, steps_each
+from distrl.storage.logs.reading import Loaded
 
 BYTES_PER_PROCESS, BYTES_PER_CHILD = 200 * 2**20, 30 * 2**20
 
@@ -24,6 +28,15 @@ class Hardware:
     is_cluster: bool = False
     gpu_bytes: int | None = None
     """Of the GPU that the actors would share with the learner, if that is known."""
+
+
+@dataclass(frozen=True)
+class Data:
+    """A run's logs."""
+
+    loaded: Loaded
+    split: Split
+    has_env: bool
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,14 @@ class Plan:
     replay_memory: int
     replay_disk: int
     """Estimates for a full replay, in bytes."""
+    data: Data | None = None
+
+    def logged_chunks(self) -> Iterator[Chunk]:
+        """For the shard that holds the logs."""
+        assert self.data is not None
+        layout = self.actor.layout
+        for chunk in self.data.split.training.chunks(layout.n_step or 1, layout.stack):
+            yield chunk.repacked(layout.packed)
 
     @property
     def has_evaluator_process(self) -> bool:
@@ -131,6 +152,8 @@ class Plan:
     def checkpoint_bytes(self) -> int:
         """The least that the checkpoints take in the end. Old ones may need old chunks too."""
         config, capacity = self.config, self.config.replay.capacity
+        if config.is_offline:
+            return 4 * self.footprint.nbytes * config.checkpoint.keep
         filled = min(1.0, (config.stop.steps or capacity) / capacity) * config.checkpoint.replay
         learner = 4 * self.footprint.nbytes + self.dictionary_bytes
         return (
@@ -139,7 +162,13 @@ class Plan:
 
     def shard(self, index: int, run_dir: Path, restart: int = 0) -> ShardSpec:
         assert self.agent.items is not None
-        replay, count = self.config.replay, self.coordinator.shards
+        replay, count = self.config.replay, self.coordinator.flow.spec.replay_shards
+        folder = run_dir.absolute() / "replay" if replay.storage == "disk" else None
+        if self.data is not None and index == count:
+            logs, stack = self.data.split.training, self.env.recipe.codec.stack
+            each = 1.01 * len(logs.layout.source) / logs.steps
+            own = logs.steps, 0.0, self.agent.items, stack, self.config.seed, restart, each, folder
+            return ShardSpec(index, *own)
         return ShardSpec(
             index,
             capacity=replay.capacity // count + (index < replay.capacity % count),
@@ -149,7 +178,7 @@ class Plan:
             seed=self.config.seed,
             restart=restart,
             rows_each=self._rows_each,
-            folder=run_dir.absolute() / "replay" if replay.storage == "disk" else None,
+            folder=folder,
         )
 
     @property

@@ -1,10 +1,13 @@
 """The table's columns, and how an array becomes one."""
 
+import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from distrl.arrays import Array, Shape
 from distrl.envs.spaces.parts import Part
@@ -19,6 +22,16 @@ _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 def name_of(part: Part, side: str) -> str:
     return f"{side}observation" + (f".{part.key}" if part.path else "")
+
+
+def shapes_in(file: Path) -> tuple[dict[str, bool], dict[str, Shape]]:
+    """Whether each column holds bytes; and its shape, by the metadata or else the first row."""
+    with pq.ParquetFile(file) as opened:
+        schema, first = opened.schema_arrow, next(opened.iter_batches(1), None)
+    known = json.loads((schema.metadata or {}).get(b"distrl", "{}")).get("shapes", {})
+    rows = {} if first is None else first.to_pylist()[0]
+    shapes = {name: tuple(known.get(name, np.shape(value))) for name, value in rows.items()}
+    return {field.name: field.type in _BYTES for field in schema}, shapes
 
 
 def to_column(values: Array, as_bytes: bool = False) -> pa.Array:

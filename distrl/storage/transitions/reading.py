@@ -9,13 +9,12 @@ from distrl.arrays import MASK, Array, Observation, Shape, prefixed, under
 from distrl.envs.spaces.codec import Codec
 from distrl.envs.spaces.parts import Part
 from distrl.errors import InputError
-from distrl.replay.chunk import Chunk, ChunkId
+from distrl.replay.chunk import NO_ACTOR, Chunk, ChunkId
 from distrl.storage.transitions.columns import GROUP_BYTES, SIDES, from_column, name_of
 from distrl.storage.transitions.tables import OPTIONAL, Columns, Table
 
 MOST_ROWS = 2048
 """In a chunk. Shards are dealt whole chunks, and a window ends with its chunk."""
-NO_ACTOR = -1
 
 Steps = dict[str, Array]
 """Encoded rows: their observations under `now` and `then`, and the rest under `steps`."""

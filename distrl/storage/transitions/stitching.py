@@ -24,19 +24,24 @@ def stitched(chunks: list[Chunk], stack: int) -> Chunk:
 
     A piece that stops short goes on with one that begins at the same observation, if there is one.
     """
-    starts = np.cumsum([0, *(len(chunk.owned) for chunk in chunks)])
-    pieces = [
-        piece
-        for chunk, start in zip(chunks, starts.tolist(), strict=False)
-        for piece in _pieces(chunk, start, stack)
-    ]
-    rows = np.concatenate([_rows(chain) for chain in _chains(pieces)])
+    rows = np.concatenate(episode_rows(chunks, stack))
     steps = {name: np.concatenate([getattr(one, name) for one in chunks]) for name in STEP_COLUMNS}
     columns = {
         name: np.concatenate([chunk.columns[name] for chunk in chunks])[rows]
         for name in chunks[0].columns
     }
     return Chunk(chunks[0].id, {}, columns=columns, **{k: v[rows] for k, v in steps.items()})
+
+
+def episode_rows(chunks: list[Chunk], stack: int) -> list[Array]:
+    """Of the chunks laid end to end: each episode's steps, and its last observation."""
+    starts = np.cumsum([0, *(len(chunk.owned) for chunk in chunks)])
+    pieces = [
+        piece
+        for chunk, start in zip(chunks, starts.tolist(), strict=False)
+        for piece in _pieces(chunk, start, stack)
+    ]
+    return list(map(_rows, _chains(pieces)))
 
 
 def _pieces(chunk: Chunk, start: int, stack: int) -> list[_Piece]:

@@ -10,11 +10,12 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from distrl.envs.spaces.schema import folded
 from distrl.errors import InputError, did_you_mean, first_line, warn
 from distrl.storage.transitions.columns import FORMAT_VERSION
 
 OPTIONAL = ("truncated", "life_lost")
-_SUFFIXES = (".parquet", ".parq", ".pq")
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 
 Columns = dict[str, pa.Array]
 
@@ -40,8 +41,8 @@ class Table:
         """Columns go by their wanted names. An optional one may be absent."""
         with _opened(file) as opened:
             names = opened.schema_arrow.names
-            wanted = [f"{_folded(name)}." for name in self._wanted]
-            read = [n for n in names if any(one.startswith(f"{_folded(n)}.") for one in wanted)]
+            wanted = [f"{folded(name)}." for name in self._wanted]
+            read = [n for n in names if any(one.startswith(f"{folded(n)}.") for one in wanted)]
             left = opened.metadata.num_rows
             for batch in opened.iter_batches(rows, columns=list(dict.fromkeys(read))):
                 left -= len(batch)
@@ -75,16 +76,15 @@ class Table:
             ) from None
 
     def _listed(self) -> list[Path]:
-        """In the order of their names, with part-2 before part-10."""
         found = []
         for file in self._place.rglob("*"):
             parts = file.relative_to(self._place).parts
             # Writers keep their notes and their unfinished files under such names.
             is_hidden = any(part.startswith((".", "_")) for part in parts)
-            if is_hidden or file.suffix.lower() not in _SUFFIXES or file.is_dir():
+            if is_hidden or file.suffix.lower() not in PARQUET_SUFFIXES or file.is_dir():
                 continue
             for name, equals, _ in (part.partition("=") for part in parts[:-1]):
-                if equals and _folded(name) in map(_folded, self._wanted):
+                if equals and folded(name) in map(folded, self._wanted):
                     raise InputError(
                         f"it is partitioned by `{name}`, which loses the order of the steps. "
                         "Write it without that partition."
@@ -92,10 +92,10 @@ class Table:
             found.append(file)
         if not found:
             raise InputError("this folder holds no .parquet file.")
-        return sorted(found, key=lambda one: (re.sub(r"\d+", _padded, str(one)), one))
+        return in_order(found)
 
     def _spelling(self, name: str, names: list[str]) -> str | None:
-        alike = [one for one in names if _folded(one) == _folded(name) and one not in self._wanted]
+        alike = [one for one in names if folded(one) == folded(name) and one not in self._wanted]
         found = [one for one in names if one == name] or alike
         if len(found) > 1:
             raise InputError(f"it has two columns named `{found[0]}` and `{found[1]}`. Keep one.")
@@ -107,12 +107,12 @@ class Table:
 
     def _doubts(self, names: list[str]) -> Iterator[str]:
         """A misspelt optional column would otherwise go unnoticed."""
-        wanted = set(map(_folded, self._wanted))
-        unused = {_folded(one): one for one in names if _folded(one) not in wanted}
+        wanted = set(map(folded, self._wanted))
+        unused = {folded(one): one for one in names if folded(one) not in wanted}
         for name in OPTIONAL:
-            if (folded := _folded(name)) not in map(_folded, names):
-                near = difflib.get_close_matches(folded, unused, cutoff=0.7)
-                for one in (*near, *(one for one in unused if folded in one)):
+            if (own := folded(name)) not in map(folded, names):
+                near = difflib.get_close_matches(own, unused, cutoff=0.7)
+                for one in (*near, *(one for one in unused if own in one)):
                     yield f"column `{unused[one]}` is ignored. If it means `{name}`, rename it."
 
 
@@ -124,9 +124,9 @@ def _opened(file: Path) -> pq.ParquetFile:
     return opened
 
 
-def _folded(name: str) -> str:
-    """`Next Observation` and `nextObservation` are both `next_observation`."""
-    return re.sub(r"[\s_\N{BOM}-]", "", name).casefold()
+def in_order(files: list[Path]) -> list[Path]:
+    """By name, with part-2 before part-10."""
+    return sorted(files, key=lambda one: (re.sub(r"\d+", _padded, str(one)), one))
 
 
 def _padded(number: re.Match[str]) -> str:

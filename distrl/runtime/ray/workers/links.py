@@ -90,10 +90,11 @@ class Shards:
 
     def __init__(self, coordinator: Handle) -> None:
         self._coordinator = coordinator
-        self._handles: list[Handle] = [None] * ray.get(coordinator.count_shards.remote())
+        count, self._filled = ray.get(coordinator.count_shards.remote())
+        self._handles: list[Handle] = [None] * count
 
     def insert(self, chunk: Chunk, priorities: Array | None) -> ShardStatus | None:
-        index = shard_for(chunk.id, len(self._handles))
+        index = shard_for(chunk.id, self._filled)
         return next(iter(self._call("insert", {index: (chunk, priorities)})), None)
 
     def draw(self, requests: dict[int, SampleRequest]) -> list[Sample]:

@@ -16,7 +16,7 @@ from distrl.handlers import pass_on
 from distrl.replay.flow.control import RolloutReport
 from distrl.roles.actor import ActorSpec
 from distrl.roles.evaluator import Evaluator, EvaluatorSpec
-from distrl.roles.league import evaluator_for
+from distrl.roles.evaluators import evaluator_for
 from distrl.roles.learner.learner import Learner
 from distrl.roles.learner.loader import Prefetched
 from distrl.roles.learner.placement import LearnerSpec

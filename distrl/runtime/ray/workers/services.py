@@ -172,8 +172,9 @@ class CoordinatorProcess(RoleProcess):
             lambda: bool(run.has_weights or run.stop_reason) or None, self._changed
         )
 
-    async def count_shards(self) -> int:
-        return len(self._shards)
+    async def count_shards(self) -> tuple[int, int]:
+        """All of them, and those that actors fill."""
+        return len(self._shards), self._coordinator.flow.spec.replay_shards
 
     async def find_shard(self, index: int) -> Handle | Stop | None:
         return await self._wait_for(

@@ -1,0 +1,45 @@
+"""The ways in which people write numbers and dates. Each is SQL that gives a number, or null."""
+
+from typing import NamedTuple
+
+
+class Spelling(NamedTuple):
+    example: str
+    sql: str
+    """With `@` for the cell."""
+
+    def of(self, cell: str) -> str:
+        return self.sql.replace("@", cell)
+
+
+def _number(example: str, thousands: str, point: str) -> Spelling:
+    whole = rf"(\d+|[1-9]\d{{0,2}}({thousands}\d{{3}})+)"
+    fits = rf"regexp_full_match(@, '[-+−]?{whole}({point}\d+)?([eE][-+]?\d+)?')"
+    plain = f"translate(regexp_replace(@, '{thousands}', '', 'g'), ',−', '.-')"
+    return Spelling(example, f"CASE WHEN {fits} THEN try_cast({plain} AS DOUBLE) END")
+
+
+def _date(example: str, *days: str) -> Spelling:
+    times = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
+    formats = ", ".join(f"'{day}{time}'" for day in days for time in times)
+    spaced = r"regexp_replace(@, '(\d)(T|, )(\d+:)', '\1 \3')"
+    return Spelling(example, f"epoch(try_strptime({spaced}, [{formats}]))")
+
+
+PLAIN = Spelling("1234.5", "CASE WHEN NOT contains(@, '_') THEN try_cast(@ AS DOUBLE) END")
+COMMA, GROUPED = _number("1.234,5", r"\.", ","), _number("1,234.5", ",", r"\.")
+NUMBERS = (PLAIN, COMMA, GROUPED, _number("1 234,5", r"[ \x{a0}\x{202f}\x{2019}'']", "[.,]"))
+FLAGS = (
+    Spelling("true or false", "try_cast(@ AS BOOLEAN)::DOUBLE"),
+    Spelling("1 or 0", "CASE WHEN try_cast(@ AS DOUBLE) IN (0, 1) THEN try_cast(@ AS DOUBLE) END"),
+)
+ISO = Spelling(
+    "2024-01-31 12:00",
+    r"CASE WHEN regexp_matches(@, '^\d{4}[-/]') THEN epoch(try_cast(@ AS TIMESTAMPTZ)) END",
+)
+DAY_FIRST, MONTH_FIRST = (
+    _date(example, *(mark.join([*order, year]) for year in ("%y", "%Y") for mark in "/.-"))
+    for example, order in (("31/01/2024", ("%d", "%m")), ("01/31/2024", ("%m", "%d")))
+)
+_NAMED = ("%d %b %Y", "%d-%b-%y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
+TIMES = (PLAIN, ISO, DAY_FIRST, MONTH_FIRST, _date("31 Jan 2024", *_NAMED), COMMA)
