@@ -24,16 +24,31 @@ def test_a_generated_page_is_current(name):
     assert (ROOT / f"docs/{name}.md").read_text() == page, f"run scripts/{name}_page.py"
 
 
+def shell(script, answers=""):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.check_output(
+        ["sh", "-ec", script],
+        input=answers,
+        text=True,
+        env=os.environ | {"PATH": path},
+        timeout=280,
+    )
+
+
+def commands_of(page, settings):
+    """With those settings for each run, among the examples."""
+    shutil.copytree(ROOT / "docs/examples", ".", dirs_exist_ok=True)
+    script = "".join(blocks(page, "sh"))
+    return re.sub(r"distrl train .*", rf"\g<0> runtime=inline {settings}", script)
+
+
 @pytest.mark.slow
 def test_the_guide_leads_from_an_env_file_to_a_policy_in_a_script():
     maze, play, _ = blocks("own-env.md", "python")
     Path("maze.py").write_text(maze)
     Path("play.py").write_text(play)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     script = blocks("own-env.md", "sh")[0] + "python play.py"
-    output = subprocess.check_output(
-        ["sh", "-ec", script], text=True, env=os.environ | {"PATH": path}, timeout=200
-    )
+    output = shell(script)
     assert output.endswith("arrived: True, in 8 steps\n")
 
 
@@ -44,11 +59,8 @@ def test_the_walk_through_leads_from_costs_to_a_policy_that_orders_by_its_stock(
     Path("stocking.yaml").write_text(blocks("experiments.md", "yaml")[0])
     Path("heuristic.py").write_text(heuristic)
     Path("use.py").write_text(use)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     script = blocks("experiments.md", "sh")[0] + "python use.py"
-    output = subprocess.check_output(
-        ["sh", "-ec", script], text=True, env=os.environ | {"PATH": path}, timeout=280
-    )
+    output = shell(script)
     empty, some, full = map(int, output.splitlines()[-1].strip("[]").split())
     assert empty >= some > full
     assert "Winner: learner.lr=0.002" in Path("stocking.html").read_text()
@@ -56,16 +68,28 @@ def test_the_walk_through_leads_from_costs_to_a_policy_that_orders_by_its_stock(
 
 @pytest.mark.slow
 def test_the_commands_for_control_problems_run_on_a_small_budget():
-    shutil.copytree(ROOT / "docs/examples", ".", dirs_exist_ok=True)
-    small = "runtime=inline stop.steps=2100 eval.every_steps=2100"
-    script = re.sub(r"distrl train .*", rf"\g<0> {small}", "".join(blocks("control.md", "sh")))
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    output = subprocess.check_output(
-        ["sh", "-ec", script], text=True, env=os.environ | {"PATH": path}, timeout=280
-    )
+    output = shell(commands_of("control.md", "stop.steps=2100 eval.every_steps=2100"))
     assert re.search(r"In score, it loses to the baseline .* of 70 episodes", output)
     assert "The run never met its limits: fuel is" in output
     assert len(Path("steps.csv").read_text().splitlines()) == 1 + 2 * 70 * 96
+
+
+@pytest.mark.slow
+def test_the_page_on_players_leads_from_a_game_to_playing_against_it():
+    Path("play.py").write_text(blocks("players.md", "python")[0])
+    script = commands_of("players.md", "stop.steps=30000 network.hidden=[64]")
+    output = shell(script + "python play.py", answers="1\n" * 30)
+    assert "There are 21 sticks" in output
+    assert "it won 100%" in output
+    assert output.endswith("\n2\n")
+
+
+@pytest.mark.slow
+def test_the_page_on_logs_leads_from_a_table_to_a_better_policy():
+    Path("use.py").write_text(blocks("logs.md", "python")[0])
+    output = shell(commands_of("logs.md", "stop.updates=3000") + "python use.py")
+    assert "The policy is better than the logged behaviour" in output
+    assert output.endswith("\nhigh\n")
 
 
 def test_the_guides_config_and_encoder_work():

@@ -48,9 +48,9 @@ class Kiln(gym.Env):
 def controller(observation, rng, levels=True):
     """It keeps the kiln too cool, ignores the price, and is often overruled."""
     wanted = np.clip(0.6 + (570 - observation[0]) / 80, 0, 2)
-    if levels:
-        return int(rng.integers(3) if rng.random() < 0.4 else round(wanted))
-    return np.float32([np.clip(wanted + rng.normal(0, 0.6), 0, 2)])
+    if rng.random() < 0.5:
+        wanted = rng.integers(3) if levels else rng.uniform(0, 2)
+    return round(wanted) if levels else np.float32([wanted])
 
 
 def rows(batches, seed=0, levels=True):

@@ -31,7 +31,7 @@ def kiln_logs(batches, seed, levels):
 def true_value(act, episodes=1000):
     """`act` takes columns of temperatures, prices and hours."""
     rng, total = np.random.default_rng(0), 0.0
-    temperature = rng.uniform(450, 750, episodes)
+    temperature = np.linspace(450, 750, episodes)
     for hour in range(KILN["HOURS"]):
         price = rng.uniform(1, 4, episodes)
         burner = np.ravel(
@@ -42,8 +42,12 @@ def true_value(act, episodes=1000):
     return total.mean()
 
 
-def controller_value(levels):
-    rng = np.random.default_rng(1)
+class Undisturbed:
+    def random(self):
+        return 1.0
+
+
+def controller_value(levels, rng):
     return true_value(lambda seen: [KILN["controller"]([t], rng, levels) for t in seen["Temp"]])
 
 
@@ -62,7 +66,8 @@ def gaps(seeds):
     import distrl
 
     for levels in (True, False):
-        logged, best = controller_value(levels), best_value(levels)
+        logged, best = controller_value(levels, np.random.default_rng(1)), best_value(levels)
+        print(f"never overruled, it would have {controller_value(levels, Undisturbed()):.0f}")
         print(f"levels={levels}: the controller has {logged:.0f}, and the best policy {best:.0f}")
         for seed, preset in ((seed, preset) for seed in seeds for preset in ("iql", "bc")):
             run = trained(preset, kiln_logs(1000, seed, levels), COLUMNS | {"seed": seed})

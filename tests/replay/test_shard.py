@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from distrl.replay.chunk import ReturnRule
+from distrl.replay.chunk import NO_ACTOR, ReturnRule
 from distrl.replay.items import Items
 from distrl.replay.sampler import ShardedSampler
 from distrl.replay.samples import PriorityUpdate
@@ -30,6 +30,17 @@ def frequencies_and_weights(batches):
     values, weights = batches.fields["reward"].ravel(), batches.fields["importance"].ravel()
     names = np.unique(values)
     return [np.mean(values == v) for v in names], [np.median(weights[values == v]) for v in names]
+
+
+@pytest.mark.parametrize(("count", "kept"), [(3, 30), (8, 50)])
+def test_demonstrations_stay_in_up_to_half_of_the_shard(count, kept):
+    shard = make_shard()
+    for sequence in range(count):
+        shard.insert(chunk_of([7] * 10, NO_ACTOR, sequence), np.ones(10))
+    for sequence in range(50):
+        fill(shard, [8] * 10, sequence=sequence)
+    frequencies, _ = frequencies_and_weights(draw([shard], 20, 1000))
+    assert frequencies[0] == pytest.approx(kept / 100, abs=0.015)
 
 
 def test_priorities_1_and_4_at_alpha_one_half():

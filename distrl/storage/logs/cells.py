@@ -59,7 +59,7 @@ class Reader:
         for i, one in doubtful:
             counts += [f"count(v{i})", f"count_if(regexp_matches(v{i}, '{LIKE_A_NUMBER}'))"]
             counts += [f"count({spelling.of(f'v{i}')})" for spelling in one.spellings]
-        found = iter(rows.aggregate(", ".join(counts)).fetchall()[0][1:])
+        found = iter(rows.filter("irregular = 0").aggregate(", ".join(counts)).fetchall()[0][1:])
         for wanted, cells in self._columns:
             wanted.is_text = False if _is_typed(wanted, cells) else wanted.is_text
         for i, one in doubtful:
