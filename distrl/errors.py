@@ -27,6 +27,10 @@ class UserCodeError(RunError):
     """The user's own code raised. The message holds its traceback."""
 
 
+class Unanswered(UserCodeError):
+    """The user's program has gone silent."""
+
+
 def warn(message: str) -> None:
     with contextlib.suppress(OSError):
         print(f"warning: {scrubbed(message)}", file=sys.stderr, flush=True)

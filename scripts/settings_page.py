@@ -71,7 +71,7 @@ def table(title: str, prefix: str, section: type[Section], skip: set[str]) -> st
         if len(words) > 1:
             meaning += f" One of `{'`, `'.join(words)}`."
         rows.append(f"| `{prefix}{name}` | {default} | {meaning} |")
-    return "\n".join(rows) + "\n"
+    return "\n".join(rows if len(rows) > 3 else rows[:1]) + "\n" * (len(rows) > 3)
 
 
 def page() -> str:

@@ -87,3 +87,15 @@ class OneServer(Waiting):
         lambda self: int(Path("world").read_text()),
         lambda self, time: Path("world").write_text(str(time)),
     )
+
+
+class Paying(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+    pay = 1.0
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        time.sleep(0.003)
+        return 0, self.pay, True, False, {}

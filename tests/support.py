@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 import pytest
 
+import distrl
 from distrl import cli
 from distrl.envs.stepping.records import Outcome
 from distrl.experiments.display import Silent
@@ -25,6 +26,7 @@ from distrl.runtime.driver.recorder import Recorder
 from distrl.runtime.driver.starts import latest_checkpoint
 from distrl.runtime.inline import Inline
 from distrl.runtime.plan import make_plan
+from distrl.storage.transitions.export import export_replay
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
@@ -90,6 +92,14 @@ def run_inline(folder, settings=None, env=None, preset="dqn", before=lambda syst
         system.run()
     recorder.close()
     return system
+
+
+def logs_of(env, kind, steps=400):
+    """Writes logs of random play, and gives the settings for a run on them."""
+    own = QUICK | {"stop.steps": steps, "replay.warmup": steps, "agent.epsilon": 1}
+    run = distrl.train("dqn" if kind == "discrete" else "sac", own, env=env, progress=False)
+    export_replay(run.path, Path("logs.parquet"), print)
+    return {"data.path": "logs.parquet", "data.held_out": 0, "stop.steps": None}
 
 
 def curve(run, name):

@@ -66,7 +66,8 @@ def test_iql_finds_the_better_action_and_its_interval_holds_the_true_value(run):
     assert (found.verdict, found.supported) == ("better", 1)
     assert found.checks["doubly_robust"] == pytest.approx(2 * PROFIT, rel=0.15)
     assert found.checks["importance_sampling"] == pytest.approx(2 * PROFIT, rel=0.15)
-    assert found.value == pytest.approx(run.summary["estimate"]["value"], rel=1e-4)
+    anew = distrl.estimate(run.path, run.path.parent / "plant.csv")
+    assert anew.value == pytest.approx(found.value, rel=1e-4)
     assert (run.summary["updates"], run.summary["status"]) == (1000, "finished")
 
 
@@ -88,6 +89,14 @@ def test_there_is_no_number_for_a_policy_that_the_logs_do_not_back(run):
     found = distrl.estimate(run.path, logs(seed=2, chance=0.005))
     assert (found.value, found.low, found.high, found.verdict) == (None, None, None, "unknown")
     assert found.supported <= 0.6
+
+
+def test_logs_that_have_only_grown_are_not_taken_for_new_ones(run):
+    grown = pd.concat(
+        [pd.read_csv(run.path.parent / "plant.csv")[200:], logs(seed=5).eval("Batch = Batch + 400")]
+    )
+    with pytest.raises(InputError, match="rows that the policy has learned from"):
+        distrl.estimate(run.path, grown)
 
 
 def test_a_row_that_does_not_fit_the_policy_is_named(run):
@@ -180,7 +189,9 @@ def test_sac_starts_with_the_actor_of_iql(train):
     second, seen = train(own, None, "sac"), np.random.default_rng(0).normal(size=(20, 3))
     actions = [distrl.load_policy(one).act_batch(seen) for one in (first, second)]
     np.testing.assert_allclose(*actions, atol=0.05)
-    alone = distrl.train("bc", BRIEF | {"data.path": "a.parquet"}, progress=False)
+    alone = distrl.train(
+        "bc", BRIEF | {"data.path": "a.parquet", "data.reward": "reward"}, progress=False
+    )
     assert distrl.load_policy(alone).act(seen[0]).shape == (1,)
 
 
@@ -218,18 +229,30 @@ def test_settings_that_make_no_sense_with_logs_are_refused(preset, settings, err
         make_plan(preset, COLUMNS | {"data.path": "a.csv"} | settings)
 
 
+def estimate_of(action, table, settings):
+    """Of a policy that always takes that action."""
+
+    class Always:
+        def greedy(self, observation):
+            return codec.actions.encode(np.full((len(observation["observation"]), 1), action))
+
+    table.to_parquet("a.parquet")
+    plan = make_plan("bc", settings | {"data.path": "a.parquet"})
+    codec, gamma = plan.env.recipe.codec, plan.config.agent.gamma
+    return Estimator(plan.data.split.held_out, codec, gamma).tested(Always(), False)
+
+
+def test_an_outlier_does_not_back_the_actions_between_it_and_the_rest():
+    action = np.append(np.random.default_rng(0).normal(1, 0.1, 999), 99)
+    table = pd.DataFrame({"x": 0.0, "a": action, "r": action, "e": range(1000)})
+    assert estimate_of(3, table, IN_ENV).supported == 0
+
+
 def test_logs_that_never_end_are_bootstrapped_alike_for_the_policy_and_the_behaviour():
     action = np.random.default_rng(0).integers(2, size=4000)
     table = pd.DataFrame({"x": np.roll(action, 1), "a": action, "r": 1.0 + action})
     own = IN_ENV | {"data.episode": None, "agent.gamma": 0.9}
-    table.to_parquet("a.parquet")
-    plan = make_plan("bc", own | {"data.path": "a.parquet"})
-
-    class Always:
-        def greedy(self, observation):
-            return np.ones(len(observation["observation"]), int)
-
-    found = Estimator(plan.data.split.held_out, plan.env.recipe.codec, 0.9).tested(Always(), False)
+    found = estimate_of(1, table, own)
     assert (found.value, found.logged) == pytest.approx((20, 15), rel=0.02)
 
 

@@ -8,9 +8,14 @@ import numpy as np
 import onnxruntime
 import psutil
 import pytest
+from gymnasium.spaces import Box, Discrete
+from pettingzoo import ParallelEnv
 
 import distrl
+from distrl.config.settings import EnvSettings
+from distrl.envs.game import TURN, Game, state_size
 from distrl.errors import InputError
+from distrl.experiments.tournament import tournament
 from distrl.replay.queued import EpisodeRows
 from distrl.roles import ratings
 from distrl.roles.opponents import Pool
@@ -89,6 +94,60 @@ def test_a_limit_cuts_every_players_open_step(tmp_path):
     given = {"players.teams": [["*"]], "env.max_episode_steps": 1}
     steps = stored_steps(tmp_path / "run", given, games.TurnRelay)
     assert steps == {0: [(0, 1, 1, "truncated")], 1: [(0, 2, 1, "truncated")]}
+
+
+class Clock(ParallelEnv):
+    """`late` joins after a step. The state is the time, and who is there."""
+
+    possible_agents = ("late", "early")
+
+    def observation_space(self, name):
+        return Box(0, 9, (1,))
+
+    def action_space(self, name):
+        return Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents, self.played = 0, ["early"], 0
+        return {"early": np.zeros(1)}, {}
+
+    def step(self, actions):
+        self.time, self.played = self.time + 1, self.played + len(actions)
+        self.agents = [*self.possible_agents] * (self.time < 3)
+        values = np.float32([self.time]), 1, False, self.time == 3, {}
+        return tuple(dict.fromkeys(self.possible_agents, one) for one in values)
+
+    def state(self):
+        return {"time": self.time, "there": [1] * len(self.agents)}
+
+
+@pytest.mark.parametrize(("limit", "decisions", "state"), [(9, 5, [3, 0]), (2, 3, [2, 1])])
+def test_a_cut_game_ends_with_its_last_state_and_no_step_that_was_not_played(
+    limit, decisions, state
+):
+    game, turns = Game(env := Clock(), EnvSettings(), state_size(env), limit), []
+    game.reset()
+    while not turns or turns[-1].due:
+        turns.append(game.step(0)[4][TURN])
+    assert len(turns) == env.played == decisions
+    assert [one.observation["state"].tolist() for one in turns[-1].leaving] == [state] * 2
+
+
+def test_an_env_may_keep_an_attribute_named_state(train):
+    assert (
+        train(BRIEF | {"env.id": "pettingzoo.classic.rps_v2:env"}).summary["status"] == "finished"
+    )
+
+
+def test_a_script_must_keep_to_its_space_and_seats_are_taken_equally():
+    assert len(distrl.evaluate(perfect, 3, env=NIM["env.id"]).returns) == 4
+    with pytest.raises(InputError, match="gave 7"):
+        distrl.evaluate(perfect, 2, env=NIM["env.id"], opponent=lambda _: 7)
+
+
+def test_a_game_that_is_only_repeated_gives_no_narrow_interval(train):
+    table = tournament([str(train(BRIEF | NIM).path), f"{__file__}:perfect"], 100, 0, True)
+    assert min(one["high"] - one["low"] for one in table["ratings"]) > 250
 
 
 def test_rounds_hold_each_players_stacked_steps_in_order(tmp_path):

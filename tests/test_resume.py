@@ -87,7 +87,7 @@ def cut_short(file):
     file.write_bytes(file.read_bytes()[:-9])
 
 
-@pytest.mark.parametrize("name", registry.BUILT_IN)
+@pytest.mark.parametrize("name", [one for one in registry.BUILT_IN if one not in registry.OFFLINE])
 def test_five_resumes_each_begin_with_all_that_was_saved(tmp_path, name):
     def env():
         return tiny.Bowl() if name in ("naf", "sac", "xqc") else tiny.Noise((40, 40), "uint8")

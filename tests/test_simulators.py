@@ -14,7 +14,7 @@ import distrl
 from distrl.errors import InputError, UserCodeError
 from distrl.runtime.driver import trust
 from distrl.runtime.plan import make_plan
-from distrl.simulators import Program, from_loop
+from distrl.simulators import Program, from_loop, protocol
 from tests.support import QUICK, ROOT, distrl_in_process
 
 PROGRAM = "distrl.simulators:Program"
@@ -46,6 +46,23 @@ def test_a_loop_that_needs_no_decision_is_one_step():
     env = looped(lambda decide, seed: ([seed], 5))
     assert env.reset()[0] != env.reset()[0]
     assert env.step(0)[1:3] == (5, True)
+
+
+def test_masks_hold_though_most_episodes_need_no_decision(train):
+    actions = []
+
+    def episode(decide, seed):
+        if seed % 5 == 0:
+            actions.append(decide([0], action_mask=[0, 1]))
+        return [1], 0
+
+    train({"stop.steps": 300, "actors.stepping": "serial"}, looped(episode))
+    assert len(actions) > 30
+    assert set(actions) == {1}
+
+
+def test_an_action_at_a_bound_is_sent_as_the_program_wrote_that_bound():
+    assert protocol.request({"action": np.float32([0.1])}) == b'{"action": [0.1]}\n'
 
 
 def test_a_cut_episode_unwinds_and_leaves_no_thread(train):
@@ -139,7 +156,7 @@ def answering(line):
         (answering('{"observation": [0, 1], "reward": null}'), "'reward': Input should be"),
         (answering('{"reward": 1}'), "'observation': Field required"),
         (answering('{"observation": [0, 1]}\n{"observation": [1, 1]}'), "Nothing had been asked"),
-        ("while True: print('chatter')", r"(?s)more than 4.0 MiB.*chatter"),
+        ("while True: print('chatter\\n' * 999)", r"(?s)more than 4.0 MiB.*chatter"),
         ("while True: print('{' * 9999, end='')", "more than 4.0 MiB"),
         ("while True: print('x' * 999, file=sys.stderr)", "more than 4.0 MiB"),
         (

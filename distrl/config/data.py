@@ -37,8 +37,9 @@ class DataSettings(Section):
     """Columns whose values are codes, though they look like numbers."""
     max_gap: Positive | Auto | None = "auto"
     """The longest pause between two rows that follow on: in seconds or in `data.time`'s own unit,
-    or such as `15min`, `2h` or `1d`. `auto` is 1.5 times the usual pause, if that is regular."""
-    dates: Literal["auto", "day_first", "month_first"] = "auto"
+    or such as `15min`, `2h` or `1d`. `auto` is 1.5 times the usual pause or, if pauses are
+    irregular, ten times a long one."""
+    dates: Literal["auto", "day_first", "month_first", "year_first"] = "auto"
     """How to read a date such as 01/02/2024. `auto` asks if the order of the rows depends on it."""
     held_out: Annotated[float, Field(ge=0, le=0.9)] = 0.35
     """The share of the episodes that is kept from training, to choose the policy and estimate its

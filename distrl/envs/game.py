@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from distrl.arrays import MASK, as_numbers
+from distrl.arrays import MASK, Array, as_numbers
 from distrl.config.settings import EnvSettings
 from distrl.envs.infos import only_numbers
 from distrl.envs.spaces.reading import action_codec, leaves, observation_parts
@@ -60,10 +60,20 @@ def state_size(env: Any) -> int:
     """Of the `state()` that critics are given; 0 if it has none, or too large a one."""
     env.reset(seed=0)
     try:
-        state = as_numbers(env.state())
+        has_method = callable(getattr(getattr(env, "unwrapped", env), "state", None))
+        size = _flattened(env.state()).size if has_method else 0
     except (NotImplementedError, AttributeError):
         return 0
-    return 0 if state is None or state.size > MOST_STATE_VALUES else state.size
+    return 0 if size > MOST_STATE_VALUES else size
+
+
+def _flattened(state: Any) -> Array:
+    """Its numbers."""
+    if (array := as_numbers(state)) is not None:
+        return array.ravel()
+    parts = list(state.values()) if isinstance(state, Mapping) else state
+    listed = parts if isinstance(parts, tuple | list) else ()
+    return np.concatenate([np.empty(0), *map(_flattened, listed)])
 
 
 class Game(gym.Env[Any, Any]):
@@ -83,7 +93,7 @@ class Game(gym.Env[Any, Any]):
         self.roster, observations, self.action_space = _read_spaces(env, settings)
         observations |= {STATE: spaces.Box(-np.inf, np.inf, (state,))} if state else {}
         self.observation_space = spaces.Dict(observations)
-        self._own_state: Any = None
+        self._own_state: Array = np.empty(0)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._prompts, self._decisions = self.api.play(seed, options), [0] * len(self._indices)
@@ -117,7 +127,9 @@ class Game(gym.Env[Any, Any]):
             player, action = self._index(prompt.name), None
             if prompt.terminated or prompt.truncated:
                 leaving.append(self._left(prompt))
-            elif is_cut := self._decisions[player] >= self._limit:
+            elif is_cut := any(
+                self._decisions[self._index(x)] >= self._limit for x in prompt.movers
+            ):
                 leaving.append(self._left(prompt._replace(truncated=True)))
                 break
             else:
@@ -162,10 +174,20 @@ class Game(gym.Env[Any, Any]):
     def _observation(self, player: int, own: Any) -> dict[str, Any]:
         observation = self.roster.observation(player, own)
         if self._state_size:
-            if self.players.agents or self._own_state is None:  # It may have none after the end.
-                self._own_state = np.array(self.players.state(), np.float32).ravel()
-            observation[STATE] = self._own_state
+            observation[STATE] = self._own_state = self._state()
         return observation
+
+    def _state(self) -> Array:
+        """At the size that it had at first. After the end, the env may have none."""
+        state = np.zeros(self._state_size, np.float32)
+        try:
+            values = _flattened(self.players.state())[: len(state)]
+        except Exception:
+            if self.players.agents:
+                raise
+            values = self._own_state
+        state[: len(values)] = values
+        return state
 
     def _index(self, name: Any) -> int:
         if name not in self._indices:

@@ -1,7 +1,7 @@
 """PettingZoo's two APIs, as one series of turns."""
 
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 from distrl.errors import InputError
@@ -20,6 +20,8 @@ class Prompt(NamedTuple):
     info: Any
     terminated: bool = False
     truncated: bool = False
+    movers: Sequence[Any] = ()
+    """At the first prompt for a step of the env: all who are about to choose."""
 
 
 Prompts = Generator[Prompt, Any, None]
@@ -39,7 +41,7 @@ class TurnBased:
             prompt = Prompt(name := env.agent_selection, *_in_order(*env.last()))
             if not (prompt.terminated or prompt.truncated):
                 gone.discard(name)
-                env.step((yield prompt))
+                env.step((yield prompt._replace(movers=[name])))
                 repeats = 0
                 for other, reward in env.rewards.items() if self.paid is not None else ():
                     self.paid[other] += reward  # type: ignore[index]
@@ -82,9 +84,9 @@ class Parallel:
             raise InputError("the env's reset must return (observations, infos), each by player.")
         (self._seen, self._infos), done = result, list[Any]()
         while living := [name for name in env.agents if name not in done]:
-            actions = {}
-            for name in (one for one in living if one in self._seen):
-                actions[name] = yield self._prompt(name)
+            actions: dict[Any, Any] = {}
+            for name in (movers := [one for one in living if one in self._seen]):
+                actions[name] = yield self._prompt(name)._replace(movers=() if actions else movers)
             if (idle := 0 if actions else idle + 1) > MOST_IDLE_STEPS:
                 raise InputError("the env has players, but gives none of them an observation.")
             self._seen, rewards, terminated, truncated, self._infos = env.step(actions)

@@ -33,12 +33,14 @@ def estimate(
 
     Args:
         run: A run's folder or URL.
-        data: Other logs than the run's, as a path or a table. They should be new to the policy.
+        data: Other logs than the run's, as a path or a table. They must be new to the policy.
         overrides: Their `data` settings, such as `{"data.reward": "Profit"}`.
         last: Takes the run's last policy in place of its best.
         trust_code: Allows importing the code that a run at a URL names.
     """
     summary = directory.read_summary(run)
+    if summary.get("estimate") and data is None and not (overrides or last):
+        return Estimate(**summary["estimate"])
     policy = load_policy(run, last=last, trust_code=trust_code)
     saved = yamltext.read_file(Path(views.local(run, CONFIG), CONFIG)).value.get("data", {})
     if is_path := isinstance(data, str | os.PathLike):
@@ -59,6 +61,11 @@ def estimate(
         raise InputError(
             "the logs, or how they are read, differ from those that this run has learned from. "
             "Restore them, or give logs that are new to the policy with --data."
+        )
+    elif logs.overlaps(known.get("samples", [])):
+        raise InputError(
+            "these logs hold rows that the policy has learned from, which would flatter it. Give "
+            "only the rows that are new."
         )
     else:
         held_out = logs.split(TESTED_SHARE, to_choose=0).held_out

@@ -13,6 +13,7 @@ from distrl.envs.confinement import confined
 from distrl.envs.eval_envs import EpisodeSet
 from distrl.envs.players.games import RESULTS
 from distrl.envs.players.matches import Matches
+from distrl.envs.stepping.records import Episode
 from distrl.errors import InputError, RunError, warn
 from distrl.networks.devices import torch_state
 from distrl.policies.evaluation import recipe_for
@@ -54,8 +55,11 @@ def tournament(places: list[str], games: int, seed: int, trust_code: bool) -> Ta
                 sides[a], EpisodeSet(seed, Series.LOADED, range(games))
             )
             played = [one for one in played if not one.has_failed]
-            scored[a, b] = sum(map(ratings.points, played))
-            scored[b, a] = len(played) - scored[a, b]
+            counted = _independent(
+                played, len(players.teams), entrants[names[a]], entrants[names[b]]
+            )
+            scored[a, b] = sum(map(ratings.points, counted))
+            scored[b, a] = len(counted) - scored[a, b]
             counts = {key: round(sum(one.info[key] for one in played)) for key in RESULTS}
             score = float(np.mean([one.score for one in played]))
             results.append({"policy": names[a], "opponent": names[b], "score": score} | counts)
@@ -81,6 +85,13 @@ def tournament(places: list[str], games: int, seed: int, trust_code: bool) -> Ta
         except (RunError, OSError) as error:
             warn(f"the table was not kept for the report: {error}")
     return table
+
+
+def _independent(played: list[Episode], seats: int, *pair: Any) -> list[Episode]:
+    """Two who never draw their actions may play the same game again and again."""
+    samples = any(x._samples if isinstance(x, Policy) else x == "random" for x in pair)
+    outcomes = {(index % seats, one.score, one.length) for index, one in enumerate(played)}
+    return played if samples or len(outcomes) > seats else played[:seats]
 
 
 def _entrants(place: str, trust_code: bool) -> list[tuple[str, Any]]:

@@ -159,7 +159,7 @@ def evaluate(
         shares = [] if opponent is None else shares_of(opponent, codec, "the opponent", trust_code)
         cleanup.enter_context(confined())
         cleanup.enter_context(torch_state(threads=1, seed=seed))
-        count = episodes or games_for(settings, teams)
+        count = -(-(episodes or games_for(settings, teams)) // teams) * teams
         kept = Kept(count if trace else 0, math.inf)
         wanted = EpisodeSet(seed, Series.LOADED, range(count), settings.cases or (), kept)
         acting = _acting(policy) if isinstance(policy, Policy) else _contender(policy, codec)

@@ -13,6 +13,7 @@ from distrl.arrays import Array, Observation
 from distrl.replay.chunk import NO_ACTOR, Chunk, ChunkId
 
 CHUNK_BYTES = 2**22
+SAMPLES, STRETCH_ROWS = 32, 64
 FEWEST_EPISODES = 12
 """From fewer, none is held out."""
 MOST_ROWS, MOST_BYTES, FEWEST_SAMPLED = 200_000, 2**27, 40
@@ -57,6 +58,25 @@ class Logs:
             for array in chunk.to_arrays().values():
                 digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
+
+    def samples(self) -> list[int]:
+        """Hashes of a few stretches of rows, by which other logs can be seen to overlap these."""
+        firsts = np.linspace(0, len(self.layout.source) - STRETCH_ROWS, SAMPLES).astype(int)
+        found = (self._stretches(one, one + STRETCH_ROWS) for one in set(firsts.clip(0).tolist()))
+        return sorted({int(one) for hashes in found for one in hashes})
+
+    def overlaps(self, samples: list[int]) -> bool:
+        """One stretch alone may be alike by chance, as when a plant stands still."""
+        return bool(np.isin(samples, self._stretches(0, None)).sum() > 1)
+
+    def _stretches(self, first: int, end: int | None) -> Array:
+        """A hash of 52 bits for each that begins and ends within those rows."""
+        rows = self.layout.source[first:end]
+        arrays = (one[rows].reshape(len(rows), -1) for one in (self.reward, *self.frames.values()))
+        hashes = sum(one.sum(1, dtype=float) for one in arrays).view(np.uint64)  # type: ignore[union-attr]
+        for span in 2 ** np.arange(STRETCH_ROWS.bit_length() - 1):
+            hashes = (hashes ^ hashes >> 31)[:-span] * np.uint64(0x9E3779B97F4A7C15) + hashes[span:]
+        return np.asarray(hashes >> 12, np.int64)
 
     def chunks(self, n_step: int = 1, stack: int = 1, most_rows: int = 2**16) -> Iterator[Chunk]:
         size = max(1, min(most_rows, CHUNK_BYTES // self._row_bytes))

@@ -26,7 +26,7 @@ from distrl.replay.ranges import Ranges
 from distrl.replay.samples import ShardStatus
 from distrl.replay.writer import ChunkLayout, Writer
 from distrl.roles.messages import Interrupted, RolloutJob
-from distrl.roles.opponents import EPSILON, Pool, Share, Sparring
+from distrl.roles.opponents import Pool, Share, Sparring
 from distrl.roles.shares import EnvShares
 from distrl.roles.weights import Store, WeightsReceiver
 from distrl.watchdog import Watchdog
@@ -97,7 +97,7 @@ class ActorSpec:
             neighbours.require_apart(self.recipe, rows)
         if self.recipe.codec.players is None:
             return Actor(self, index, rows, behaviour, writer, store, insert)
-        pool = Pool(self.agent, store, model.device, EPSILON)
+        pool = Pool(self.agent, store, model.device)
         sparring = (
             Sparring(self.opponents, self.latest_share, pool, env_rng) if self.opponents else None
         )

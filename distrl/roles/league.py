@@ -28,7 +28,7 @@ class League(Evaluator):
     def __init__(self, spec: EvaluatorSpec, store: Store, watchdog: Watchdog, restart: int) -> None:
         super().__init__(spec, store, watchdog, None, restart)
         self._matches = cast(Matches, self._envs)
-        self._pool = Pool(spec.agent, store, self._model.device, 0.0)
+        self._pool = Pool(spec.agent, store, self._model.device)
         self._own: list[Episode] = []
         """The latest games of the newest weights against the pool."""
 

@@ -38,8 +38,8 @@ def against(shares: Sequence[Share]) -> Against:
 class Pool:
     """A process's copies of the past policies, oldest first. It fetches each once."""
 
-    def __init__(self, agent: Builder, store: Store, device: torch.device, epsilon: float) -> None:
-        self._agent, self._device, self._epsilon = agent, device, epsilon
+    def __init__(self, agent: Builder, store: Store, device: torch.device) -> None:
+        self._agent, self._device = agent, device
         self._receiver = WeightsReceiver(self._receive, store, past=True)
         self.sides: dict[int, Side] = {}
         """By the steps at which each was kept."""
@@ -52,7 +52,7 @@ class Pool:
             model = self._agent.model(self._device, only_acts)
         model.load_state_dict(arrays)
         acting = functools.partial(model.acting, model.can_sample)
-        return PolicySide(acting, 0.0 if model.can_sample else self._epsilon)
+        return PolicySide(acting, 0.0 if model.can_sample else EPSILON)
 
     def _receive(self, changes: Changes) -> None:
         for name, arrays in changes.items():

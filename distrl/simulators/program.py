@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from distrl.errors import DistrlError, InputError, UserCodeError
+from distrl.errors import DistrlError, InputError, Unanswered, UserCodeError
 from distrl.machine import describe_bytes
 from distrl.processes import Child
 from distrl.simulators import protocol
@@ -78,7 +78,7 @@ class Program(Simulator):
         return self._ask({"action": action}, self._moment)
 
     def _moment(self, line: bytes) -> Moment:
-        return protocol.read_moment(line, self.observation_space)
+        return protocol.read_moment(line, self.observation_space, self.action_space)
 
     def _ask(self, message: dict[str, Any] | None, parse: Callable[[bytes], T]) -> T:
         try:
@@ -122,7 +122,7 @@ class Program(Simulator):
                 is_silent = now - heard > self._silence
                 setting = "env.kwargs.silence_seconds" if is_silent else "env.step_timeout_seconds"
                 raise self._failure(
-                    UserCodeError,
+                    Unanswered,
                     f"has not answered within {now - started:.0f} s. Each answer starts with {{, "
                     f"ends its line and is flushed. If it is only slow, raise {setting}",
                 )

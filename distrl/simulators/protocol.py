@@ -61,13 +61,22 @@ def read_spaces(line: bytes) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
     return _space(given.observation_space, np.float64), _space(given.action_space, np.float32)
 
 
-def read_moment(line: bytes, space: spaces.Space[Any]) -> Moment:
+def read_moment(line: bytes, space: spaces.Space[Any], actions: spaces.Space[Any]) -> Moment:
     given = _parsed(_Answer, line)
+    if isinstance(actions, spaces.Discrete) and given.action_mask is not None:
+        flags = as_numbers(given.action_mask)
+        if flags is None or flags.size != actions.n:
+            raise Breach(f"The action_mask must have {actions.n} flags, one for each action.")
     return Moment(**vars(given) | {"observation": _value(given.observation, space, "observation")})
 
 
 def request(message: dict[str, Any]) -> bytes:
-    return json.dumps(message, default=lambda array: array.tolist()).encode() + b"\n"
+    return json.dumps(message, default=_plain).encode() + b"\n"
+
+
+def _plain(array: Any) -> Any:
+    """With the fewest digits, since the float32 of a bound such as 0.1 lies beyond it."""
+    return (np.asarray(array, str).astype(float) if array.dtype == np.float32 else array).tolist()
 
 
 def _parsed(kind: type[M], line: bytes) -> M:

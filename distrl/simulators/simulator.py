@@ -6,6 +6,7 @@ import gymnasium as gym
 
 from distrl import seeds
 from distrl.arrays import MASK
+from distrl.envs.stepping.calls import NO_DECISION
 from distrl.errors import InputError
 
 
@@ -46,7 +47,10 @@ class Simulator(gym.Env[Any, Any]):
             seeds.draw_seed(self.np_random) if seed is None else seed, options
         )
         self._is_over = False
-        return self._first.observation, self._info(self._first)
+        info: dict[str, Any] = (
+            {NO_DECISION: None} if self._first.is_last else self._info(self._first)
+        )
+        return self._first.observation, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if self._is_over:

@@ -7,14 +7,15 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 import distrl
 from distrl import registry
 from tests import tiny
-from tests.support import LIMITED, curve
+from tests.support import LIMITED, curve, logs_of
 
 SPACE = Dict(
     eye=Box(0, 255, (20, 20, 3), np.uint8),
     rest=Tuple([Discrete(3, start=4), MultiBinary(2), Box(0, 9, ())]),
 )
 KINDS = [(name, kind) for name, agent in registry.BUILT_IN.items() for kind in agent.actions]
-KINDS = [one for one in KINDS if one[1] != "factored"]
+FROM_LOGS = [one for one in KINDS if one[0] in registry.OFFLINE]
+KINDS = [one for one in KINDS if one[1] != "factored" and one not in FROM_LOGS]
 
 
 def show(case):
@@ -63,6 +64,15 @@ def test_it_repeats_from_a_seed(train, name, kind):
     first, again, other = (train(settings | {"seed": i}, env_for(kind), name) for i in (1, 1, 2))
     policies = [(run.path / "last.safetensors").read_bytes() for run in (first, again, other)]
     assert policies[0] == policies[1] != policies[2]
+
+
+@pytest.mark.parametrize("kind", ["discrete", "continuous"])
+def test_iql_learns_from_every_kind_of_observation_and_repeats_from_a_seed(train, kind):
+    settings = logs_of(env := env_for(kind), kind) | {"stop.updates": 400}
+    settings |= {"network.convolutions": [[4, 5, 5]]}
+    first, again = (train(settings, env, "iql") for _ in range(2))
+    assert distrl.evaluate(first, 30, env=env).mean > 0.92
+    assert len({(run.path / "last.safetensors").read_bytes() for run in (first, again)}) == 1
 
 
 @pytest.mark.slow

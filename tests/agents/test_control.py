@@ -77,6 +77,32 @@ def test_the_learner_recomputes_what_the_actor_did_across_episodes_and_rounds(tr
     assert sum(cut) > len(cut) / 2
 
 
+class CueInParts(Cue):
+    """The cue is a picture, and the answer is one part of an action. Its 2 is never allowed."""
+
+    observation_space = Box(0, 255, (10, 10, 1), np.uint8)
+    action_space = gym.spaces.MultiDiscrete([3, 2])
+
+    def reset(self, **options):
+        return self.shown(super().reset(**options)[0])
+
+    def step(self, action):
+        assert action[0] != 2
+        seen, *outcome, _ = super().step(action[0])
+        picture, info = self.shown(seen)
+        return picture, *outcome, info
+
+    def shown(self, seen):
+        mask = np.array([1, 1, 0, 1, 1], bool)
+        return np.full((10, 10, 1), 120 + 120 * seen[0], np.uint8), {"action_mask": mask}
+
+
+def test_a_memory_works_with_pictures_masks_and_actions_of_several_parts(train):
+    settings = {"agent.recurrent": True, "stop.steps": 5000, "network.convolutions": [[4, 5, 5]]}
+    run = train(ROUNDS | settings, env := lambda: CueInParts(2), "ppo")
+    assert distrl.evaluate(run, 30, env=env).mean == 1
+
+
 def test_with_a_memory_ppo_recalls_a_cue_and_so_does_its_export(train):
     run = train(ROUNDS | {"agent.recurrent": True, "stop.steps": 4000}, Cue, "ppo")
     assert distrl.evaluate(run, 30, env=Cue).mean == 1

@@ -6,7 +6,7 @@ import torch
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import distrl
-from distrl.agent import SquashedGaussian
+from distrl.agent import SquashedGaussian, held_actions, held_epsilon_greedy
 from distrl.agents import Sac
 from distrl.agents.sac import pessimistic
 from distrl.arrays import SAVED_ONLY, WEIGHTS
@@ -30,6 +30,19 @@ def test_the_log_probability_is_that_of_a_squashed_gaussian():
     action, log_prob = SquashedGaussian(mean, log_std).sample_with_log_prob(noise)
     reference = TransformedDistribution(Normal(mean, log_std.exp()), TanhTransform())
     torch.testing.assert_close(log_prob, reference.log_prob(action).sum(1))
+
+
+def test_a_random_action_is_held_for_so_many_steps_on_average():
+    state, actions = held_actions(2000, 1), []
+    for _ in range(120):
+        action, state = held_epsilon_greedy(
+            torch.zeros(2000, 1), state, torch.full((2000,), 0.05), 5
+        )
+        actions.append(action)
+    now, before = torch.stack(actions[21:]), torch.stack(actions[20:-1])
+    assert (now != 0).float().mean() == pytest.approx(5 / (5 + 20), abs=0.01)
+    assert (now == before)[before != 0].float().mean() == pytest.approx(4 / 5, abs=0.01)
+    assert now[now != 0].std() == pytest.approx(3**-0.5, abs=0.02)
 
 
 def test_pessimism_runs_from_the_critics_mean_to_the_lower():

@@ -57,6 +57,13 @@ def play(envs, until):
     return ended, lost
 
 
+def test_inline_an_env_that_the_script_has_changed_stays_in_its_process(monkeypatch):
+    make = slow_envs.Paying
+    assert make_plan("dqn", QUICK, make).env.recipe.in_processes
+    monkeypatch.setattr(slow_envs.Paying, "pay", 100.0)
+    assert not make_plan("dqn", QUICK, make).env.recipe.in_processes
+
+
 def test_auto_gives_processes_to_an_env_that_waits_and_one_actor_keeps_them_going(monkeypatch):
     many_cores = Hardware(32, 0)
     monkeypatch.setattr("distrl.runtime.plan.layout.this_machine", lambda *_: many_cores)

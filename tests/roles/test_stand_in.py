@@ -17,8 +17,8 @@ from distrl.roles.learner.cache import DeviceCache
 from distrl.roles.learner.comparison import disagreement
 from distrl.runtime.plan import make_plan
 from tests import stand_in, tiny
-from tests.agents.test_contract import KINDS, env_for
-from tests.support import LIMITED, QUICK, ROOT
+from tests.agents.test_contract import FROM_LOGS, KINDS, env_for
+from tests.support import LIMITED, QUICK, ROOT, logs_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
 
@@ -74,6 +74,21 @@ def test_every_agent_acts_updates_publishes_saves_and_resumes(gpu, train, capsys
         "precision": "fp32",
         "cache": agent.items is not None,
         "graph": agent.why_eager is None,
+    }
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "kind"), FROM_LOGS)
+def test_a_run_on_logs_has_the_cache_and_the_graph(gpu, train, capsys, name, kind):
+    settings = ON_GPU | logs_of(env := env_for(kind), kind, 80) | {"stop.updates": 20}
+    run = train(settings | {"eval.episodes": 2, "network.hidden": [8]}, env, name)
+    distrl.resume(run, {"stop.updates": 40}, env=env, progress=False)
+    assert run.summary["updates"] == 40
+    assert run.summary["device"] == {
+        "name": "meta",
+        "precision": "fp32",
+        "cache": True,
+        "graph": True,
     }
     assert "warning" not in capsys.readouterr().err
 

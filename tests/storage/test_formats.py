@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from torch.utils._pytree import tree_leaves
@@ -26,6 +27,7 @@ from distrl.storage.checkpoints import statefile
 from distrl.storage.checkpoints.manager import CheckpointManager
 from distrl.storage.transitions.export import export_replay
 from tests.support import LIMITED, QUICK, ROOT, distrl_in_process, words
+from tests.test_offline import logs
 
 FIXTURES = ROOT / "tests" / "fixtures"
 SMALL = QUICK | {"env.id": "CartPole-v1", "network.hidden": [8], "stop.steps": 160}
@@ -42,6 +44,18 @@ SINCE_FORMAT_2["iqn"] = {"agent.head_hidden": 8}
 SINCE_FORMAT_2["r2d2"] = {"agent.sequence_steps": 4, "agent.lstm_size": 8, "agent.head_hidden": 8}
 SINCE_FORMAT_3 = {"xqc": {"env.id": "Pendulum-v1", "agent.actor_hidden": [8], "agent.atoms": 11}}
 SINCE_FORMAT_3["ppo-lagrangian"] = LIMITED | {"agent.rollout_steps": 16, "agent.recurrent": True}
+FROM_LOGS = {
+    "runtime": "inline",
+    "network.hidden": [8],
+    "stop.updates": 100,
+    "data.path": "logs.csv",
+}
+FROM_LOGS |= {
+    "data.observation": ["Level", "Stage"],
+    "data.reward": "Profit",
+    "data.episode": "Batch",
+}
+ACTIONS = {"iql": "Valve", "bc": "Chance"}
 STORED = sorted(str(file.parent.relative_to(FIXTURES)) for file in FIXTURES.glob("*/*/known.json"))
 
 
@@ -62,10 +76,21 @@ def make_fixtures(folder):
         (run.path / "known.json").write_text(json.dumps(known | {"metrics": len(run.metrics())}))
         if run.summary["replay_size"]:
             export_replay(run.path, run.path / "steps.parquet", print)
-        # These say where it ran.
-        (run.path / "train.log").write_text("")
-        (run.path / "summary.json").write_text(json.dumps(run.summary | {"processes": []}))
-        shutil.rmtree(run.path / "tensorboard")
+        without_places(run)
+    for name, action in ACTIONS.items():
+        (table := logs(30)).to_csv("logs.csv", index=False)
+        own = {"run_dir": folder / name, "data.action": action}
+        run = distrl.train(name, FROM_LOGS | own, progress=False)
+        shutil.move("logs.csv", run.path)
+        (run.path / "actions.json").write_text(json.dumps(distrl.load_policy(run).act_batch(table)))
+        without_places(run)
+
+
+def without_places(run):
+    """These say where it ran."""
+    (run.path / "train.log").write_text("")
+    (run.path / "summary.json").write_text(json.dumps(run.summary | {"processes": []}))
+    shutil.rmtree(run.path / "tensorboard")
 
 
 @pytest.fixture(params=STORED)
@@ -76,7 +101,7 @@ def stored(request):
 def test_there_is_a_fixture_of_each_agent_in_each_format():
     versions = range(1, statefile.FORMAT_VERSION + 1)
     assert {f"format-{version}/{name}" for version in versions for name in RUNS} <= set(STORED)
-    assert {f"format-{versions[-1]}/{name}" for name in registry.BUILT_IN} <= set(STORED)
+    assert set(registry.BUILT_IN) <= {x.name for x in FIXTURES.glob(f"format-{versions[-1]}/*")}
 
 
 def test_a_stored_policy_acts_as_it_did(stored):
@@ -106,6 +131,17 @@ def test_a_stored_run_is_read_and_resumes_with_all_that_it_had(stored, capsys):
     assert run.metrics()[: len(metrics)] == metrics
     assert f"checkpoint at {before['env_steps']} steps" in (stored / "train.log").read_text()
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "known", sorted(FIXTURES.glob("*/*/actions.json")), ids=lambda x: x.parent.name
+)
+def test_a_stored_run_on_logs_acts_as_it_did_and_resumes_on_them(known):
+    table = pd.read_csv(shutil.copy(shutil.copytree(known.parent, Path("run")) / "logs.csv", "."))
+    actions = json.loads(known.read_text())
+    assert distrl.load_policy("run").act_batch(table) == pytest.approx(actions, abs=1e-5)
+    assert distrl.estimate("run").episodes == distrl.load_run("run").summary["estimate"]["episodes"]
+    assert distrl.resume("run", {"stop.updates": 150}, progress=False).summary["updates"] == 150
 
 
 def resumed_learner(stored):

@@ -69,6 +69,10 @@ SAVED = {
     "tabs": CLEAN.replace(",", "\t"),
     "spaces": CLEAN.replace(",", " , "),
     "a title": "Kiln 2, January\n\n" + CLEAN,
+    "a title of two lines": '"Kiln 2,\nJanuary"\n' + CLEAN,
+    "a header of two lines": '"Note\n(free)",' + CLEAN.replace("\n2", '\n"a,\nb",2'),
+    "compact times": re.sub(r"-01-(\d+) (\d+):", r"01\1\2", upside_down(CLEAN)),
+    "twelve hours": CLEAN.replace("12:00", "12:00 PM").replace("00,A,", "00 AM,A,"),
     "empty rows": CLEAN.replace("3\n", "3\n,,,,,\n\n"),
     "capitals": CLEAN.replace("Temp,Mode", "TEMP,mode"),
     "another order": upside_down(CLEAN),
@@ -105,6 +109,20 @@ def test_a_gap_in_time_cuts_the_logs_and_ends_nothing():
     assert (loaded.reading.gaps, loaded.reading.terminations) == (1, 0)
 
 
+@pytest.mark.parametrize(
+    ("times", "gaps"),
+    [
+        ([20240130, 20240131, 20240201, 20240202, 20240203, 20240204, 20240206], 1),
+        (["24-01-28", "24-01-29", "24-01-30", "24-01-31"], 0),
+        ([*np.random.default_rng(0).uniform(30, 90, 50).cumsum(), 1e6], 1),
+    ],
+)
+def test_gaps_are_found_among_compact_dates_and_irregular_pauses(times, gaps):
+    table = pd.DataFrame({"Stamp": times, "observation": 1.0, "action": 0, "Margin": 1})
+    table["unused"] = pd.Period("2024-01")
+    assert read(table, observation=None, action=None, episode=None).reading.gaps == gaps
+
+
 def test_an_empty_reward_cuts_its_episode_and_is_counted():
     loaded = read(CLEAN.replace("high,-2", "high,"))
     assert steps(loaded) == STEPS[:1] + STEPS[2:]
@@ -131,6 +149,8 @@ REFUSED = [
     (CLEAN.replace("off", "Low"), {}, "holds both 'low' and 'Low'"),
     (CLEAN.replace("13 12", "13 11"), {}, "rows 2 and 3 have the same time"),
     (CLEAN.replace("1200.5", "1200,5"), {}, "row 1 .* has more cells than the header"),
+    (CLEAN.replace("2,cool", '2,"cool'), {}, "row 3 .* quotation mark that is not closed"),
+    (CLEAN.replace("warm", "USD 1.50"), {}, "has 'USD 1.50' in column `Mode`"),
     (CLEAN.replace("602", "inf"), {}, "row 3 .* too large to learn from"),
     (CLEAN + "Total,,,,,11.75\n", {"time": None}, "seems to be a total"),
     (CLEAN.replace("warm", "tiède").encode("cp1252"), {}, "not in UTF-8"),
@@ -152,7 +172,7 @@ def test_a_file_that_could_be_misread_is_refused_with_the_cause(text, changes, e
 def test_dates_are_asked_about_only_if_the_order_depends_on_them():
     header, columns = "Stamp,Temp,Burner,Margin\n", {"observation": "Temp", "episode": None}
     text = header + "01/02/2024,1,low,1\n02/01/2024,2,low,1\n"
-    with pytest.raises(InputError, match="day or the month first"):
+    with pytest.raises(InputError, match="can be read in several ways"):
         read(text, **columns)
     assert steps(read(text, dates="day_first", **columns)) == [(2, "low", 1, 1)]
     assert steps(read(text.replace("02/01", "02/02"), **columns)) == [(1, "low", 1, 2)]
@@ -191,6 +211,8 @@ def test_with_an_env_the_columns_fill_its_observation_in_the_order_given():
     own = {"env.id": "CartPole-v1", "data.path": "a.csv", "data.observation": list("abcd")}
     own |= {"data.action": "push", "data.reward": "r"}
     assert make_plan("bc", own).data.loaded.logs.frames["observation"][0].tolist() == [1, 2, 3, 4]
+    coded = make_plan("bc", own | {"data.categories": ["a", "push"]}).data.loaded.logs
+    assert (coded.frames["observation"][:, 0].tolist(), coded.action.tolist()) == ([1, 5], [1, 0])
     with pytest.raises(InputError, match=r"has 3 columns, and .* has 4 values"):
         make_plan("bc", own | {"data.observation": list("abc")})
     Path("a.csv").write_text("d,c,b,a,push,r\n4,3,2,1,2,1\n8,7,6,5,0,1\n")

@@ -7,9 +7,10 @@ import numpy as np
 
 from distrl.arrays import MASK
 from distrl.envs.eval_envs import Acting
-from distrl.envs.game import OwnAction
+from distrl.envs.game import OwnAction, Sight
 from distrl.envs.players.games import Games
 from distrl.envs.stepping.records import Act
+from distrl.errors import InputError
 
 
 class PolicySide:
@@ -41,8 +42,17 @@ class ScriptSide:
         self._script = script
 
     def act(self, games: Games, envs: list[int]) -> Sequence[Any]:
-        sights = [due for env in envs if (due := games.turns[env].due)]
-        names = games.roster.names
-        return [
-            OwnAction(self._script(one.observation, one.mask, names[one.player])) for one in sights
-        ]
+        return [self._action(games, due) for env in envs if (due := games.turns[env].due)]
+
+    def _action(self, games: Games, sight: Sight) -> OwnAction:
+        roster, name = games.roster, games.roster.names[sight.player]
+        action = self._script(sight.observation, sight.mask, name)
+        actions = roster.spaces[roster.groups[sight.player]].actions or games.codec.actions
+        try:
+            if actions.kind == "discrete":
+                actions.encode(np.reshape(action, (1, -1)))
+        except (InputError, TypeError, ValueError):
+            raise InputError(
+                f"the function that plays {name} gave {action!r:.60}. Give an action of its space."
+            ) from None
+        return OwnAction(action)

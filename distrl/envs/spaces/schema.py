@@ -1,6 +1,5 @@
 """The columns of a table of logs, as a policy takes and gives them."""
 
-import math
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -12,6 +11,8 @@ from distrl.errors import InputError
 
 NUMBERS, CATEGORIES = "observation", "categories"
 """The keys of the observation that a row becomes."""
+EMPTY = ("", "NaN", "nan", "NA", "<NA>", "NULL", "null")
+"""What programs write in a cell that has no value."""
 Value = bool | int | float | str
 
 
@@ -89,8 +90,9 @@ def _cell(column: Column, cells: dict[str, Any]) -> Any:
         cell = np.ravel(cells[name])[int(place)]
     else:
         raise InputError(f"the observation has no column {column.name}. Give all of them.")
-    is_nan = isinstance(cell, float | np.floating) and math.isnan(cell)
-    if not (cell is None or is_nan or str(cell).strip() in ("", "<NA>")):
+    if cell is not None and (
+        (text := str(cell).strip()) not in EMPTY or text in (column.values or ())
+    ):
         return cell
     if not column.has_gaps:
         raise InputError(f"{column.name} is empty, which it never was in the logs. Give a value.")

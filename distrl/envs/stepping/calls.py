@@ -11,6 +11,9 @@ from distrl.envs.source import PORTING, Env
 from distrl.envs.spaces.codec import Codec
 from distrl.errors import DistrlError, InputError
 
+NO_DECISION = "_distrl_no_decision"
+"""In the `info` of a reset: the episode will end at once, so it has no mask to show."""
+
 
 class Call(NamedTuple):
     """A step or, with no action, a reset."""
@@ -46,7 +49,7 @@ def answer(env: Env, codec: Codec, call: Call, pid: int) -> Answer:
         parts = [part.shaped(part.pick(observation)) for part in codec.parts]
         if codec.mask_source:
             own_mask = mask_of(env, codec.mask_source, observation, info)
-            mask = _flags(codec, own_mask, outcome[1] or outcome[2])
+            mask = _flags(codec, own_mask, outcome[1] or outcome[2] or NO_DECISION in info)
     except (Exception, SystemExit) as error:
         usercode.end_if_forked(error, pid)
         raise explain(error, "reset" if action is None else "step") from None

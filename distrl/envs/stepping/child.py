@@ -4,7 +4,9 @@ Its arguments are the descriptors of its socket and of a file with its `Setup`, 
 a seed. It answers each `Request` with an `Answer` or an error, and ends when its socket closes.
 """
 
+import atexit
 import contextlib
+import gc
 import os
 import pickle
 import sys
@@ -98,6 +100,10 @@ class _Host:
                     self._env.close()
         except DistrlError as error:
             warn(str(error))
+        # As at a usual exit, files that it has left open are flushed.
+        self._env = None
+        atexit._run_exitfuncs()
+        gc.collect()
         with contextlib.suppress(AttributeError, OSError, ValueError):
             sys.stdout.flush()
 

@@ -39,7 +39,7 @@ TRANSFER_SECONDS = 10
 """For the rest of a message that has begun."""
 FEW_INSTANCES = (
     "If only a few instances can be open at once, set env.max_instances; if only one, "
-    "env.exclusive=true."
+    "env.exclusive=true. If it needs what your script has set up, set actors.stepping=serial."
 )
 
 
@@ -96,7 +96,7 @@ class ChildEnvs(SingleEnvs):
     def open(self, count: int) -> None:
         new = [i for i, seat in enumerate(self._seats[:count]) if not seat.has_opened]
         for index in new:
-            self._start(index, None)
+            self._start(index)
         self._wait(np.isin(np.arange(len(self._seats)), new))
 
     def attempt(self, index: int, call: Call) -> Answer:
@@ -195,7 +195,7 @@ class ChildEnvs(SingleEnvs):
         seat = self._seats[index]
         if seat.link is None:
             if self._has_left(seat) and now >= seat.not_before:
-                self._start(index, seat.first_call)
+                self._start(index)
         elif seat.link.poll():
             return
         elif seat.child is not None and seat.child.has_exited():
@@ -204,7 +204,7 @@ class ChildEnvs(SingleEnvs):
             cause = f"the env has not answered within {self._timeout:g} s. Mend it, or raise"
             self._fail(index, UserCodeError(f"{cause} env.step_timeout_seconds."), 0)
 
-    def _start(self, index: int, call: Call | None) -> None:
+    def _start(self, index: int) -> None:
         seat = self._seats[index]
         try:
             ours, theirs = socket.socketpair()
@@ -229,7 +229,7 @@ class ChildEnvs(SingleEnvs):
         self._selector.register(seat.link, selectors.EVENT_READ, index)
         self._leaks.forget(index)
         seat.attributes = dict(self._attributes)
-        self._send(index, call, SECONDS_TO_MAKE)
+        self._send(index, None, SECONDS_TO_MAKE)
 
     def _send(self, index: int, call: Call | None, grace: float = 0.0) -> None:
         seat = self._seats[index]
@@ -261,6 +261,10 @@ class ChildEnvs(SingleEnvs):
         self._is_open[index], seat.has_opened = False, True
         if isinstance(reply, DistrlError):
             raise reply
+        if reply is None and (call := seat.first_call) is not None:
+            seat.first_call = None
+            self._send(index, call)
+            return
         if reply is not None:
             self.latest[index] = reply
             self._leaks.count(index, reply.terminated or reply.truncated)

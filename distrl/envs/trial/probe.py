@@ -42,6 +42,8 @@ from distrl.errors import DistrlError, InputError, UserCodeError, warn
 from distrl.watchdog import SECONDS_TO_MAKE, Watchdog
 
 SLOW_STEP = 0.002
+MOST_RESETS = 1000
+"""To find an episode that needs a decision."""
 GOAL_TRIAL = 20, 0.5
 """The episodes and the seconds in which `compute_reward` is compared with the env's rewards."""
 LOUD_BYTES, LOUD_STEPS = 10_000, 3
@@ -84,6 +86,7 @@ def probe(
     kinds: Kinds = PLAIN_KINDS,
     in_company: bool = False,
     stepping: str | None = None,
+    is_inline: bool = False,
     relabels: bool = False,
     scoring: EvalSettings | None = None,
     named_teams: teams.Named | None = None,
@@ -91,7 +94,7 @@ def probe(
     """Makes one env, takes a few random steps in it, and closes it. It mutes a loud `source`.
 
     `kinds` is as for `action_codec`. With `in_company`, a process may hold several.
-    With `stepping`, which is for runs of several envs, it decides whether each gets a process.
+    With `stepping`, it measures how the env waits, and decides whether each gets a process.
     With `relabels`, it must be fit for hindsight. `scoring` gives its limits and its cases.
     """
     rng, watchdog = seeds.stream(seed, seeds.Role.PLAYER), watchdog or Watchdog()
@@ -127,6 +130,10 @@ def probe(
                 seconds = waiting.waiting_seconds(recipe.around(own, rng, watchdog), rng)
                 recipe = replace(recipe, waiting_seconds=seconds)
             leaves = _leaves(source, stepping, bool(recipe.waiting_seconds))
+            # Inline, a script may count on sharing its process with the env.
+            if leaves and is_inline and stepping == "auto" and source.factory is not None:
+                leaves = neighbours.is_alike_in_a_child(recipe, own, watchdog)
+                remarks += [] if leaves else [neighbours.STAYS]
             if (
                 in_company
                 and not leaves
@@ -173,8 +180,11 @@ def _examine(
     actions = action_codec(env.action_space, kinds)
     pid = os.getpid()
     try:
-        with watchdog.timing():
-            first, info = calls.reset(env, seeds.draw_seed(rng))
+        for _ in range(MOST_RESETS):
+            with watchdog.timing():
+                first, info = calls.reset(env, seeds.draw_seed(rng))
+            if calls.NO_DECISION not in info:
+                break
     except (Exception, SystemExit) as error:
         usercode.end_if_forked(error, pid)
         raise calls.explain(error, "reset") from None

@@ -98,7 +98,8 @@ class Estimator:
         if self._codec.actions.kind == "discrete":
             known = chances if steps.probability is None else steps.probability[steps.rows]
             return np.asarray((logged == own) / np.maximum(known, self._behaviour.least))
-        distances = (((logged - own) / (NEARNESS * logged.std(0) + 1e-6)) ** 2).mean(1)
+        deviation = logged.clip(*self._behaviour.usual).std(0)
+        distances = (((logged - own) / (NEARNESS * deviation + 1e-6)) ** 2).mean(1)
         return np.asarray(np.exp(-distances / 2), float)
 
     def _logged(self) -> Mean | None:

@@ -22,6 +22,8 @@ FEWEST_UPDATES, MOST_UPDATES, UPDATES_PER_STEP = 600, 4000, 40
 BEHAVIOUR_UPDATES, CHECKS = 1200, 20
 LEVELS = 15
 """Each element of a continuous action is cut into so many, to see which the logs hold."""
+OUTLIERS = 0.005
+"""This share at each end does not widen the levels. What lies well beyond has its own."""
 
 
 class Steps:
@@ -113,7 +115,11 @@ class Behaviour:
 
     def __init__(self, steps: Steps, rng: np.random.Generator) -> None:
         actions = steps.codec.actions
-        self._shape = (1, actions.size) if actions.kind == "discrete" else (actions.size, LEVELS)
+        self._shape = (
+            (1, actions.size) if actions.kind == "discrete" else (actions.size, LEVELS + 2)
+        )
+        self.usual = np.quantile(steps.action[steps.rows], [OUTLIERS, 1 - OUTLIERS], axis=0)
+        """The lowest and the highest continuous action, less outliers."""
         self._network = network = Mlp(steps, 0, self._shape[0] * self._shape[1])
         checked, rows = np.split(
             rng.permutation(steps.rows), [min(ROWS_AT_ONCE, 1 + len(steps.rows) // 5)]
@@ -121,26 +127,38 @@ class Behaviour:
         kept: list[tuple[float, Tensors]] = []
 
         def loss(some: Array) -> Tensor:
-            return -self._log_chances(steps, some, steps.action).mean()
+            log_chances, chosen = self._levels(steps, some, steps.action)
+            return -log_chances.gather(2, chosen).mean()
 
         def check() -> None:
             kept.append((float(loss(checked)), copy.deepcopy(network.state_dict())))
 
         _fit(network, loss, rows if len(rows) else checked, BEHAVIOUR_UPDATES, rng, check)
         network.load_state_dict(min(kept, key=lambda one: one[0])[1])
-        self.least = min(0.02, 0.25 / self._shape[1])
+        self.least = min(0.02, 0.25 / actions.size) if actions.kind == "discrete" else 0.03
         """The logs back an action that has this chance."""
 
     def chances(self, steps: Steps, action: Array) -> Array:
-        """In each row. Of a continuous action, that of its rarest element's level."""
-        return steps.everywhere(lambda rows: self._log_chances(steps, rows, action).amin(1).exp())
+        """In each row. Of a continuous action, that of its rarest element's level or the next."""
 
-    def _log_chances(self, steps: Steps, rows: Array, action: Array) -> Tensor:
+        def near(rows: Array) -> Tensor:
+            log_chances, chosen = self._levels(steps, rows, action)
+            distance = (torch.arange(self._shape[1]) - chosen).abs()
+            reach = (chosen > 0) & (chosen <= LEVELS) & (steps.codec.actions.kind != "discrete")
+            return (log_chances.exp() * (distance <= reach)).sum(2).amin(1)
+
+        return steps.everywhere(near)
+
+    def _levels(self, steps: Steps, rows: Array, action: Array) -> tuple[Tensor, Tensor]:
+        """The log-probabilities [B, elements, levels], and the action's levels [B, elements, 1]."""
         chosen = torch.from_numpy(action[rows]).view(len(rows), -1, 1)
         if chosen.is_floating_point():
-            chosen = ((chosen + 1) / 2 * LEVELS).long().clamp(0, LEVELS - 1)
+            low, high = torch.from_numpy(self.usual)[..., None]
+            level = (chosen - low) / (high - low).clamp(min=1e-4) * LEVELS
+            is_outside = (level - LEVELS / 2).abs() > LEVELS / 2 + 1
+            chosen = 1 + level.clamp(0, LEVELS - 1).long() + is_outside * level.sign().long()
         logits: Tensor = self._network(steps.observation(rows)).view(-1, *self._shape)
-        return logits.log_softmax(2).gather(2, chosen)[..., 0]
+        return logits.log_softmax(2), chosen
 
 
 def _inputs(steps: Steps, rows: Array, action: Array | None) -> tuple[Tensors, Tensor | None]:

@@ -261,6 +261,7 @@ def _traits(plan: Plan) -> Summary:
     if plan.actor.opponents:
         traits["opponent"] = plan.config.saved()["eval"]["opponent"]
     if (data := plan.data) is not None:
-        logs = {"steps": data.split.training.steps, "share": plan.config.data.share or 1.0}
+        logs: Summary = {"steps": data.split.training.steps, "share": plan.config.data.share or 1.0}
+        logs["samples"] = data.loaded.logs.samples()
         traits["logs"] = logs | {"has_env": data.has_env, "checksum": data.loaded.logs.checksum}
     return traits

@@ -123,6 +123,7 @@ def _tried(
         )
     )
     kinds, stepping = tuple(registry.find(config.agent.name, kind).actions), config.actors.stepping
+    alone = None if config.env.exclusive else "serial"
 
     with watching_envs(config.step_timeout) as watch, usercode.noting_files():
         return probe(
@@ -131,7 +132,8 @@ def _tried(
             watch,
             kinds=kinds,
             in_company=in_company,
-            stepping=stepping if shares.envs > 1 or stepping == "processes" else None,
+            stepping=stepping if shares.envs > 1 or stepping == "processes" else alone,
+            is_inline=config.runtime == "inline",
             relabels=config.replay.hindsight > 0,
             scoring=EvalSettings(at_most=config.eval.at_most) if config.eval.env else config.eval,
             named_teams=None if config.players.teams == "auto" else config.players.teams,

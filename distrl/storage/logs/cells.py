@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from distrl.arrays import Array
+from distrl.envs.spaces.schema import EMPTY
 from distrl.errors import InputError
 from distrl.storage.logs.sources import Cells, Source
 from distrl.storage.logs.spellings import Spelling
@@ -16,14 +17,13 @@ from distrl.storage.logs.spellings import Spelling
 Role = Literal["any", "number", "text", "label", "time", "flag"]
 """A column for `any` holds numbers if any of its cells looks like one, and otherwise text."""
 SAMPLE_ROWS, BATCH_ROWS, MOST_VALUES = 2000, 2**16, 65_536
-EMPTY = "'', 'NaN', 'nan', 'NA', 'NULL', 'null'"
-"""What programs write in a cell that has no number."""
-LIKE_A_NUMBER = r"^[^\pL\pN]{0,3}\pN"
+LIKE_A_NUMBER = r"^[^\pL\pN]{0,3}\pN|\s-?\d+[.,]\d+$"
 _NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(.*\)")
 _IRREGULAR = (
     "",
     "has more cells than the header. Put quotes around a cell that holds the separator.",
     "seems to be a total. Remove it.",
+    "has a quotation mark that is not closed, so it takes in the rows after it. Remove the mark.",
 )
 
 
@@ -136,14 +136,17 @@ def _irregular(source: Source) -> str:
     """SQL for its place in `_IRREGULAR`."""
     spills = f"trim(c{len(source.names)}) <> ''"
     is_total = "c0 >= 'G' AND regexp_full_match(trim(c0), '(?i)(grand )?(total|sum)s?:?')"
-    return f"CASE WHEN {spills} THEN 1 WHEN {is_total} THEN 2 ELSE 0 END"
+    mark, count = f"[{source.separator}]", len(source.names)
+    cells = f"concat({', '.join(f'c{place}' for place in range(count))})"
+    holds_rows = rf"regexp_matches({cells}, '\n([^\n]*{mark}){{{min(max(1, count - 1), 30)}}}')"
+    return f"CASE WHEN {holds_rows} THEN 3 WHEN {spills} THEN 1 WHEN {is_total} THEN 2 ELSE 0 END"
 
 
 def _is_typed(wanted: Wanted, cells: Cells) -> bool:
     """Whether the source has it as numbers already."""
-    if wanted.role == "time" and cells.type.startswith(("TIMESTAMP", "DATE", "INTERVAL")):
-        return True
-    return wanted.role in ("any", "number", "time") and bool(_NUMERIC.fullmatch(cells.type))
+    if wanted.role == "time":  # A whole number may be a date, such as 20240131.
+        return cells.type.startswith(("TIMESTAMP", "DATE", "INTERVAL", "FLOAT", "DOUBLE"))
+    return wanted.role in ("any", "number") and bool(_NUMERIC.fullmatch(cells.type))
 
 
 def _cleaned(wanted: Wanted, cells: Cells) -> str:
@@ -155,4 +158,4 @@ def _cleaned(wanted: Wanted, cells: Cells) -> str:
     if wanted.role in ("text", "label"):
         text = rf"regexp_replace({text}, '^(-?\d+)\.0+$', '\1')"
         return f"nullif(nullif({text}, ''), 'nan')"
-    return f"CASE WHEN {text} NOT IN ({EMPTY}) THEN {text} END"
+    return f"CASE WHEN {text} NOT IN {EMPTY} THEN {text} END"

@@ -14,7 +14,7 @@ from distrl.envs.spaces.schema import Value, folded
 from distrl.errors import InputError, first_line
 from distrl.storage.logs import sources, spellings
 from distrl.storage.logs.cells import Misfit, Reader, Role, Wanted
-from distrl.storage.logs.spellings import COMMA, DAY_FIRST, GROUPED, MONTH_FIRST, PLAIN
+from distrl.storage.logs.spellings import COMMA, GROUPED, ORDERS, PLAIN
 
 Pairs = list[tuple[Wanted, sources.Cells]]
 
@@ -28,7 +28,7 @@ class Block(NamedTuple):
 
 
 def read_columns(place: Any, settings: DataSettings) -> dict[str, Block]:
-    """By setting. `place` is a path, or a table. A time that could be read in two ways has both."""
+    """By setting. `place` is a path, or a table. A time has a column for each way to read it."""
     with _explained(""), contextlib.closing(sources.connect()) as connection:
         names = [name for listed in _names(settings).values() for name in listed]
         if isinstance(place, str):
@@ -37,7 +37,7 @@ def read_columns(place: Any, settings: DataSettings) -> dict[str, Block]:
                 with _explained(name := file.name if len(files) > 1 else ""):
                     opened.append(sources.of_file(connection, file, name, names))
         else:
-            opened = [sources.of_table(connection, place)]
+            opened = [sources.of_table(connection, place, names)]
         with contextlib.suppress(Misfit):
             return _read(opened, settings, is_thorough=False)
         return _read(opened, settings, is_thorough=True)
@@ -88,8 +88,9 @@ def _read(
             "decimals. Save it without thousands separators, and with a decimal point."
         )
     for time in blocks.get("time", [])[:1]:
-        if list(time.spellings[:2]) == [DAY_FIRST, MONTH_FIRST]:
-            blocks["time"].append(other := Wanted(time.name, "time", [MONTH_FIRST], is_text=False))
+        is_doubtful = time.spellings[0] in ORDERS.values()
+        for rival in (x for x in time.spellings[1:] if is_doubtful and x in ORDERS.values()):
+            blocks["time"].append(other := Wanted(time.name, "time", [rival], is_text=False))
             for pairs in found:
                 place = next(i for i, (one, _) in enumerate(pairs) if one is time)
                 pairs.insert(place + 1, (other, pairs[place][1]))
@@ -122,8 +123,11 @@ def _paired(
     codes, pairs = set(map(folded, settings.categories)), Pairs()
     roles: dict[str, Role] = {"observation": "any", "action": "any", "episode": "label"}
     roles |= {"time": "time", "terminated": "flag"}
-    unwanted = {"day_first": MONTH_FIRST, "month_first": DAY_FIRST}.get(settings.dates)
-    ways = {"time": [one for one in spellings.TIMES if one != unwanted], "flag": spellings.FLAGS}
+    unwanted = [one for key, one in ORDERS.items() if settings.dates not in (key, "auto")]
+    ways = {
+        "time": [one for one in spellings.TIMES if one not in unwanted],
+        "flag": spellings.FLAGS,
+    }
     ways |= {"any": spellings.NUMBERS, "number": spellings.NUMBERS}
     for key, names in _names(settings).items():
         cells, new = [], []

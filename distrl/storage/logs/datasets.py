@@ -12,6 +12,7 @@ from distrl.arrays import MASK, Array, Observation
 from distrl.config import extras
 from distrl.envs.spaces.codec import Codec
 from distrl.envs.spaces.reading import action_codec, leaves, observation_parts
+from distrl.envs.spaces.schema import folded
 from distrl.errors import InputError, first_line
 from distrl.replay.logs import Layout, Logs
 from distrl.storage.logs import sources
@@ -45,6 +46,14 @@ def own_parquet(place: str, codec: Codec | None) -> tuple[Logs, Codec]:
         return _Episode(shown, action[steps], reward[steps], terminated[steps[-1]])
 
     return _joined(map(episode, episode_rows(chunks, codec.stack))), codec
+
+
+def has_next_observations(place: str) -> bool:
+    try:
+        names = pq.read_schema(sources.files_at(place)[0]).names
+    except (InputError, OSError, ValueError):
+        return False
+    return any(folded(name).startswith("nextobservation") for name in names)
 
 
 def minari_dataset(name: str, codec: Codec | None, stack: int) -> tuple[Logs, Codec]:

@@ -1,5 +1,6 @@
 """From the columns of a table to observations and actions: by themselves, or as an env's."""
 
+import math
 import re
 
 import numpy as np
@@ -15,7 +16,7 @@ from distrl.errors import InputError
 from distrl.storage.logs.columns import Block, categories_of
 
 FEW_VALUES = 32
-"""An action of at most so many whole numbers is discrete."""
+"""An action of at most so many whole numbers is discrete, up to its square for all columns."""
 MOST_TEXTS = 1000
 """More in a column are taken for names or notes, unless it is in `data.categories`."""
 ROWS_AT_ONCE = 2**16
@@ -40,9 +41,8 @@ def by_themselves(
     gaps = [place for place in numbers if columns[place].has_gaps]
     flags = np.isnan(values[:, gaps])
     for place, one in enumerate(columns):
-        if (empty := np.isnan(values[:, place])).any() and not one.has_gaps:
-            raise InputError(f"column `{one.name}` has empty cells, unlike the policy's own logs.")
-        values[empty, place] = len(one.values) if one.values else one.fill
+        code = len(one.values or ()) * one.has_gaps
+        values[np.isnan(values[:, place]), place] = code if one.values else one.fill
     sizes = [len(columns[place].values or ()) + columns[place].has_gaps for place in texts]
     space: dict[str, spaces.Space[Array]] = {}
     space |= {NUMBERS: spaces.Box(-np.inf, np.inf, (len(numbers + gaps),))} if numbers else {}
@@ -57,11 +57,8 @@ def by_themselves(
 
 def for_env(observation: Block, action: Block, codec: Codec) -> tuple[Observation, Array]:
     """The frames and the actions of all rows. An empty cell gets any value."""
-    for column in (one for one in observation.columns + action.columns if one.is_text):
-        raise InputError(
-            f"column `{column.name}` holds text or codes, and an env has numbers. Give the env's "
-            "own values, or leave env.id out."
-        )
+    _as_numbers(observation)
+    _as_numbers(action)
     names, frames = [folded(one.name) for one in observation.columns], {}
     places = {part.key: _places(part, names) for part in codec.parts}
     for part in codec.parts:
@@ -81,6 +78,20 @@ def for_env(observation: Block, action: Block, codec: Codec) -> tuple[Observatio
     if (count := len(action.columns)) != (size := int(np.prod(codec.actions.shape))):
         raise InputError(f"data.action has {count} columns, and the env's action {size} values.")
     return frames, _encoded_actions(action, codec.actions)
+
+
+def _as_numbers(block: Block) -> None:
+    """Gives codes and flags their own values back."""
+    for column, cells in zip(block.columns, block.values.T, strict=True):
+        if not column.is_text:
+            continue
+        values, filled = categories_of(column, cells, True), ~np.isnan(cells)
+        if any(isinstance(one, str) for one in values):
+            raise InputError(
+                f"column `{column.name}` holds text, and an env has numbers. Give the env's own "
+                "values, or leave env.id out."
+            )
+        cells[filled] = np.array(values)[cells[filled].astype(np.int32)]
 
 
 def _observed(block: Block) -> tuple[Column, ...]:
@@ -136,7 +147,9 @@ def _acted(block: Block) -> tuple[tuple[Column, ...], Actions]:
     """For discrete actions, it turns the block's values into indices."""
     found = [np.unique(cells[~np.isnan(cells)]) for cells in block.values.T]
     pairs = list(zip(block.columns, found, strict=True))
-    if any(not one.is_text and (len(seen) > FEW_VALUES or (seen % 1).any()) for one, seen in pairs):
+    numbers = [seen for one, seen in pairs if not one.is_text]
+    are_many = math.prod(map(len, numbers)) > FEW_VALUES**2
+    if are_many or any(len(seen) > FEW_VALUES or (seen % 1).any() for seen in numbers):
         for wanted in (one for one in block.columns if one.is_text):
             raise InputError(
                 f"data.action has a category, `{wanted.name}`, beside continuous columns. Round "

@@ -14,6 +14,8 @@ STRETCH_ROWS, MOST_STRETCHES = 50, 400
 """A table with no episodes is held out in stretches: of at least so many rows, and so many."""
 REGULAR, SLACK = 0.8, 1.5
 """If this share of the pauses are about alike, a gap is a pause of so many times theirs."""
+IRREGULAR_SLACK = 10
+"""Otherwise it is one of so many times their 95th percentile."""
 
 
 class Reading(NamedTuple):
@@ -82,10 +84,11 @@ def _ordered(blocks: dict[str, Block]) -> tuple[Array, Array, Array | None]:
         return order, np.diff(label[order], append=-1) != 0, None
     name, times = blocks["time"].columns[0].name, _filled(blocks.pop("time"), "a time").T
     orders = [_by_time(one, label, names or [""]) for one in times]
-    if not np.array_equal(order := orders[0], orders[-1]):
+    order = orders[0]
+    if not all(np.array_equal(order, one) for one in orders[1:]):
         raise InputError(
-            f"the dates in column `{name}` could have the day or the month first, and the order of "
-            "the rows depends on it. Set data.dates=day_first, or data.dates=month_first."
+            f"the dates in column `{name}` can be read in several ways, and the order of the rows "
+            "depends on it. Set data.dates to day_first, month_first or year_first."
         )
     is_last = np.diff(label[order], append=np.int32(-1)) != 0
     pauses = min(times, key=np.ptp)[order]
@@ -110,9 +113,11 @@ def _max_gap(pauses: Array, settings: DataSettings) -> float | None:
     if settings.max_gap != "auto":
         return settings.max_gap
     some = pauses[:: 1 + len(pauses) // 1_000_003]
-    usual = float(np.median(some)) if len(some) else 0.0
-    is_regular = usual and np.mean(np.abs(some / usual - 1) < 0.25) >= REGULAR
-    return SLACK * usual if is_regular else None
+    if not len(some):
+        return None
+    usual, long = np.quantile(some, [0.5, 0.95], method="lower").tolist()
+    is_regular = np.mean(np.abs(some / usual - 1) < 0.25) >= REGULAR
+    return float(SLACK * usual if is_regular else IRREGULAR_SLACK * long)
 
 
 def _filled(block: Block, what: str) -> Array:

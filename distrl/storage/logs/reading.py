@@ -25,7 +25,18 @@ class Loaded(NamedTuple):
 
 
 def is_own_parquet(place: Any, settings: DataSettings) -> bool:
-    return isinstance(place, str) and not (place.startswith(MINARI) or settings.names_columns)
+    """Whether no column is named, or each only as such a file names it."""
+    if not isinstance(place, str) or place.startswith(MINARI):
+        return False
+    return not settings.names_columns or (
+        not _changed_names(settings) and datasets.has_next_observations(place)
+    )
+
+
+def _changed_names(settings: DataSettings) -> list[str]:
+    usual = DataSettings()
+    given = {key: getattr(settings, key) for key in (*COLUMNS, "categories")}
+    return [key for key, one in given.items() if one not in (getattr(usual, key), key, [key])]
 
 
 def read_logs(
@@ -38,11 +49,14 @@ def read_logs(
     path = place if isinstance(place, str) else ""
     if path == IN_PYTHON:
         raise InputError("these logs were a table in Python. Pass it as data=, or set data.path.")
-    _require_columns(settings, is_own_parquet(place, settings) or path.startswith(MINARI))
+    if not (is_dataset := is_own_parquet(place, settings) or path.startswith(MINARI)):
+        usual = {key: [key] for key in ("observation", "action") if not getattr(settings, key)}
+        settings = settings.model_copy(update=usual)
+    _require_columns(settings, is_dataset)
     try:
         if path.startswith(MINARI):
             logs, codec = datasets.minari_dataset(path.removeprefix(MINARI), codec, stack)
-        elif is_own_parquet(place, settings):
+        elif is_dataset:
             logs, codec = datasets.own_parquet(path, codec)
         else:
             return _table(place, settings, codec, stack)
@@ -72,16 +86,14 @@ def read_demonstrations(
 
 
 def _require_columns(settings: DataSettings, is_dataset: bool) -> None:
-    usual, used = DataSettings(), [*settings.observation, *settings.action]
-    for key in (*COLUMNS, "categories") if is_dataset else ():
-        if getattr(settings, key) != getattr(usual, key):
-            raise InputError(
-                f"data.{key} is for a table whose columns are named by data.observation, "
-                "data.action and data.reward. Set those, or remove it."
-            )
-    for key in () if is_dataset else COLUMNS[:3]:
-        if not getattr(settings, key):
-            raise InputError(f"data.{key} is not set. Give the name of its column.")
+    for key in _changed_names(settings) if is_dataset else ():
+        raise InputError(
+            f"data.{key} is for a table whose columns are named by data.observation, data.action "
+            "and data.reward. Set those, or remove it."
+        )
+    if not (is_dataset or settings.reward):
+        raise InputError("data.reward is not set. Give the name of its column.")
+    used = [*settings.observation, *settings.action]
     for name in (one for one in settings.categories if folded(one) not in map(folded, used)):
         raise InputError(f"data.categories has `{name}`, which is no observation and no action.")
     used += [settings.reward or ""]
@@ -99,7 +111,11 @@ def _table(place: Any, settings: DataSettings, codec: Codec | None, stack: int) 
     blocks = read_columns(place, settings)
     seen, acted, reward = blocks["observation"], blocks["action"], blocks["reward"].values[:, 0]
     has_env = codec is not None and codec.table is None
-    is_seen: Any = ~np.isnan(seen.values).any(1) if has_env else np.ones(len(reward), bool)
+    known = codec.table.observation if codec and codec.table else ()
+    is_seen = np.ones(len(reward), bool)
+    for place, cells in enumerate(seen.values.T):
+        if has_env or (place < len(known) and not known[place].has_gaps):
+            is_seen &= ~np.isnan(cells)
     layout, reading = laid_out(blocks, is_seen, settings)
     if codec is not None and has_env:
         frames, action = encoding.for_env(seen, acted, codec)

@@ -1,5 +1,6 @@
 """Opening files and tables with DuckDB. No name or cell of the user's ever enters a query."""
 
+import contextlib
 import csv
 import glob
 import io
@@ -36,6 +37,7 @@ class Source(NamedTuple):
     names: list[str]
     header_lines: int | None = None
     """Of a CSV file, which has one more column than its header, for what spills over."""
+    separator: str = ","
 
     def find(self, name: str, setting: str) -> list[Cells]:
         """A column of lists gives one for each element."""
@@ -84,10 +86,13 @@ def files_at(place: str) -> list[Path]:
     return in_order(files)
 
 
-def of_table(connection: Any, table: Any) -> Source:
+def of_table(connection: Any, table: Any, wanted: Sequence[str]) -> Source:
     if hasattr(table, "iloc"):
         named = [name for name in table.index.names if name is not None and name not in table]
-        relation = connection.from_df(table.reset_index(named) if named else table)
+        table, keys = table.reset_index(named) if named else table, set(map(folded, wanted))
+        used = [folded(str(name)) in keys for name in table.columns]
+        # DuckDB refuses a table for the type of any one column.
+        relation = connection.from_df(table.loc[:, used] if sum(used) >= len(keys) else table)
     elif hasattr(table, "__arrow_c_stream__"):
         relation = connection.from_arrow(table)
     else:
@@ -119,7 +124,7 @@ def of_file(connection: Any, file: Path, name: str, wanted: Sequence[str]) -> So
         buffer_size=4 * HEAD_BYTES,
         hive_partitioning=False,
     )
-    return Source(name, relation, names, lines)
+    return Source(name, relation, names, lines, separator)
 
 
 def _numbered(name: str, relation: Any) -> Source:
@@ -128,18 +133,17 @@ def _numbered(name: str, relation: Any) -> Source:
 
 
 def _header(head: bytes, wanted: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The first line that has the most of the wanted names: its number, separator and names."""
+    """The first row that has the most of the wanted names: its number, separator and names."""
     text, keys = head.decode("utf-8-sig", "replace"), set(map(folded, wanted))
-    lines = list(io.StringIO(text, newline=""))[:HEAD_LINES]
     if not text.strip():
         raise InputError("it is empty. Export it again.")
-
-    def names(line: str, separator: str) -> list[str]:
-        cells = csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True)
-        return [one.strip() for one in next(cells, [])]
-
-    found = [(i, one, names(line, one)) for i, line in enumerate(lines, 1) for one in SEPARATORS]
+    found = [(1, ",", list[str]())]
+    for separator in SEPARATORS:
+        rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+        with contextlib.suppress(csv.Error):  # With the wrong separator, a quote may never end.
+            for number, cells in zip(range(1, HEAD_LINES + 1), rows, strict=False):
+                found.append((number, separator, [one.strip() for one in cells]))
     best = max(found, key=lambda one: (len(keys & set(map(folded, one[2]))), -one[0], len(one[2])))
-    if "\N{REPLACEMENT CHARACTER}" in "".join(lines[: best[0]]):
+    if "\N{REPLACEMENT CHARACTER}" in "".join(best[2]) and keys - set(map(folded, best[2])):
         raise InputError("it is not in UTF-8. Save it as CSV in UTF-8.")
     return best

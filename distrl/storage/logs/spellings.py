@@ -20,7 +20,8 @@ def _number(example: str, thousands: str, point: str) -> Spelling:
 
 
 def _date(example: str, *days: str) -> Spelling:
-    times = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
+    times = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %H:%M:%S,%f"]
+    times += [f" %I:%M{seconds}{space}%p" for seconds in ("", ":%S") for space in (" ", "")]
     formats = ", ".join(f"'{day}{time}'" for day in days for time in times)
     spaced = r"regexp_replace(@, '(\d)(T|, )(\d+:)', '\1 \3')"
     return Spelling(example, f"epoch(try_strptime({spaced}, [{formats}]))")
@@ -37,9 +38,21 @@ ISO = Spelling(
     "2024-01-31 12:00",
     r"CASE WHEN regexp_matches(@, '^\d{4}[-/]') THEN epoch(try_cast(@ AS TIMESTAMPTZ)) END",
 )
-DAY_FIRST, MONTH_FIRST = (
-    _date(example, *(mark.join([*order, year]) for year in ("%y", "%Y") for mark in "/.-"))
-    for example, order in (("31/01/2024", ("%d", "%m")), ("01/31/2024", ("%m", "%d")))
+COMPACT = Spelling(
+    "20240131",
+    r"CASE WHEN regexp_full_match(@, '(19|20)\d{6}(T?\d{4}(\d\d)?)?') THEN "
+    "epoch(try_strptime(rpad(replace(@, 'T', ''), 14, '0'), '%Y%m%d%H%M%S')) END",
 )
-_NAMED = ("%d %b %Y", "%d-%b-%y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
-TIMES = (PLAIN, ISO, DAY_FIRST, MONTH_FIRST, _date("31 Jan 2024", *_NAMED), COMMA)
+CLOCK = Spelling("12:00:00", r"CASE WHEN contains(@, ':') THEN epoch(try_cast(@ AS INTERVAL)) END")
+ORDERS = {
+    key: _date(example, *(mark.join([*order, year]) for year in ("%y", "%Y") for mark in "/.-"))
+    for key, example, order in (
+        ("day_first", "31/01/2024", ("%d", "%m")),
+        ("month_first", "01/31/2024", ("%m", "%d")),
+    )
+} | {"year_first": _date("24-01-31", "%y-%m-%d")}
+"""By `data.dates`. One date may fit several."""
+_NAMED = ("%d %b %Y", "%d-%b-%y", "%d-%b-%Y", "%d/%b/%Y", "%d %B %Y", "%b %d %Y", "%b %d, %Y")
+NAMED = _date("31 Jan 2024", *_NAMED, "%B %d, %Y")
+LONG_YEAR = _date("2024.01.31 1:00 PM", "%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d")
+TIMES = (ISO, COMPACT, PLAIN, *ORDERS.values(), NAMED, LONG_YEAR, CLOCK, COMMA)
