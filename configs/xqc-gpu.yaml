@@ -14,5 +14,4 @@ replay:
   samples_per_insert: 512
 learner:
   batch_size: 256
-  lr: 6e-4
   lr: 3e-4

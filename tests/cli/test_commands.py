@@ -48,6 +48,7 @@ def test_train_status_and_eval(command):
     result = json.loads(command("eval", "run", "--episodes", "3", "--last", "--json")[1])
     assert result == {
         "mean": 1,
+        "opponent": None,
         "std": 0,
         "returns": [1, 1, 1],
         "lengths": [1, 1, 1],

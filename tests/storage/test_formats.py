@@ -91,6 +91,8 @@ def without_places(run):
     (run.path / "train.log").write_text("")
     (run.path / "summary.json").write_text(json.dumps(run.summary | {"processes": []}))
     shutil.rmtree(run.path / "tensorboard")
+    config = run.path / "config.yaml"
+    config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
 
 
 @pytest.fixture(params=STORED)
