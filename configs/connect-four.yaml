@@ -5,14 +5,21 @@ extends: self-play
 env:
   id: pettingzoo.classic.connect_four_v3:raw_env
 agent:
-  entropy_bonus: 0.05
+  entropy_bonus: {start: 0.06, end: 0.01, steps: 2_500_000}
   epochs: 2
 network:
   encoder: auto
-  convolutions: [[64, 4, 1]]
+  convolutions: [[96, 4, 1]]
   hidden: [128]
+players:
+  latest_share: 0.5
 learner:
-  lr: {start: 1e-3, end: 1e-4, steps: 2_000_000}
+  batch_size: 256
+  lr: {start: 1e-3, end: 1e-4, steps: 2_500_000}
 eval:
   every_steps: 200_000
   episodes: 100
+checkpoint:
+  snapshot_every_steps: 400_000
+stop:
+  steps: 3_000_000

@@ -6,18 +6,23 @@ agent:
   gamma: 0.995
   rollout_steps: 32
   epochs: 4
-  entropy_bonus: {start: 0.15, end: 0.05, steps: 1_000_000}
+  # With less entropy, a higher final rate or more past opponents, a policy that must mix goes round
+  # in circles.
+  entropy_bonus: {start: 0.2, end: 0.1, steps: 800_000}
 network:
   encoder: flat
   hidden: [256, 256]
 actors:
   envs_total: 64
+players:
+  latest_share: 0.8
 learner:
-  lr: {start: 1e-3, end: 5e-5, steps: 1_000_000}
+  batch_size: 512
+  lr: {start: 7e-4, end: 1e-5, steps: 800_000}
 eval:
   every_steps: 100_000
   episodes: 200
 checkpoint:
   snapshot_every_steps: 100_000
 stop:
-  steps: 2_000_000
+  steps: 1_200_000

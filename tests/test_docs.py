@@ -78,7 +78,7 @@ def test_the_commands_for_control_problems_run_on_a_small_budget():
 def test_the_page_on_players_leads_from_a_game_to_playing_against_it():
     Path("play.py").write_text(blocks("players.md", "python")[0])
     script = commands_of("players.md", "stop.steps=30000 network.hidden=[64]")
-    output = shell(script + "python play.py", answers="1\n" * 30)
+    output = shell(f"exec 2>&1\n{script}python play.py", answers="1\n" * 30)
     assert "There are 21 sticks" in output
     assert "it won 100%" in output
     assert output.endswith("\n2\n")

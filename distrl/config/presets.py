@@ -6,7 +6,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds them inside the package, and a clone beside it.
 FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-KINDS = ("Starting points, for your own env", "Tuned presets", "Benchmarks")
+KINDS = ("Starting points, for your own env or logs", "Tuned presets", "Benchmarks")
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Preset:
     @property
     def kind(self) -> str:
         """One of `KINDS`."""
-        is_open = self.needs.partition(",")[0] == "env.id"
+        is_open = self.needs.partition(",")[0] in ("env.id", "data.path")
         return KINDS[0 if is_open else 2 if self.name.startswith("bench-") else 1]
 
 

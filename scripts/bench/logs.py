@@ -166,7 +166,9 @@ def load(rows, suffix):
     names, file = [f"x{place}" for place in range(16)], f"{SCRATCH}/logs.{suffix}"
     columns = ", ".join(f"round(random() * 100, 3) AS {name}" for name in (*names, "reward"))
     query = f"SELECT {columns}, i % 3 AS a, i // 500 AS e, i AS t FROM range({rows}) AS r(i)"
-    writing = "import duckdb, sys; duckdb.sql(sys.argv[1])"
+    writing = (
+        "import duckdb, sys; duckdb.execute('SET enable_progress_bar = false; ' + sys.argv[1])"
+    )
     subprocess.run([sys.executable, "-c", writing, f"COPY ({query}) TO '{file}'"], check=True)
     settings = DataSettings(observation=names, action="a", reward="reward", episode="e", time="t")
     before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()

@@ -135,6 +135,13 @@ def test_an_empty_observation_gets_a_flag():
     assert frames["categories"][:, 0].tolist() == [1, 0, 0, 2, 1]
 
 
+def test_line_breaks_in_cells_are_read_far_into_a_large_file():
+    notes = ["x" * 99] * 60_000 + ["a,\nb"] * 60_000 + ["x" * 99] * 60_000
+    table = pd.DataFrame({"note": notes, "Temp": range(len(notes)), "Burner": 0, "Margin": 1})
+    logs = read(table.to_csv(), observation="Temp", episode=None, time=None).logs
+    assert logs.frames["observation"][:, 0].tolist() == list(range(len(notes)))
+
+
 def test_names_and_cells_stay_text():
     name, cell = 'x"); DROP TABLE t; --', "'; SELECT 1; --"
     table = pa.table({name: [1.0, 2.0], "a": [cell, "b"], "r": [1.0, 0.5]})

@@ -30,22 +30,26 @@ class Block(NamedTuple):
 def read_columns(place: Any, settings: DataSettings) -> dict[str, Block]:
     """By setting. `place` is a path, or a table. A time has a column for each way to read it."""
     with _explained(""), contextlib.closing(sources.connect()) as connection:
-        names = [name for listed in _names(settings).values() for name in listed]
-        if isinstance(place, str):
-            opened = []
-            for file in (files := sources.files_at(place)):
-                with _explained(name := file.name if len(files) > 1 else ""):
-                    opened.append(sources.of_file(connection, file, name, names))
-        else:
-            opened = [sources.of_table(connection, place, names)]
         with contextlib.suppress(Misfit):
-            return _read(opened, settings, is_thorough=False)
-        return _read(opened, settings, is_thorough=True)
+            return _read(connection, place, settings, is_thorough=False)
+        return _read(connection, place, settings, is_thorough=True)
+
+
+def _opened(
+    connection: Any, place: Any, settings: DataSettings, is_thorough: bool
+) -> list[sources.Source]:
+    names, opened = [name for listed in _names(settings).values() for name in listed], []
+    if not isinstance(place, str):
+        return [sources.of_table(connection, place, names)]
+    for file in (files := sources.files_at(place)):
+        with _explained(name := file.name if len(files) > 1 else ""):
+            opened.append(sources.of_file(connection, file, name, names, is_thorough))
+    return opened
 
 
 def categories_of(column: Wanted, codes: Array, is_declared: bool) -> tuple[Value, ...]:
     """Its values in order. It renumbers the `codes` to match."""
-    texts = [unicodedata.normalize("NFC", text) for text in column.texts]
+    texts = [unicodedata.normalize("NFC", text).strip("\0\t\r\n ") for text in column.texts]
     values: list[Any] = list(texts)
     if all(text.lower() in ("true", "false") for text in texts):
         values = [text.lower() == "true" for text in texts]
@@ -73,8 +77,9 @@ def _names(settings: DataSettings) -> dict[str, list[str]]:
 
 
 def _read(
-    opened: list[sources.Source], settings: DataSettings, is_thorough: bool
+    connection: Any, place: Any, settings: DataSettings, is_thorough: bool
 ) -> dict[str, Block]:
+    opened = _opened(connection, place, settings, is_thorough)
     blocks, found = dict[str, list[Wanted]](), list[Pairs]()
     for source in (*opened, *opened[:-1] * is_thorough):  # A later one may show a column's kind.
         with _explained(source.name):
@@ -92,8 +97,8 @@ def _read(
         for rival in (x for x in time.spellings[1:] if is_doubtful and x in ORDERS.values()):
             blocks["time"].append(other := Wanted(time.name, "time", [rival], is_text=False))
             for pairs in found:
-                place = next(i for i, (one, _) in enumerate(pairs) if one is time)
-                pairs.insert(place + 1, (other, pairs[place][1]))
+                index = next(i for i, (one, _) in enumerate(pairs) if one is time)
+                pairs.insert(index + len(blocks["time"]) - 1, (other, pairs[index][1]))
     arrays = {
         key: np.empty((0, len(columns)), np.float32 if key == "observation" else np.float64)
         for key, columns in blocks.items()
@@ -167,6 +172,8 @@ def _explained(name: str) -> Iterator[None]:
     except InputError as error:
         raise InputError(f"{where}{error}") from None
     except (duckdb.Error, OSError, ValueError) as error:
+        if "parallel scanner" in str(error):
+            raise Misfit from None
         if "invalid unicode" in str(error).lower():
             raise InputError(f"{where}it is not in UTF-8. Save it as CSV in UTF-8.") from None
         raise InputError(f"{where}it cannot be read as a table ({first_line(error)}).") from None

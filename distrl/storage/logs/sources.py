@@ -100,7 +100,10 @@ def of_table(connection: Any, table: Any, wanted: Sequence[str]) -> Source:
     return _numbered("", relation)
 
 
-def of_file(connection: Any, file: Path, name: str, wanted: Sequence[str]) -> Source:
+def of_file(
+    connection: Any, file: Path, name: str, wanted: Sequence[str], is_thorough: bool
+) -> Source:
+    """Only a thorough scan takes line breaks within cells, but it holds all the text in memory."""
     with file.open("rb") as opened:
         head = opened.read(HEAD_BYTES)
     literal = glob.escape(str(file))
@@ -120,7 +123,7 @@ def of_file(connection: Any, file: Path, name: str, wanted: Sequence[str]) -> So
         columns={f"c{place}": "VARCHAR" for place in range(len(names) + 1)},
         null_padding=True,
         strict_mode=False,
-        parallel=False,
+        parallel=not is_thorough,
         buffer_size=4 * HEAD_BYTES,
         hive_partitioning=False,
     )
