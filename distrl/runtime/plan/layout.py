@@ -11,16 +11,13 @@ from distrl.agent.builder import Builder
 from distrl.agent.model import Footprint
 from distrl.config import usercode
 from distrl.config.entries import Overrides, Source
-from distrl.config.settings import Config, EvalSettings
+from distrl.config.settings import Config
 from distrl.envs import catalog
 from distrl.envs.eval_envs import Rules
 from distrl.envs.goals import Hindsight
 from distrl.envs.players.games import Side
-from distrl.envs.recipe import EnvRecipe
-from distrl.envs.source import EnvSource
 from distrl.envs.spaces.codec import Codec
-from distrl.envs.spaces.reading import kinds_of
-from distrl.envs.trial.probe import Probe, probe
+from distrl.envs.trial.probe import Probe
 from distrl.errors import InputError
 from distrl.networks import graphs
 from distrl.networks.devices import torch_state
@@ -34,7 +31,16 @@ from distrl.roles.learner import rehearsal
 from distrl.roles.learner.placement import LearnerSpec, batches_per_call
 from distrl.roles.shares import EnvShares
 from distrl.runtime.plan import logs
-from distrl.runtime.plan.earlier import earlier_codec, starts_offline, with_exploration
+from distrl.runtime.plan.earlier import starts_offline, with_exploration
+from distrl.runtime.plan.envs import (
+    env_shares,
+    eval_envs,
+    eval_recipe_of,
+    lends_envs,
+    require_instances,
+    tried,
+    with_vector_size,
+)
 from distrl.runtime.plan.hardware import (
     GPU_BYTES_PER_ACTOR,
     actors_on_gpu,
@@ -47,7 +53,6 @@ from distrl.runtime.plan.players import with_opponents, without_unused_state
 from distrl.runtime.plan.resources import check_disk, check_memory, check_more_actors
 from distrl.runtime.plan.sizes import cache_spec, replay_bytes
 from distrl.runtime.plan.specs import Data, Hardware, Plan
-from distrl.runtime.signals import watching_envs
 
 ACTORS_PER_SHARD = 64
 WAITING_ENVS_EACH = 64
@@ -81,7 +86,7 @@ def plan_for(
     config, hardware = logs.settled(config, table, has_env), this_machine(config, cores)
     require_named_devices(config, hardware)
     if has_env or not config.is_offline:
-        found = _tried(config, hardware, env, kind)
+        found = tried(config, hardware, env, kind)
         data = None if config.data.path is None else logs.loaded(config, table, found.recipe.codec)
     else:
         found = logs.without_env(config, data := logs.loaded(config, table, None))
@@ -100,44 +105,11 @@ def plan_for(
         config, agent = continued, agent.with_spec(spec._replace(settings=continued.agent))
     footprint = _footprint(agent, found)
     if recipe.source.vector_size:
-        config = _with_vector_size(config, recipe.source, agent)
+        config = with_vector_size(config, recipe.source, agent)
     if config.eval.env and config.eval_period:
-        found = dataclasses.replace(found, eval_recipe=_eval_recipe(config, recipe))
+        found = dataclasses.replace(found, eval_recipe=eval_recipe_of(config, recipe))
     baseline = _baseline(config, recipe.codec)
     return _lay_out(config, hardware, found, agent, footprint, baseline, data)
-
-
-def _tried(
-    config: Config, hardware: Hardware, env: catalog.EnvFactory | None, kind: registry.AgentClass
-) -> Probe:
-    shares = _shares(config, hardware)
-    actors, envs_each = shares.actors, shares.most
-    # What `auto` comes to on a cluster is not known yet.
-    is_known = not hardware.is_cluster or config.actors.envs_each != "auto" or config.env.exclusive
-    in_company = (
-        envs_each > 1
-        or not is_known
-        or (
-            config.runtime == "inline"
-            and (actors > 1 or bool(config.eval_period and not _lends_envs(config, actors)))
-        )
-    )
-    kinds, stepping = tuple(registry.find(config.agent.name, kind).actions), config.actors.stepping
-    alone = None if config.env.exclusive else "serial"
-
-    with watching_envs(config.step_timeout) as watch, usercode.noting_files():
-        return probe(
-            EnvSource(config.env, env, earlier_codec(config)),
-            config.seed,
-            watch,
-            kinds=kinds,
-            in_company=in_company,
-            stepping=stepping if shares.envs > 1 or stepping == "processes" else alone,
-            is_inline=config.runtime == "inline",
-            relabels=config.replay.hindsight > 0,
-            scoring=EvalSettings(at_most=config.eval.at_most) if config.eval.env else config.eval,
-            named_teams=None if config.players.teams == "auto" else config.players.teams,
-        )
 
 
 def _baseline(config: Config, codec: Codec) -> Callable[[], Rules | Side] | None:
@@ -154,51 +126,6 @@ def with_on_eval(plan: Plan) -> Plan:
         raise InputError("on_eval needs evaluations, and eval.every_steps is null. Set it.")
     return dataclasses.replace(
         plan, coordinator=dataclasses.replace(plan.coordinator, has_on_eval=True)
-    )
-
-
-def _with_vector_size(config: Config, source: EnvSource, agent: Builder) -> Config:
-    """An actor has one vector env, which here decides for itself how many envs it holds."""
-    size = source.vector_size
-    if source.why_no_vector(agent.data.layout().n_step is None) or config.replay.hindsight:
-        return config
-    if config.actors.envs_each not in ("auto", size):
-        raise InputError(
-            f"actors.envs_each is {config.actors.envs_each}, and the vector env has {size} envs. "
-            "Set actors.envs_each=auto, or give the env's factory a num_envs parameter."
-        )
-    return config.model_copy(
-        update={"actors": config.actors.model_copy(update={"envs_each": size})}
-    )
-
-
-def _eval_recipe(config: Config, training: EnvRecipe) -> EnvRecipe:
-    factory = None if config.eval.env.id else training.source.factory
-    try:
-        with watching_envs(config.step_timeout) as watch, usercode.noting_files():
-            source = EnvSource(config.eval.env.over(config.env), factory, training.codec)
-            kinds = kinds_of(training.codec)
-            found = probe(source, config.seed, watch, kinds=kinds, scoring=config.eval).recipe
-    except InputError as error:
-        raise InputError(f"eval.env: {error}") from None
-    if found.codec != training.codec:
-        raise InputError(
-            "eval.env gives other spaces or masks than the training env has, so the policy cannot "
-            "act in it. Make them the same."
-        )
-    return dataclasses.replace(
-        found,
-        max_restarts=training.max_restarts,
-        in_processes=training.in_processes and not source.is_vector,
-        in_lockstep=training.in_lockstep,
-    )
-
-
-def _lends_envs(config: Config, actors: int) -> bool:
-    """Whether the evaluator plays in the actor's envs, since its own would be too many."""
-    is_full = config.runtime == "inline" and actors == 1 and config.actors.envs_each != "auto"
-    return config.env.exclusive or (
-        is_full and config.eval_period is not None and not config.eval.env
     )
 
 
@@ -233,7 +160,7 @@ def scaled(plan: Plan, actors: int) -> Plan:
         check_more_actors(actors - plan.coordinator.actors)
     shares = plan.actor.shares
     spare = plan.evaluator.envs - 1 if plan.evaluator else 0
-    _require_instances(plan.config, sum(map(shares.of, range(actors))) + spare)
+    require_instances(plan.config, sum(map(shares.of, range(actors))) + spare)
     counts = {"count": actors, "envs_each": shares.most}
     if shares.envs % shares.actors:  # So that a resume has as many envs.
         counts = {"count": actors, "envs_total": sum(map(shares.of, range(actors)))}
@@ -251,12 +178,12 @@ def _lay_out(
     baseline: Callable[[], Rules | Side] | None,
     data: Data | None,
 ) -> Plan:
-    shares = _shares(config, hardware)
+    shares = env_shares(config, hardware)
     if found.recipe.in_processes and found.recipe.waiting_seconds and not hardware.is_cluster:
-        shares = _shares(config, hardware, math.ceil(shares.envs / WAITING_ENVS_EACH))
+        shares = env_shares(config, hardware, math.ceil(shares.envs / WAITING_ENVS_EACH))
     plan = _with_shares(config, hardware, found, agent, footprint, shares)
     while (
-        fewer := _shares(config, hardware, actors_on_gpu(plan))
+        fewer := env_shares(config, hardware, actors_on_gpu(plan))
     ).actors < plan.coordinator.actors:
         plan = _with_shares(config, hardware, found, agent, footprint, fewer)
     plan = logs.with_logs(plan, data)
@@ -309,7 +236,7 @@ def _with_shares(
     evaluator = EvaluatorSpec(
         agent,
         found.eval_recipe or recipe,
-        _eval_envs(config, found.eval_recipe or recipe, shares),
+        eval_envs(config, found.eval_recipe or recipe, shares),
         actors,
         config.eval,
         config.seed,
@@ -333,7 +260,7 @@ def _with_shares(
             config.seed,
             evaluator.actor_index if config.eval_period else None,
             acting_device,
-            _lends_envs(config, actors) and (config.env.exclusive or not has_room_for_more),
+            lends_envs(config, actors) and (config.env.exclusive or not has_room_for_more),
         ),
         LearnerSpec(
             agent,
@@ -355,12 +282,6 @@ def _with_shares(
         memory,
         disk,
     )
-
-
-def _eval_envs(config: Config, recipe: EnvRecipe, shares: EnvShares) -> int:
-    known = shares.envs if recipe.in_processes else shares.most
-    spare = (config.env.max_instances or math.inf) - shares.envs
-    return int(max(1, min(config.eval.count, recipe.source.most_at_once(known), spare)))
 
 
 def _require_fitting_settings(config: Config, agent: Builder, device: str, why_device: str) -> None:
@@ -401,39 +322,6 @@ def _flow(config: Config, agent: Builder, shares: EnvShares, device: str) -> Flo
     agent.data.check(config, shards)
     size, is_parallel = config.learner.batch_size * agent.data.steps_each, config.runtime == "ray"
     return FlowSpec(config.replay, shards, rollout_steps, size, batches, shares.mean, is_parallel)
-
-
-def _shares(config: Config, hardware: Hardware, most_actors: float = math.inf) -> EnvShares:
-    count, each, total = config.actors.count, config.actors.envs_each, config.actors.envs_total
-    if config.env.exclusive:
-        return EnvShares(1, 1)
-    total = int(min(total, _most_envs(config)))
-    if count == "auto":
-        # One core is the learner's, and one serves everything else. In one process more actors
-        # gain nothing, and a seed should give the same run on any machine.
-        room = hardware.cores - 2 if config.runtime == "ray" else 1
-        if hardware.is_cluster:
-            room = int((hardware.cores - 1) / (config.cluster.actor_cpus or 1))
-        wanted = (
-            total if each == "auto" else min(math.ceil(total / each), _most_envs(config) / each)
-        )
-        count = int(max(1, min(room, wanted, most_actors)))
-    shares = EnvShares(max(total, count) if each == "auto" else count * each, count)
-    _require_instances(config, shares.envs)
-    return shares
-
-
-def _most_envs(config: Config) -> float:
-    """Of all the actors."""
-    return (config.env.max_instances or math.inf) - bool(config.eval_period)
-
-
-def _require_instances(config: Config, envs: int) -> None:
-    if envs > _most_envs(config):
-        raise InputError(
-            f"the actors would open {envs} envs, and env.max_instances leaves them "
-            f"{_most_envs(config)}. Ask for fewer actors, or lower actors.envs_each."
-        )
 
 
 def _packed_keys(config: Config, codec: Codec) -> frozenset[str]:
