@@ -248,6 +248,18 @@ def test_an_outlier_does_not_back_the_actions_between_it_and_the_rest():
     assert estimate_of(3, table, IN_ENV).supported == 0
 
 
+def test_there_is_no_number_for_backed_actions_that_lead_out_of_the_logs():
+    action = np.random.default_rng(0).integers(2, size=(200, 40))
+    place = (2 * action - 1).cumsum(1) - (2 * action - 1)
+    columns = {"x": place, "t": np.indices(action.shape)[1], "a": action, "r": place}
+    table = pd.DataFrame({name: one.ravel() for name, one in columns.items()})
+    found = estimate_of(
+        1, table.assign(e=table.index // 40), IN_ENV | {"data.observation": ["x", "t"]}
+    )
+    assert (found.supported, found.value) == (1, None)
+    assert "where they have nothing like it" in found.why_no_value
+
+
 def test_logs_that_never_end_are_bootstrapped_alike_for_the_policy_and_the_behaviour():
     action = np.random.default_rng(0).integers(2, size=4000)
     table = pd.DataFrame({"x": np.roll(action, 1), "a": action, "r": 1.0 + action})

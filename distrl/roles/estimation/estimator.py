@@ -17,8 +17,9 @@ from distrl.roles.estimation import corrections
 from distrl.roles.estimation.corrections import Mean
 from distrl.roles.estimation.differences import differences
 from distrl.roles.estimation.models import Behaviour, Critic, Steps
+from distrl.roles.estimation.visits import share_unlike_logs
 
-LEAST_SUPPORT, FEWEST_EPISODES, FEWEST_MATCHES = 0.9, 5, 10
+LEAST_SUPPORT, FEWEST_EPISODES, MOST_UNLIKE, FEWEST_MATCHES = 0.9, 5, 0.4, 10
 NEARNESS = 0.5
 """A continuous action counts as the policy's within about this share of the logs' deviation."""
 NONE_HELD_OUT = Estimate(why_no_value="too few episodes were held out")
@@ -39,14 +40,23 @@ class Estimator:
         steps, choose = self._steps(self._held_out.test), _chooser(model, samples)
         with torch_state(threads=1, seed=0):
             found, mean = self._value(steps, choose)
-            logged = self._logged()
+            logged, rng = self._logged(), np.random.default_rng(0)
+            unlike = share_unlike_logs(self._seen, choose(self._seen), rng) if mean else 0.0
         shown = differences(steps, choose(steps))
         found = dataclasses.replace(found, logged=logged and logged.value, differences=shown)
         if mean is None or logged is None:
             return found
         if found.episodes < FEWEST_EPISODES:
             return dataclasses.replace(found, why_no_value=NONE_HELD_OUT.why_no_value, checks={})
-        (low, high), (least, most) = mean.interval, mean.less(logged).interval
+        if unlike > MOST_UNLIKE:
+            why = f"it would spend {unlike:.0%} of its time where they have nothing like it"
+            return dataclasses.replace(found, why_no_value=why, checks={})
+        # There, it might do as badly or as well as any logged episode.
+        returns = self._seen.returns(np.full(self._seen.count, logged.value))[self._seen.starts]
+        slack = unlike * np.ptp([*returns, mean.value]) * np.array([-1, 1])
+        (low, high), (least, most) = (
+            (slack + x.interval).tolist() for x in (mean, mean.less(logged))
+        )
         return dataclasses.replace(
             found,
             value=mean.value,
