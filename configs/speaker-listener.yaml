@@ -1,6 +1,6 @@
 # PPO on MPE's speaker and listener, who are one team with unequal spaces.
 # Needs: the pettingzoo extra
-# Reaches: about −10, where random play has −40
+# Reaches: about −8, where random play has −42
 extends: ppo
 env:
   id: mpe2.simple_speaker_listener_v4:parallel_env

@@ -51,9 +51,10 @@ class Estimator:
         if unlike > MOST_UNLIKE:
             why = f"it would spend {unlike:.0%} of its time where they have nothing like it"
             return dataclasses.replace(found, why_no_value=why, checks={})
-        # There, it might do as badly or as well as any logged episode.
+        # There, it might do as badly or as well as any logged episode. The share is doubled, since
+        # episodes that are pieced together keep coming back into the logs, and real ones need not.
         returns = self._seen.returns(np.full(self._seen.count, logged.value))[self._seen.starts]
-        slack = unlike * np.ptp([*returns, mean.value]) * np.array([-1, 1])
+        slack = 2 * unlike * np.ptp([*returns, mean.value]) * np.array([-1, 1])
         (low, high), (least, most) = (
             (slack + x.interval).tolist() for x in (mean, mean.less(logged))
         )
