@@ -80,6 +80,21 @@ class Seeded(Waiting):
         return super().step(action)
 
 
+class SlowToStart(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self):
+        time.sleep(0.6)
+        with Path("opened").open("a") as diary:
+            diary.write("once more\n")
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, 1.0, True, False, {}
+
+
 class OneServer(Waiting):
     """All instances share one world, which is a file."""
 

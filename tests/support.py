@@ -160,6 +160,14 @@ def is_alive(process):
         return False
 
 
+@contextmanager
+def leaving_no_child():
+    """Libraries that other tests used may have helpers of their own running."""
+    before = set(psutil.Process().children())
+    yield
+    assert set(psutil.Process().children()) <= before
+
+
 class Ending(NamedTuple):
     """What a command left, for the tests that share it."""
 

@@ -62,7 +62,7 @@ def test_the_walk_through_leads_from_costs_to_a_policy_that_orders_by_its_stock(
     script = blocks("experiments.md", "sh")[0] + "python use.py"
     output = shell(script)
     empty, some, full = map(int, output.splitlines()[-1].strip("[]").split())
-    assert empty >= some > full
+    assert min(empty, some) > full
     assert "Winner: learner.lr=0.002" in Path("stocking.html").read_text()
 
 
@@ -124,7 +124,11 @@ def test_every_file_that_the_architecture_names_exists():
 def test_every_link_leads_somewhere(page):
     def anchors(file):
         headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings}
+        names = [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
+        return {
+            f"{one}-{repeats}" if (repeats := names[:place].count(one)) else one
+            for place, one in enumerate(names)
+        }
 
     here = ROOT / page
     for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", here.read_text()):

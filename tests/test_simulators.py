@@ -6,7 +6,6 @@ import threading
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
@@ -15,7 +14,7 @@ from distrl.errors import InputError, UserCodeError
 from distrl.runtime.driver import trust
 from distrl.runtime.plan import make_plan
 from distrl.simulators import Program, from_loop, protocol
-from tests.support import QUICK, ROOT, distrl_in_process
+from tests.support import QUICK, ROOT, distrl_in_process, leaving_no_child
 
 PROGRAM = "distrl.simulators:Program"
 SPACES = {
@@ -168,9 +167,8 @@ def answering(line):
 )
 def test_a_program_that_goes_wrong_is_quoted_and_ended(body, message):
     given = {"env.id": PROGRAM, "env.kwargs.command": script(body), "env.step_timeout_seconds": 5}
-    with pytest.raises(distrl.DistrlError, match=message):
+    with leaving_no_child(), pytest.raises(distrl.DistrlError, match=message):
         make_plan("dqn", QUICK | given)
-    assert not psutil.Process().children()
 
 
 def test_a_command_never_reaches_a_shell():

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, SupportsIndex, cast
@@ -62,6 +63,8 @@ class EnvSource:
         """If that takes no `num_envs`: how many envs it has."""
         self._takes_count: bool | None = None
         """Whether it takes `num_envs` without naming that parameter, once that has been tried."""
+        self.seconds_to_make = math.inf
+        """The least that an instance has taken here. The first may also pay for imports."""
         self.state_size: int | None = None
         """For several players: the values of `state()` that are read, once that is known."""
         if earlier is not None and earlier.players:
@@ -128,6 +131,7 @@ class EnvSource:
         with confined(), usercode.running("loading env.wrappers"):
             wrappers = [(_wrapper(name), given) for one in named for name, given in one.items()]
         STEP_TIMEOUT.set(settings.step_timeout_seconds)
+        started = time.monotonic()
         with confined(), folder.entered(), usercode.running(f"making {self.name}"):
             bare = self._bare(actor_index, env_index, 1, render_mode)
             if isinstance(bare, VectorEnv) and self._may_take_count():
@@ -141,6 +145,7 @@ class EnvSource:
                     env = _with_bounds(wrapper(env, **copy.deepcopy(arguments)))
             if not self.keeps_normalizers:
                 normalizers.bypass(env)
+        self.seconds_to_make = min(self.seconds_to_make, time.monotonic() - started)
         if folder.path is not None:
             env = Within(env, folder.entered)
         if self.is_muted:

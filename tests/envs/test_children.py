@@ -24,6 +24,7 @@ from tests.support import (
     curve,
     distrl_in_process,
     is_alive,
+    leaving_no_child,
     live_command,
     run_inline,
     wait_until,
@@ -42,10 +43,10 @@ def settings(name="Waiting", count=3, others=None, **arguments):
 def opened(count=3, others=None, **arguments):
     recipe = make_plan("dqn", settings("Waiting", count, others, **arguments)).actor.recipe
     recipe = dataclasses.replace(recipe, in_lockstep=False)
-    with contextlib.closing(recipe.open(count, np.random.default_rng(0))) as envs:
+    rng = np.random.default_rng(0)
+    with leaving_no_child(), contextlib.closing(recipe.open(count, rng)) as envs:
         envs.reset()
         yield envs
-    assert not psutil.Process().children()
 
 
 def play(envs, until):
@@ -223,10 +224,16 @@ def test_few_licences_are_enough_and_none_is_opened_twice(tmp_path, train):
         train(given | {"env.max_instances": 3, "actors.envs_each": 4})
 
 
+def test_an_env_that_is_slow_to_start_is_evaluated_in_one_instance(train):
+    train(
+        settings("SlowToStart", 3, {"stop.steps": 60, "eval.every_steps": 30, "eval.episodes": 3})
+    )
+    assert len(Path("opened").read_text().splitlines()) == 2 + 3 + 1, "trial, actor, evaluation"
+
+
 def test_instances_that_share_a_world_across_processes_are_refused(train):
-    with pytest.raises(InputError, match="even in separate processes"):
+    with leaving_no_child(), pytest.raises(InputError, match="even in separate processes"):
         train(settings("OneServer", 2))
-    assert not psutil.Process().children()
 
 
 @pytest.mark.slow

@@ -175,7 +175,7 @@ def test_a_run_is_unharmed_by_another_that_starts_and_ends_beside_it(pair):
 def test_a_slow_env_is_flushed_by_time_and_named_the_bottleneck(pair):
     sizes = curve(distrl.load_run(pair.slow.folder), "replay/size")
     assert len(set(sizes)) > 5, "the steps arrive long before a rollout of 100,000 is whole"
-    assert pair.alone["bottleneck"] == "actors"
+    assert pair.alone["bottleneck"] == "env"
 
 
 @pytest.fixture(scope="module")
@@ -266,6 +266,7 @@ def from_python(tmp_path_factory):
     pd.DataFrame(rows * 500).to_parquet(file := folder / "steps.parquet")
     prefill = {"replay.prefill": str(file), "replay.shards": 2, "replay.capacity": 7000}
     states, screen = [process_state()], desktop(folder)
+    others = set(psutil.Process().children())
     prefilled = train("prefilled", prefill | {"stop.steps": 64}, Local)
     exclusive = train("exclusive", EXCLUSIVE, lambda: screen())
     states.append(process_state())
@@ -273,7 +274,7 @@ def from_python(tmp_path_factory):
         prefilled=prefilled,
         exclusive=exclusive,
         states=states,
-        children=psutil.Process().children(),
+        children=set(psutil.Process().children()) - others,
     )
 
 
@@ -287,7 +288,7 @@ def test_python_trains_twice_on_envs_that_only_this_process_knows(from_python):
 @shares_from_python
 def test_training_leaves_the_callers_process_as_it_was(from_python):
     before, after = from_python.states
-    assert (after, from_python.children) == (before, [])
+    assert (after, from_python.children) == (before, set())
 
 
 @shares_from_python

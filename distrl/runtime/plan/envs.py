@@ -18,6 +18,9 @@ from distrl.runtime.plan.earlier import earlier_codec
 from distrl.runtime.plan.specs import Hardware
 from distrl.runtime.signals import watching_envs
 
+SLOW_START = 0.5
+"""Seconds to make an env, beyond which evaluation does with one."""
+
 
 def tried(
     config: Config, hardware: Hardware, env: catalog.EnvFactory | None, kind: registry.AgentClass
@@ -98,9 +101,12 @@ def lends_envs(config: Config, actors: int) -> bool:
 
 
 def eval_envs(config: Config, recipe: EnvRecipe, shares: EnvShares) -> int:
+    source = recipe.source
+    if source.seconds_to_make > SLOW_START and not (recipe.in_processes or source.is_stock):
+        return 1  # They would take turns, so more of them would only make the batches larger.
     known = shares.envs if recipe.in_processes else shares.most
     spare = (config.env.max_instances or math.inf) - shares.envs
-    return int(max(1, min(config.eval.count, recipe.source.most_at_once(known), spare)))
+    return int(max(1, min(config.eval.count, source.most_at_once(known), spare)))
 
 
 def env_shares(config: Config, hardware: Hardware, most_actors: float = math.inf) -> EnvShares:
