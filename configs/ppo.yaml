@@ -7,6 +7,7 @@ agent:
   epochs: 8
   max_lag_rounds: 1
   entropy_bonus: 0.003
+  mean_penalty: {start: 0.1, end: 0.01, steps: 1_000_000}
 network:
   hidden: [64, 64]
 learner:

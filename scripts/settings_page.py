@@ -1,6 +1,7 @@
 """Prints docs/settings.md, from the settings' own definitions. A test keeps the page current."""
 
 import json
+import shlex
 import tempfile
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def preset(name: str) -> str:
         (bare := Path(folder, "bare.yaml")).write_text(f"agent.name: {name}")
         plain = dotted(registry.read_config(bare).saved())
     changes = [
-        f"`{key}={quoted(value)[1:].replace(' ', '')}"
+        f"`{key}={shlex.quote(quoted(value).strip('`'))}`"
         for key, value in settings.items()
         if value != plain[key]
     ]

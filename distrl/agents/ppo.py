@@ -53,6 +53,9 @@ class Ppo(Agent):
         """How far a round may move an action's probability, as a share of it."""
         entropy_bonus: Schedule = 0.01
         """The weight of the policy's entropy in the loss."""
+        mean_penalty: Schedule = 0.0
+        """For continuous actions: the weight of the squared mean in the loss. It draws the policy
+        back from actions that the env clips, where no gradient would."""
         value_weight: NonNegative = 0.25
         """The weight of the critic's squared error in the loss."""
         standardize: bool = True
@@ -217,6 +220,9 @@ class PpoLearner(LearnerModule):
         value_loss = torch.nn.functional.mse_loss(value, wanted)
         entropy = actions.entropy().mean()
         loss = policy_loss + settings.value_weight * value_loss
+        if settings.mean_penalty and (count := policy.head.means):
+            means = actions.mode()[:, -count:]
+            loss = loss + progress.at(settings.mean_penalty) * means.square().mean()
         self.optimizer.minimize(loss := loss - progress.at(settings.entropy_bonus) * entropy)
         metrics = {"loss": loss, "value_loss": value_loss, "value": targets["return"]}
         metrics |= {"entropy": entropy, "kl": ratio.detach() - 1 - log_ratio.detach()}

@@ -156,6 +156,12 @@ def _note_lines(node: Any, path: KeyPath, lines: dict[KeyPath, int], origin: str
     elif isinstance(node, nodes.MappingNode):
         for name, value in node.value:
             key, line = (*path, str(name.value)), name.start_mark.line + 1
+            is_bare = node.flow_style and not name.style and _is_empty(value) and not value.value
+            if is_bare and ":" in key[-1]:
+                raise InputError(
+                    f"{origin}, line {line}: {key[-1]:.60} is read as a key with no value. Put a "
+                    "space after its colon."
+                )
             if key in lines:
                 raise InputError(
                     f"{'.'.join(key)} is given twice ({origin}, lines {lines[key]} and {line}). "

@@ -119,10 +119,11 @@ class ActionHead(nn.Module):
     def __init__(self, actions: Actions, initial_std: float) -> None:
         super().__init__()
         self._kind, self._logits = actions.kind, actions.mask_size
-        self._means = 0 if actions.kind == "discrete" else len(actions.low)
-        self.width = self._logits + self._means
-        if self._means:
-            self.log_std = nn.Parameter(torch.full([self._means], math.log(initial_std)))
+        self.means = 0 if actions.kind == "discrete" else len(actions.low)
+        """The continuous elements, which are an action's last."""
+        self.width = self._logits + self.means
+        if self.means:
+            self.log_std = nn.Parameter(torch.full([self.means], math.log(initial_std)))
         # Neighbouring elements of one size are one softmax.
         sizes = actions.sizes if actions.kind == "factored" else ()
         self._runs = [(len(list(run)), size) for size, run in groupby(sizes)]
@@ -139,7 +140,7 @@ class ActionHead(nn.Module):
             for piece, shape in zip(pieces, self._runs, strict=True):
                 parts.append(Categorical(piece.reshape(-1, *shape).log_softmax(2)))
         widths = [count for count, _ in self._runs]
-        if self._means:
+        if self.means:
             parts.append(Gaussian(outputs[:, self._logits : self.width].tanh(), self.log_std))
-            widths.append(self._means)
+            widths.append(self.means)
         return Factored(parts, widths) if self._kind == "factored" else parts[0]

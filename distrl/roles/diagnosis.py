@@ -57,6 +57,7 @@ def on_actions(episodes: list[Episode], actions: Actions) -> str:
         "move the reward by more than its noise. Otherwise explore for longer."
     )
     if actions.kind == "continuous":
+        advice += " The preset control is tuned for such envs."
         shares = (taken - actions.low) / np.maximum(np.subtract(actions.high, actions.low), 1e-30)
         if (np.maximum((shares < NEAR).mean(0), (shares > 1 - NEAR).mean(0)) > MOSTLY).all():
             return f"The policy's actions sit at a bound. {advice}"

@@ -181,6 +181,31 @@ def test_info_comes_back_with_its_step(train, kind):
     assert set(totals) == ({15} if isinstance(kind, Rollouts) else set())
 
 
+class Empty(gym.Env):
+    """A store with nothing in it: filling costs, and all else is clipped to nothing."""
+
+    observation_space = Box(-1, 1, (1,))
+    action_space = gym.spaces.Tuple([Discrete(3), Box(-1, 1, (1,))])
+
+    def reset(self, *, seed=None, options=None):
+        return np.float32([0]), {}
+
+    def step(self, action):
+        return np.float32([0]), float(action[0] - max(action[1][0], 0)), True, False, {}
+
+
+def test_the_mean_penalty_keeps_ppo_at_the_edge_of_what_is_clipped(train):
+    settings = {"stop.steps": 6000, "agent.initial_std": 0.2, "agent.rollout_steps": 64}
+    (_, [free]), (choice, [drawn]) = (
+        distrl.load_policy(
+            train(settings | {"agent.mean_penalty": weight}, Empty, "ppo"), last=True
+        ).act([0])
+        for weight in (0, 0.5)
+    )
+    assert free < -0.4 < drawn < 0
+    assert choice == 2
+
+
 def test_a_multiplier_by_hand_whatever_the_unit():
     multipliers = Multipliers(3, PpoLagrangian.Settings(name="", margin=0))
     multipliers.follow(torch.tensor([15, 0.015, 1]), torch.tensor([10, 0.01, 2]))

@@ -157,7 +157,12 @@ def test_a_file_that_cannot_be_a_config_is_refused(text, message):
 
 @pytest.mark.parametrize(
     ("word", "message"),
-    [("seed", "not KEY=VALUE"), ("seed=", "no value"), ("sead=1", "command line.*seed")],
+    [
+        ("seed", "not KEY=VALUE"),
+        ("seed=", "no value"),
+        ("sead=1", "command line.*seed"),
+        ("env.kwargs={size:9}", "size:9 .* a space after its colon"),
+    ],
 )
 def test_a_bad_override_is_refused(word, message):
     with pytest.raises(InputError, match=message):

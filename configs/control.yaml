@@ -1,0 +1,19 @@
+# PPO for a control problem in which most of the return is beyond control, or the env clips what
+# cannot be done, such as a battery under changing prices.
+# Needs: env.id
+# Reaches: well past the rule in use on the battery of the examples
+extends: ppo
+agent:
+  gamma: 0.998
+  gae_lambda: 0.92
+  # Wide noise wastes whatever has been stored, so storing would seem to be worth nothing.
+  initial_std: 0.2
+  entropy_bonus: {start: 0.04, end: 0.005, steps: 6_000_000}
+  mean_penalty: {start: 0.05, end: 0.01, steps: 6_000_000}
+  value_weight: 2
+learner:
+  lr: {start: 1e-3, end: 5e-5, steps: 6_000_000}
+eval:
+  every_steps: 300_000
+stop:
+  steps: 6_000_000
