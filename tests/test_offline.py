@@ -177,6 +177,15 @@ def test_with_a_share_the_learner_learns_what_only_the_logs_hold(train):
     assert policy.value(np.float32([0.5])) == pytest.approx(30, abs=3)
 
 
+def test_logs_in_a_share_are_of_one_step_and_end_the_warm_up(train):
+    own = IN_ENV | {"data.share": 0.5, "agent.n_step": 3, "replay.warmup": 500, "stop.steps": 400}
+    costly_logs().to_parquet("logs.parquet")
+    own["data.path"] = "logs.parquet"
+    assert train(own, Costly).summary["updates"] > 0
+    plan = make_plan("dqn", own, Costly)
+    assert [plan.shard(one, Path()).items.rule.n_step for one in (0, 1)] == [3, 1]
+
+
 def test_sac_starts_with_the_actor_of_iql(train):
     export_replay(
         train({"env.id": "Pendulum-v1", "stop.steps": 600}, None, "sac").path,

@@ -189,7 +189,7 @@ class ReplaySettings(Section):
     shards: Some | Auto = "auto"
     """Replay processes. `auto` is one for every 64 actors."""
     warmup: Whole = 2_000
-    """Transitions to collect before the first update."""
+    """Transitions to collect before the first update. Logs and demonstrations count."""
     samples_per_insert: Positive | None = 16.0
     """How often a transition is sampled, on average. With `null`, neither the actors nor the
     learner ever wait for the other."""

@@ -138,22 +138,25 @@ def sepsis(seeds):
 
 
 def online(seeds):
+    """Each mark is about 2.5% below the best score that any run has reached."""
     from distrl.storage.metrics import read_metric
 
-    for levels, preset in ((True, "dqn"), (False, "sac")):
+    for levels, preset, mark in ((True, "dqn", 15_500), (False, "sac", 15_900)):
         for seed in seeds:
             env = {"env.id": f"{KILN_FILE}:Kiln", "env.kwargs.levels": levels, "seed": seed}
             table, env["eval.episodes"] = kiln_logs(100, seed, levels), 100
             offline = trained("iql", table, env | COLUMNS | {"stop.updates": 5000})
-            env |= {"stop.steps": 30_000, "eval.every_steps": 2000}
+            env |= {"stop.steps": 20_000, "eval.every_steps": 256, "stop.score": mark}
             going_on = env | COLUMNS | {"init_from": str(offline.path), "data.share": 0.5}
-            print(f"{preset} {seed}: iql scores {offline.summary['best_score']:.0f}")
-            for run in (trained(preset, table, going_on), trained(preset, None, env)):
-                print(
-                    "  ",
-                    read_metric(run.path, "eval/score")["value"].to_numpy().round(),
-                    flush=True,
-                )
+            runs = trained(preset, table, going_on), trained(preset, None, env)
+            scores = read_metric(runs[0].path, "eval/score")["value"].to_numpy()
+            own = read_metric(offline.path, "eval/score")["value"].to_numpy()
+            steps = " against ".join(f"{run.summary['env_steps']:,}" for run in runs)
+            print(
+                f"{preset} {seed}: iql has at most {own.max():.0f}. Online it starts at "
+                f"{scores[0]:.0f}, has at least {scores.min():.0f}, and takes {steps} steps",
+                flush=True,
+            )
 
 
 def load(rows, suffix):

@@ -60,6 +60,8 @@ class FlowSpec:
     """Whether actors work at the same time, so that one can be late."""
     logs_share: float = 0.0
     """Of each batch. If there is any, the last of the shards holds the logs, and nothing else."""
+    logs_steps: int = 0
+    """They count towards the warm-up."""
 
     @property
     def replay_shards(self) -> int:

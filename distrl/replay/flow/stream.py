@@ -110,7 +110,7 @@ class StreamControl(FlowControl):
             known = self.shards[status.shard]
             if (status.restart, status.inserted) >= (known.restart, known.inserted):
                 self.shards[status.shard] = status
-        warmup = max(1, self.spec.replay.warmup)
+        warmup = max(1, self.spec.replay.warmup - self.spec.logs_steps)
         can_sample = any(shard.mass for shard in self.replay)
         if not self.is_warm and can_sample and sum(one.inserted for one in self.replay) >= warmup:
             self.limiter.start()

@@ -79,7 +79,7 @@ def with_logs(plan: Plan, data: Data | None) -> Plan:
     _require_fitting_agent(plan)
     config, spec, logs = plan.config, plan.coordinator.flow.spec, data.split.training
     shards = 1 if config.is_offline else spec.shards + 1
-    spec = replace(spec, shards=shards, logs_share=config.data.share or 1.0)
+    spec = replace(spec, shards=shards, logs_share=config.data.share or 1.0, logs_steps=logs.steps)
     rows, cache = len(logs.layout.source), plan.learner.cache
     assert cache is not None
     ring = max(0 if config.is_offline else cache.rows, math.ceil(1.05 * rows) + 1024)

@@ -1,7 +1,7 @@
 """The plan itself."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distrl.agent.builder import Builder
@@ -167,7 +167,10 @@ class Plan:
         if self.data is not None and index == count:
             logs, stack = self.data.split.training, self.env.recipe.codec.stack
             each = 1.01 * len(logs.layout.source) / logs.steps
-            own = logs.steps, 0.0, self.agent.items, stack, self.config.seed, restart, each, folder
+            items = self.agent.items
+            if not self.config.is_offline:  # Longer returns would be the logged controller's.
+                items = replace(items, rule=replace(items.rule, n_step=1))
+            own = logs.steps, 0.0, items, stack, self.config.seed, restart, each, folder
             return ShardSpec(index, *own)
         return ShardSpec(
             index,
