@@ -1,6 +1,8 @@
 """Whom the learning team meets: its latest weights, its past ones, and fixed opponents."""
 
+import bisect
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -99,5 +101,5 @@ class Sparring:
 
 
 def _drawn(rng: np.random.Generator, weights: list[float]) -> int:
-    totals = np.cumsum(weights)
-    return int(totals.searchsorted(rng.random() * totals[-1]))
+    totals = list(itertools.accumulate(weights))
+    return bisect.bisect_left(totals, rng.random() * totals[-1])

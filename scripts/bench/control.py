@@ -35,7 +35,7 @@ def battery(seed):
 
 def offers(seed):
     settings = {"env.id": f"{EXAMPLES}/offers.py:Offers", "env.summed_info": ["fuel"]}
-    settings |= {"eval.at_most.fuel": 5, "stop.steps": 250_000, "seed": seed}
+    settings |= {"eval.at_most.fuel": 5, "seed": seed}
     run, effort = trained("ppo-lagrangian", settings)
     found = distrl.evaluate(run, 1000)
     return f"{effort}; {found.mean:.3f} for {found.costs['fuel']:.2f} units of fuel"
@@ -46,10 +46,12 @@ def gusts(seed):
     settings = {"env.id": f"{EXAMPLES}/gusts.py:Gusts", "seed": seed, "stop.steps": 300_000}
     settings |= {"eval.metric": "miss", "eval.mode": "min", "stop.score": 0.05}
     settings |= {"eval.every_steps": 5000, "eval.episodes": 100}
+    blind = [{"gymnasium.wrappers:FilterObservation": {"filter_keys": ["signal"]}}]
+    ways = {"privileged": {"env.privileged": ["wind"]}, "hidden": {"env.wrappers": blind}}
+    runs = {name: trained("ppo", settings | own) for name, own in ways.items()}
     return "; ".join(
-        f"privileged={keys}: a miss of {run.summary['best_score']:.3f} after {effort}"
-        for keys in (["wind"], [])
-        for run, effort in [trained("ppo", settings | {"env.privileged": keys})]
+        f"{name}: a miss of {run.summary['best_score']:.3f} after {effort}"
+        for name, (run, effort) in runs.items()
     )
 
 

@@ -1,5 +1,6 @@
 """Several games of one env that are under way, each waiting for one player."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -100,7 +101,7 @@ class Games:
                 found[key].append(value)
         info = {key: sum(values) / len(values) for key, values in found.items()}
         if means:
-            lead = 0 if np.isclose(score, max(means), atol=0) else score - max(means)
+            lead = 0 if math.isclose(score, max(means), rel_tol=1e-5) else score - max(means)
             results = dict(zip(RESULTS, map(float, (lead > 0, lead == 0, lead < 0)), strict=True))
             seat_name = f"{infos.BY_SEAT}{self.roster.names[teams[team][0]]}"
             info |= results | {
