@@ -29,8 +29,9 @@ SETTINGS["policy_kwargs"] |= {"lstm_hidden_size": 64, "net_arch": [64]}
 
 def steps_to_mark(task: str, seed: int, seconds: float) -> int | None:
     (make, mark, episodes), deadline = TASKS[task], time.monotonic() + seconds
-    envs = VecNormalize(make_vec_env(make, 8, seed))
-    others = VecNormalize(make_vec_env(make, 10, seed + 1000), training=False, norm_reward=False)
+    own = {"norm_obs": task == "cartpole"}  # The cue is discrete.
+    envs = VecNormalize(make_vec_env(make, 8, seed), **own)
+    others = VecNormalize(make_vec_env(make, 10, seed + 1000), False, norm_reward=False, **own)
     model = RecurrentPPO("MlpLstmPolicy", envs, seed=seed, device="cpu", **SETTINGS)
     while time.monotonic() < deadline:
         model.learn(2560, reset_num_timesteps=False)
