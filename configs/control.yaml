@@ -1,5 +1,4 @@
-# PPO for a control problem in which most of the return is beyond control, or the env clips what
-# cannot be done, such as a battery under changing prices.
+# PPO for an env whose return is mostly beyond control, or which clips what cannot be done.
 # Needs: env.id
 # Reaches: 40% of the way from the rule to perfect foresight on the example battery.py
 extends: ppo

@@ -156,8 +156,8 @@ def _note_lines(node: Any, path: KeyPath, lines: dict[KeyPath, int], origin: str
     elif isinstance(node, nodes.MappingNode):
         for name, value in node.value:
             key, line = (*path, str(name.value)), name.start_mark.line + 1
-            is_bare = node.flow_style and not name.style and _is_empty(value) and not value.value
-            if is_bare and ":" in key[-1]:
+            is_plain = node.flow_style and isinstance(name, nodes.ScalarNode) and not name.style
+            if is_plain and ":" in name.value and _is_empty(value) and not value.value:
                 raise InputError(
                     f"{origin}, line {line}: {key[-1]:.60} is read as a key with no value. Put a "
                     "space after its colon."
