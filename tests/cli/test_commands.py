@@ -97,7 +97,7 @@ def test_presets_lists_them_all(command):
     groups = [one.splitlines()[1::3] for one in command("presets")[1].split("\n\n")]
     starting, tuned, benchmarks = ([line.split()[0] for line in one] for one in groups)
     assert sorted([*starting, *tuned, *benchmarks]) == list(presets.files())
-    assert starting == sorted([*registry.BUILT_IN, "self-play", "xqc-gpu"])
+    assert starting == sorted([*registry.BUILT_IN, "control", "self-play", "xqc-gpu"])
     assert benchmarks == [name for name in presets.files() if name.startswith("bench-")]
 
 
